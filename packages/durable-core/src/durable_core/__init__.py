@@ -1,0 +1,66 @@
+"""Checkpointed operations and replay for AWS Lambda Durable Functions."""
+
+from durable_core import replay_safe
+from durable_core._context import Context
+from durable_core._durations import Duration
+from durable_core._errors import (
+    CallbackError,
+    CallbackFailedError,
+    CallbackHeartbeatError,
+    CallbackTimeoutError,
+    ChildContextError,
+    ConditionError,
+    DurableError,
+    InvokeError,
+    LimitError,
+    NonDeterminismError,
+    SerializationError,
+    ServiceError,
+    StepError,
+    StepInterruptedError,
+    UsageError,
+)
+from durable_core._observers import InvocationInfo, Observer, OperationInfo, Progress
+from durable_core._operations.callback import Callback
+from durable_core._operations.compensation import Compensation
+from durable_core._operations.step import StepInfo
+from durable_core._retry import Poll, Retry, RetryStrategy
+from durable_core._serde import Serde
+from durable_core._serde.offload import Blobs, DirectoryBlobs, Offload
+from durable_core._serde.typed import Json
+
+__all__ = [
+    "Blobs",
+    "Callback",
+    "CallbackError",
+    "CallbackFailedError",
+    "CallbackHeartbeatError",
+    "CallbackTimeoutError",
+    "ChildContextError",
+    "Compensation",
+    "ConditionError",
+    "Context",
+    "DirectoryBlobs",
+    "DurableError",
+    "Duration",
+    "InvocationInfo",
+    "InvokeError",
+    "Json",
+    "LimitError",
+    "NonDeterminismError",
+    "Observer",
+    "Offload",
+    "OperationInfo",
+    "Poll",
+    "Progress",
+    "Retry",
+    "RetryStrategy",
+    "Serde",
+    "SerializationError",
+    "ServiceError",
+    "StepError",
+    "StepInfo",
+    "StepInterruptedError",
+    "UsageError",
+    "replay_safe",
+]

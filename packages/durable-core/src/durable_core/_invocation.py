@@ -1,0 +1,82 @@
+"""What all the operations of one invocation share."""
+
+import json
+import math
+import time
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from durable_core._observers import Audience
+
+LEVEL_KEY = "__recursive_level"
+_MARGIN_SECONDS = 1.5  # for the last checkpoints
+_MARGIN_FACTOR = 1.25  # for an item that is slower than any so far
+_CONTEXT_FIELDS = (
+    "aws_request_id",
+    "function_name",
+    "function_version",
+    "invoked_function_arn",
+    "log_group_name",
+    "log_stream_name",
+    "memory_limit_in_mb",
+    "tenant_id",
+)
+
+
+@dataclass
+class Pace:
+    """Judges whether the invocation has time for another item."""
+
+    deadline: float = math.inf
+    """On the monotonic clock, which all of a machine's processes share."""
+    longest: float = 0
+    progressed: bool = False
+
+    def is_late(self) -> bool:
+        # Stopping before anything is stored would repeat in every invocation.
+        needed = self.longest * _MARGIN_FACTOR + _MARGIN_SECONDS
+        return self.progressed and time.monotonic() + needed > self.deadline
+
+
+class LambdaContextCopy:
+    """The Lambda context as a worker process sees it."""
+
+    def __init__(self, context: object, deadline: float) -> None:
+        vars(self).update({name: getattr(context, name, None) for name in _CONTEXT_FIELDS})
+        self._deadline = deadline
+
+    def get_remaining_time_in_millis(self) -> int:
+        return int(min(max(0, self._deadline - time.monotonic()) * 1000, 2**31))
+
+
+@dataclass
+class Invocation:
+    execution_arn: str
+    input_text: str
+    lambda_context: Any
+    announce_steps: bool = False
+    clock_skew: float = 0
+    replay_only: bool = False
+    pace: Pace = field(default_factory=Pace)
+    audience: Audience = field(default_factory=Audience)
+    has_run_step: bool = False
+
+    def now(self) -> float:
+        """The service's time, in epoch seconds."""
+        return time.time() + self.clock_skew
+
+    @cached_property
+    def input(self) -> Any:
+        """A copy of the input that the handler cannot have changed."""
+        return json.loads(self.input_text)
+
+    @property
+    def recursive_level(self) -> int:
+        level = self.input.get(LEVEL_KEY) if isinstance(self.input, dict) else None
+        return level if type(level) is int else 0
+
+    def portable(self) -> Self:
+        """A copy that can be pickled."""
+        context = LambdaContextCopy(self.lambda_context, self.pace.deadline)
+        return replace(self, lambda_context=context, audience=Audience())

@@ -1,0 +1,153 @@
+"""The journal: how operations read the history and add to it."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Protocol
+
+from durable_core._errors import ServiceError
+from durable_core._host import Host
+from durable_core._observers import Audience
+from durable_core._record import Label, Record, Update
+from durable_core._signals import Abort
+from durable_core.limits import CALL_BYTES, CALL_UPDATES
+from durable_core.service import Event, Operation, Page
+
+_UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
+
+
+class Journal(Protocol):
+    """Updates are stored in order, and those given together are never split across calls.
+
+    Once storing has failed, every `post` and `commit` raises that `Abort`.
+    """
+
+    def get(self, id: str) -> Record | None:
+        """The stored record. Updates that are only posted do not show."""
+
+    def count(self) -> int:
+        """How many operations this invocation can see."""
+
+    def post(self, *updates: Update) -> None:
+        """Queue the updates, without waiting."""
+
+    def commit(self, *updates: Update) -> None:
+        """Return once the updates, and all that were posted before them, are stored."""
+
+
+def has_changed(journal: Journal, awaits: Mapping[str, str]) -> bool:
+    return any((record := journal.get(id)) and record.status != awaits[id] for id in awaits)
+
+
+class DirectJournal:
+    """The journal of sequential code: it calls the service on the caller's thread."""
+
+    def __init__(self, event: Event, host: Host, audience: Audience) -> None:
+        self.history: dict[str, Operation] = {}
+        self.queued_bytes = 0
+        self.failure: BaseException | None = None
+        self._queue: deque[tuple[tuple[Update, ...], int]] = deque()
+        self._arn = event["DurableExecutionArn"]
+        self._token = event["CheckpointToken"]
+        self._host = host
+        self._audience = audience
+
+    def load(self, first: Page) -> None:
+        try:
+            self.history.update(self._read(first))
+        except Exception as error:
+            raise _abort(error) from error
+
+    def get(self, id: str) -> Record | None:
+        operation = self.history.get(id)
+        if operation is None:
+            return None
+        if self._host.visited is not None:
+            self._host.visited.add(id)
+        return Record(operation)
+
+    def count(self) -> int:
+        return len(self.history)
+
+    @property
+    def queued(self) -> int:
+        """How many groups of updates wait to be sent."""
+        return len(self._queue)
+
+    def post(self, *updates: Update) -> None:
+        if self.failure:
+            raise self.failure
+        if updates:
+            size = sum(map(_size, updates))
+            self._queue.append((updates, size))
+            self.queued_bytes += size
+
+    def commit(self, *updates: Update) -> None:
+        self.post(*updates)
+        while self._queue:
+            self.send(self.take())
+
+    def take(self) -> list[Update]:
+        """Remove as many whole groups from the queue as one call may carry, and at least one."""
+        batch: list[Update] = []
+        size = 0
+        while self._queue:
+            group, group_size = self._queue[0]
+            size += group_size
+            if batch and (size > CALL_BYTES or len(batch) + len(group) > CALL_UPDATES):
+                break
+            self._queue.popleft()
+            self.queued_bytes -= group_size
+            batch += group
+        return batch
+
+    def send(self, batch: list[Update]) -> Mapping[str, Operation]:
+        """Make one call, which with no updates is a refresh, and return what changed."""
+        if self.failure:
+            raise self.failure
+        try:
+            return self._call(batch)
+        except BaseException as error:
+            # Whether the batch was stored is unknown, so nothing may follow it.
+            self.failure = _abort(error) if isinstance(error, Exception) else error
+        raise self.failure
+
+    def _call(self, batch: list[Update]) -> dict[str, Operation]:
+        if (labels := self._host.labels) is not None:
+            labels.update({each.wire["Id"]: Label(each.path, each.name) for each in batch})
+        updates = [each.wire for each in batch]
+        reply = self._host.client.checkpoint(self._arn, self._token, updates)
+        if not reply.get("CheckpointToken"):
+            if updates and updates[-1]["Type"] == "EXECUTION":
+                return {}
+            unpaged = (reply.get("NewExecutionState") or {}).get("Operations") or ()
+            self._audience.stored(batch, self.history, {each["Id"]: each for each in unpaged})
+            raise Abort(None)
+        self._token = reply["CheckpointToken"]
+        changed = self._read(reply.get("NewExecutionState") or {})
+        self._audience.stored(batch, self.history, changed)
+        self.history.update(changed)
+        return changed
+
+    def _read(self, page: Page) -> dict[str, Operation]:
+        operations: dict[str, Operation] = {}
+        while True:
+            operations.update({each["Id"]: each for each in page.get("Operations") or ()})
+            if not (marker := page.get("NextMarker")):
+                return operations
+            page = self._host.client.get_state(self._arn, self._token, marker)
+
+
+def _abort(error: Exception) -> Abort:
+    if isinstance(error, ServiceError):
+        return Abort(error)
+    unexpected = ServiceError(f"The checkpoint client raised {error!r}.")
+    unexpected.__cause__ = error
+    return Abort(unexpected)
+
+
+def _size(update: Update) -> int:
+    """An upper bound on the update's JSON, in which a payload is escaped once more."""
+    wire = update.wire
+    body = wire.get("Payload") or wire.get("Error")
+    return _UPDATE_OVERHEAD + (len(json.dumps(body)) if body else 0)

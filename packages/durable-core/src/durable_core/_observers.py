@@ -1,0 +1,186 @@
+"""Observers: what they are told, and the code that tells them."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+from durable_core._errors import DurableError
+from durable_core._names import typed_name
+from durable_core._record import Label, Record, Update
+from durable_core.service import FINISHED, ErrorObject, Operation
+
+
+@dataclass(frozen=True)
+class InvocationInfo:
+    execution_arn: str
+    request_id: str | None
+    execution_started: datetime | None
+    status: str = "STARTED"
+    """At its end: SUCCEEDED, FAILED, PENDING, or RETRY if the invocation raised."""
+    error: DurableError | None = None
+
+
+@dataclass(frozen=True)
+class OperationInfo:
+    execution_arn: str
+    id: str
+    parent_id: str | None
+    path: str
+    name: str | None
+    type: str
+    subtype: str | None
+    status: str
+    attempts: int
+    started: datetime | None
+    ended: datetime | None
+    error: DurableError | None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a map, parallel or flow has come. The counts include replayed items."""
+
+    id: str
+    path: str
+    total_count: int
+    success_count: int
+    failure_count: int
+
+    @property
+    def finished_count(self) -> int:
+        return self.success_count + self.failure_count
+
+
+class Observer(Protocol):
+    """Define any of these methods. They may be called on any thread of the parent process.
+
+    Operations are reported when the service has stored the change, so replay reports nothing.
+    """
+
+    def invocation_started(self, invocation: InvocationInfo) -> None:
+        return None
+
+    def invocation_ended(self, invocation: InvocationInfo) -> None:
+        return None
+
+    def operation_started(self, operation: OperationInfo) -> None:
+        return None
+
+    def operation_retried(self, operation: OperationInfo) -> None:
+        return None
+
+    def operation_ended(self, operation: OperationInfo) -> None:
+        return None
+
+    def progressed(self, progress: Progress) -> None:
+        return None
+
+
+def moment(milliseconds: float | None) -> datetime | None:
+    return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+
+class Audience:
+    """The observers of one invocation. None of their failures reaches the run."""
+
+    def __init__(
+        self, observers: Sequence[Observer] = (), arn: str = "", labels: Mapping[str, Label] = {}
+    ) -> None:
+        self._arn = arn
+        self._labels = labels
+        self._failed: set[tuple[str, int]] = set()
+        self._listeners: dict[str, list[Any]] = {}
+        for event in (name for name in vars(Observer) if not name.startswith("_")):
+            for observer in observers:
+                method = getattr(observer, event, None)
+                if method and getattr(method, "__func__", None) is not getattr(Observer, event):
+                    self._listeners.setdefault(event, []).append(method)
+        self._follows_operations = any(name.startswith("operation") for name in self._listeners)
+
+    def wants(self, event: str) -> bool:
+        return event in self._listeners
+
+    def tell(self, event: str, info: object) -> None:
+        for listener in self._listeners.get(event, ()):
+            try:
+                listener(info)
+            except Exception:
+                if (event, id(listener)) not in self._failed:  # once, not once for each item
+                    self._failed.add((event, id(listener)))
+                    logging.getLogger("durable").exception("An observer's %s failed.", event)
+
+    def resumed(self, ids: Iterable[str], history: dict[str, Operation]) -> None:
+        """Report what the service ended while no invocation was running."""
+        for id in ids if self._follows_operations else ():
+            operation = history.get(id)
+            if operation and operation["Status"] in FINISHED and _ends_outside(operation):
+                self._report("operation_ended", id, history)
+
+    def stored(
+        self, batch: list[Update], before: dict[str, Operation], changed: dict[str, Operation]
+    ) -> None:
+        if not self._follows_operations:
+            return
+        after = ChainMap(changed, before)
+        for wire in (update.wire for update in batch if update.wire["Id"] in after):
+            match wire["Action"]:
+                case "START" if wire["Id"] not in before:
+                    self._report("operation_started", wire["Id"], after, "STARTED")
+                case "RETRY":
+                    self._report("operation_retried", wire["Id"], after, error=wire.get("Error"))
+                case "SUCCEED" | "FAIL" if wire["Type"] != "EXECUTION":
+                    self._report("operation_ended", wire["Id"], after)
+        for id, operation in changed.items():
+            is_news = id not in before or before[id]["Status"] not in FINISHED
+            if is_news and operation["Status"] in FINISHED and _ends_outside(operation):
+                self._report("operation_ended", id, after)
+
+    def _report(
+        self,
+        event: str,
+        id: str,
+        history: Mapping[str, Operation],
+        status: str | None = None,
+        error: ErrorObject | None = None,
+    ) -> None:
+        if not self.wants(event):
+            return
+        operation = history[id]
+        record = Record(operation)
+        label = self._labels.get(id) or label_from_names(operation, history)
+        status = status or record.status
+        if status in FINISHED and status != "SUCCEEDED":
+            error = record.error
+        info = OperationInfo(
+            execution_arn=self._arn,
+            id=id,
+            parent_id=operation.get("ParentId") or None,
+            path=label.path,
+            name=label.name,
+            type=operation["Type"],
+            subtype=operation.get("SubType"),
+            status=status,
+            attempts=0 if status == "STARTED" else record.attempts,
+            started=moment(operation.get("StartTimestamp")),
+            ended=moment(operation.get("EndTimestamp")) if status in FINISHED else None,
+            error=DurableError.as_raised(error, label.path) if error else None,
+        )
+        self.tell(event, info)
+
+
+def _ends_outside(operation: Operation) -> bool:
+    return operation["Type"] in ("WAIT", "CALLBACK", "CHAINED_INVOKE")
+
+
+def label_from_names(operation: Operation, history: Mapping[str, Operation]) -> Label:
+    """The nearest thing to its label that the service's records alone can give."""
+    name = typed_name(operation.get("Name"))
+    path = name or operation["Type"].lower()
+    if parent := history.get(operation.get("ParentId") or ""):
+        index = path.removeprefix("map-item-").removeprefix("parallel-branch-")
+        segment = f"[{index}]" if index != path and index.isdigit() else f"/{path}"
+        path = label_from_names(parent, history).path + segment
+    return Label(path, name)

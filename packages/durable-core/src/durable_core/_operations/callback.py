@@ -1,0 +1,130 @@
+"""A callback is answered from outside, by whoever is given its id."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from threading import get_ident
+from typing import Any, Generic, TypeVar
+
+from durable_core._calling import require_callable, takes_extra
+from durable_core._durations import Duration, whole_seconds
+from durable_core._errors import (
+    CallbackError,
+    CallbackFailedError,
+    CallbackHeartbeatError,
+    CallbackTimeoutError,
+    DurableError,
+    ServiceError,
+    UsageError,
+)
+from durable_core._failure import Failure
+from durable_core._operations.child import run_child
+from durable_core._operations.step import step
+from durable_core._record import Record
+from durable_core._retry import RetryStrategy
+from durable_core._scope import Scope
+from durable_core._serde import TEXT, Serde
+from durable_core._serde.default import DEFAULT
+from durable_core._slot import Kind, Slot
+from durable_core.limits import CALLBACK_SECONDS
+from durable_core.service import FINISHED, Status
+
+T = TypeVar("T")
+
+CALLBACK = Kind("CALLBACK", "Callback", "callback")
+WAIT_FOR_CALLBACK = Kind("CONTEXT", "WaitForCallback", "wait_for_callback")
+
+
+class Callback(Generic[T]):
+    """Give its `id` to whoever will answer, then call `result`."""
+
+    def __init__(self, slot: Slot, id: str, serde: Serde[T]) -> None:
+        self.id = id
+        self._slot = slot
+        self._serde = serde
+
+    def result(self) -> T | None:
+        """Suspend until it is answered. An answer with no payload gives None."""
+        slot, strand = self._slot, self._slot.strand
+        # Which answer has arrived differs between invocations, so only its own strand may ask.
+        if strand.active is None or strand.thread != get_ident():
+            raise UsageError(
+                f"The result of {slot.place.path} cannot be awaited inside a step, or in "
+                "another branch than the one that created the callback."
+            )
+        if strand.signal is not None:
+            raise strand.signal
+        record = slot.reread()
+        if record.status == Status.STARTED:
+            raise slot.suspend(Status.STARTED)
+        if record.status not in FINISHED:
+            raise slot.unexpected(record)
+        strand.has_run_before = False
+        if record.status != Status.SUCCEEDED:
+            raise _error(record, slot.place.path)
+        return slot.decode(self._serde, record.result) if record.result else None
+
+    def __reduce__(self) -> Any:
+        raise UsageError(f"{self._slot.place.path} cannot leave its process; pass its id instead")
+
+
+def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> dict[str, int]:
+    return {
+        key: whole_seconds(duration, "A callback's timeout", CALLBACK_SECONDS)
+        for key, duration in (("TimeoutSeconds", timeout), ("HeartbeatTimeoutSeconds", heartbeat))
+        if duration is not None
+    }
+
+
+def create_callback(
+    scope: Scope, name: str | None, options: dict[str, int], serde: Serde[T]
+) -> Callback[T]:
+    slot = scope.reserve(CALLBACK, name)
+    if slot.record:
+        scope.strand.has_run_before = True  # as far as result(), which leaves no record
+    record = slot.record or slot.start(CallbackOptions=options)
+    if not (id := record.details.get("CallbackId")):
+        message = f"The service gave {slot.place.path} no callback id."
+        raise scope.strand.abort(ServiceError(message, retryable=False))
+    return Callback(slot, id, serde)
+
+
+def wait_for_callback(
+    scope: Scope,
+    submit: Callable[..., object],
+    name: str | None,
+    options: dict[str, int],
+    retry: RetryStrategy,
+    serde: Serde[T],
+) -> T | None:
+    require_callable(submit, "wait_for_callback")
+    prefix = f"{name} " if name else ""
+
+    def body(child: Scope) -> str | None:
+        callback = create_callback(child, f"{prefix}create callback id", options, TEXT)
+
+        def run_submit() -> None:
+            given = [callback.id] if takes_extra(submit, 0, if_optional=True) else []
+            child.strand.call(None, lambda: submit(*given))  # its result is not stored
+
+        step(child, run_submit, f"{prefix}submitter", retry, False, DEFAULT)
+        try:
+            return callback.result()
+        except CallbackError as error:
+            raise type(error)(replace(error.failure, path=child.path)) from None
+
+    # The context stores the answer's own text, so `serde` only ever has to read.
+    slot = scope.reserve(WAIT_FOR_CALLBACK, name)
+    text: str | None = run_child(slot, body, DEFAULT, rebuild=DurableError.as_raised)
+    return None if text is None else slot.decode(serde, text)
+
+
+def _error(record: Record, path: str) -> CallbackError:
+    failure = replace(Failure.from_wire(record.error), path=path)
+    if record.status == Status.FAILED:
+        return CallbackFailedError(failure)
+    kind, what = CallbackError, f"ended as {record.status}"
+    if failure.error_type == "Callback.Heartbeat":
+        kind, what = CallbackHeartbeatError, "missed its heartbeat"
+    elif record.status == Status.TIMED_OUT:
+        kind, what = CallbackTimeoutError, "timed out"
+    return kind(replace(failure, message=failure.message or f"The callback {what}."))

@@ -1,0 +1,19 @@
+"""A wait suspends the invocation until a timer in the service ends."""
+
+from durable_core._durations import Duration, whole_seconds
+from durable_core._scope import Scope
+from durable_core._slot import Kind
+from durable_core.service import Status
+
+WAIT = Kind("WAIT", "Wait", "wait")
+
+
+def wait(scope: Scope, duration: Duration, name: str | None) -> None:
+    seconds = whole_seconds(duration, f"The wait {name!r}" if name else "A wait")
+    slot = scope.reserve(WAIT, name)
+    record = slot.record or slot.start(WaitOptions={"WaitSeconds": seconds})
+    if record.status == Status.STARTED:
+        raise slot.suspend(Status.STARTED)
+    if record.status != Status.SUCCEEDED:
+        raise slot.unexpected(record)
+    scope.strand.has_run_before = False

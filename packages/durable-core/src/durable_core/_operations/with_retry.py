@@ -1,0 +1,36 @@
+"""with_retry runs a whole block of operations again when it fails."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from durable_core._operations.child import CHILD, run_child
+from durable_core._operations.wait import wait
+from durable_core._retry import RetryStrategy, retry_delay
+from durable_core._scope import Scope
+from durable_core._serde import Serde
+
+T = TypeVar("T")
+
+
+def with_retry(
+    scope: Scope,
+    body: Callable[[Scope, int], T],
+    name: str | None,
+    retry: RetryStrategy,
+    serde: Serde[T],
+) -> T:
+    slot = scope.reserve(CHILD, name)
+
+    def attempts(child: Scope) -> Any:
+        attempt = 1
+        while True:
+            try:
+                return child.strand.call(child, partial(body, child, attempt))
+            except Exception as error:
+                if (delay := retry_delay(slot, retry, error, attempt)) is None:
+                    raise
+            wait(child, delay, f"{name}-backoff-{attempt}" if name else None)
+            attempt += 1
+
+    return run_child(slot, attempts, serde)

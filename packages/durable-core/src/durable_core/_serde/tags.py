@@ -1,0 +1,147 @@
+"""The tags of the default serde. They are a stored format: add to them, never change them."""
+
+from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
+from typing import Any, NamedTuple
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from durable_core._errors import SerializationError
+from durable_core._serde import instances
+from durable_core._serde.default import compact_json
+from durable_core._serde.instances import Encode
+
+_FACTORIES: dict[str, Any] = {
+    kind.__name__: kind for kind in (list, set, dict, int, float, str, Counter)
+} | {"": None}
+
+
+class Tag(NamedTuple):
+    name: str
+    write: Callable[[Any, Encode], Any]
+    read: Callable[[Any], Any]
+    """Given data in which every inner value is already decoded."""
+
+
+def _text(value: Any, encode: Encode) -> Any:
+    return encode(str(value))
+
+
+def _items(value: Any, encode: Encode) -> list[Any]:
+    return list(map(encode, value))
+
+
+def _members(value: Any, encode: Encode) -> list[Any]:
+    return sorted(map(encode, value), key=compact_json)  # equal sets give equal text
+
+
+def _pairs(value: Any, encode: Encode) -> list[Any]:
+    return [[encode(key), encode(each)] for key, each in value.items()]
+
+
+def _base64(value: bytes, encode: Encode) -> str:
+    return b64encode(value).decode()
+
+
+def _write_clock(value: datetime | time, encode: Encode) -> Any:
+    zone = value.tzinfo
+    if isinstance(zone, ZoneInfo) and zone.key:
+        return [value.replace(tzinfo=None).isoformat(), value.fold, zone.key]
+    if zone and not isinstance(zone, timezone):
+        # Another library's zone is kept as its offset, which is right only if that never varies.
+        fixed = zone.utcoffset(None) is not None or (
+            isinstance(value, datetime)
+            and all(
+                value.replace(month=month, day=1).utcoffset() == value.utcoffset()
+                for month in (1, 7)
+            )
+        )
+        if not fixed:
+            raise SerializationError(f"the time zone {zone!r} cannot be stored. Use a ZoneInfo.")
+    return [value.isoformat(), value.fold] if value.fold else value.isoformat()
+
+
+def _clock_reader(kind: Any) -> Callable[[Any], Any]:
+    def read(data: Any) -> Any:
+        text, fold, *zone = [data, 0] if isinstance(data, str) else data
+        value = kind.fromisoformat(text).replace(fold=fold)
+        return value.replace(tzinfo=ZoneInfo(*zone)) if zone else value
+
+    return read
+
+
+def _write_defaultdict(value: Any, encode: Encode) -> list[Any]:
+    for name, factory in _FACTORIES.items():
+        if factory is value.default_factory:
+            return [name, _pairs(value, encode)]
+    raise SerializationError("a defaultdict's factory cannot be stored. Return dict(value).")
+
+
+_PATH = Tag("path", _text, Path)
+TAGS: dict[type, Tag] = {
+    # These four are tagged only where JSON would change or refuse them.
+    str: Tag(
+        "str",
+        lambda value, encode: _base64(value.encode(errors="surrogatepass"), encode),
+        lambda data: b64decode(data).decode(errors="surrogatepass"),
+    ),
+    int: Tag("int", lambda value, encode: hex(value), lambda data: int(data, 16)),
+    float: Tag("float", _text, float),
+    dict: Tag("dict", _pairs, dict),
+    tuple: Tag("tuple", _items, tuple),
+    set: Tag("set", _members, set),
+    frozenset: Tag("frozenset", _members, frozenset),
+    bytes: Tag("bytes", _base64, b64decode),
+    bytearray: Tag("bytearray", _base64, lambda data: bytearray(b64decode(data))),
+    complex: Tag("complex", _text, complex),
+    range: Tag(
+        "range",
+        lambda value, encode: _items((value.start, value.stop, value.step), encode),
+        lambda data: range(*data),
+    ),
+    Decimal: Tag("decimal", _text, Decimal),
+    Fraction: Tag(
+        "fraction",
+        lambda value, encode: _items(value.as_integer_ratio(), encode),
+        lambda data: Fraction(*data),
+    ),
+    UUID: Tag("uuid", _text, UUID),
+    date: Tag("date", _text, date.fromisoformat),
+    time: Tag("time", _write_clock, _clock_reader(time)),
+    datetime: Tag("datetime", _write_clock, _clock_reader(datetime)),
+    timedelta: Tag(
+        "timedelta",
+        lambda value, encode: [value.days, value.seconds, value.microseconds],
+        lambda data: timedelta(*data),
+    ),
+    PosixPath: _PATH,
+    WindowsPath: _PATH,
+    PurePosixPath: Tag("posixpath", _text, PurePosixPath),
+    PureWindowsPath: Tag("windowspath", _text, PureWindowsPath),
+    OrderedDict: Tag("ordereddict", _pairs, OrderedDict),
+    Counter: Tag("counter", _pairs, lambda data: Counter(dict(data))),
+    defaultdict: Tag(
+        "defaultdict", _write_defaultdict, lambda data: defaultdict(_FACTORIES[data[0]], data[1])
+    ),
+    deque: Tag(
+        "deque",
+        lambda value, encode: [_items(value, encode), value.maxlen],
+        lambda data: deque(*data),
+    ),
+}
+_READERS = {tag.name: tag.read for tag in TAGS.values()}
+
+
+def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
+    if tag := TAGS.get(type(value)):
+        return tag.name, tag.write(value, encode_inner)
+    return instances.encode(value, encode_inner)
+
+
+def decode(tag: str, data: Any) -> Any:
+    return _READERS[tag](data) if tag in _READERS else instances.decode(tag, data)

@@ -1,0 +1,23 @@
+"""The limits of the service and of this SDK. docs/limits.md says what happens past each."""
+
+from typing import Final
+
+KIB: Final = 1024
+MIB: Final = 1024 * KIB
+
+# Where AWS's sources disagree, these take the lowest value that has been seen enforced.
+PAYLOAD_BYTES: Final = 256 * KIB
+ERROR_BYTES: Final = 32 * KIB
+INVOKE_BYTES: Final = MIB
+EXECUTION_BYTES: Final = 6 * MIB
+STORED_BYTES: Final = 100 * MIB
+OPERATIONS: Final = 30_000
+CALL_UPDATES: Final = 250
+CALL_BYTES: Final = 750 * KIB
+NAME_LENGTH: Final = 256
+DELAY_SECONDS: Final = 31_622_400
+CALLBACK_SECONDS: Final = 99_999_999
+
+# Together these stay within Python's default recursion limit.
+CONTEXT_DEPTH: Final = 64
+VALUE_DEPTH: Final = 100

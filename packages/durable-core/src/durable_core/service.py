@@ -1,0 +1,123 @@
+"""The checkpoint service's JSON shapes, and the client that speaks them.
+
+Timestamps are epoch milliseconds, as in the invocation event.
+"""
+
+from enum import StrEnum
+from typing import Any, Final, Literal, Protocol, Required, TypedDict
+
+__all__ = [
+    "DETAILS",
+    "FINISHED",
+    "Action",
+    "CheckpointReply",
+    "ErrorObject",
+    "Event",
+    "Operation",
+    "OperationUpdate",
+    "Page",
+    "Response",
+    "ServiceClient",
+    "Status",
+]
+
+Action = Literal["START", "SUCCEED", "FAIL", "RETRY", "CANCEL"]
+
+
+class Status(StrEnum):
+    """The status of an operation."""
+
+    STARTED = "STARTED"
+    PENDING = "PENDING"
+    READY = "READY"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    CANCELLED = "CANCELLED"
+    TIMED_OUT = "TIMED_OUT"
+    STOPPED = "STOPPED"
+
+
+FINISHED: Final = frozenset(Status) - {Status.STARTED, Status.PENDING, Status.READY}
+
+# The member of an operation that holds the details of its type.
+DETAILS: Final = {
+    "EXECUTION": "ExecutionDetails",
+    "CONTEXT": "ContextDetails",
+    "STEP": "StepDetails",
+    "WAIT": "WaitDetails",
+    "CALLBACK": "CallbackDetails",
+    "CHAINED_INVOKE": "ChainedInvokeDetails",
+}
+
+
+class ErrorObject(TypedDict, total=False):
+    ErrorType: str
+    ErrorMessage: str
+    ErrorData: str
+    StackTrace: list[str]
+
+
+class Operation(TypedDict, total=False):
+    Id: Required[str]
+    Type: Required[str]
+    Status: Required[str]
+    SubType: str
+    Name: str
+    ParentId: str
+    StartTimestamp: int
+    EndTimestamp: int
+    ExecutionDetails: dict[str, Any]
+    ContextDetails: dict[str, Any]
+    StepDetails: dict[str, Any]
+    WaitDetails: dict[str, Any]
+    CallbackDetails: dict[str, Any]
+    ChainedInvokeDetails: dict[str, Any]
+
+
+class OperationUpdate(TypedDict, total=False):
+    Id: Required[str]
+    Type: Required[str]
+    Action: Required[Action]
+    SubType: str
+    Name: str
+    ParentId: str
+    Payload: str
+    Error: ErrorObject
+    ContextOptions: dict[str, bool]
+    StepOptions: dict[str, int]
+    WaitOptions: dict[str, int]
+    CallbackOptions: dict[str, int]
+    ChainedInvokeOptions: dict[str, str]
+
+
+class Page(TypedDict, total=False):
+    Operations: list[Operation]
+    NextMarker: str
+
+
+class CheckpointReply(TypedDict, total=False):
+    CheckpointToken: str
+    NewExecutionState: Page
+
+
+class Event(TypedDict, total=False):
+    DurableExecutionArn: Required[str]
+    CheckpointToken: Required[str]
+    InitialExecutionState: Page
+    UpdatedOperationIds: list[str]
+
+
+class Response(TypedDict, total=False):
+    Status: Required[Literal["SUCCEEDED", "FAILED", "PENDING"]]
+    Result: str
+    Error: ErrorObject
+
+
+class ServiceClient(Protocol):
+    """The two calls that an invocation makes. Both report failure as `ServiceError`."""
+
+    def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        """Store the updates atomically, and return the next token and all that has changed."""
+
+    def get_state(self, arn: str, token: str, marker: str) -> Page:
+        """Return the page of operations that `marker` points to."""
