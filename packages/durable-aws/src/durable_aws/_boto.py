@@ -1,0 +1,55 @@
+"""boto3's settings, and which of its failures are worth another invocation."""
+
+import threading
+from typing import Any
+
+from durable_core import ServiceError
+
+_creating = threading.Lock()  # boto3's default session is not thread-safe
+
+# By name, so that classifying the error of a stand-in client does not import botocore.
+_LASTING_ERRORS = {
+    "KMSAccessDeniedException",
+    "KMSDisabledException",
+    "KMSInvalidStateException",
+    "KMSNotFoundException",
+    "NoRegionError",
+    "ParamValidationError",
+}
+_PASSING_CODES = {"RequestTimeout", "ExpiredToken", "ExpiredTokenException"}
+
+
+def make_client(service: str) -> Any:
+    import boto3
+    from botocore.config import Config
+
+    # Stated in full, because boto3's defaults differ between its versions.
+    retries = {"mode": "standard", "total_max_attempts": 3}
+    with _creating:
+        return boto3.client(
+            service, config=Config(connect_timeout=5, read_timeout=50, retries=retries)
+        )
+
+
+def error_code(error: Exception) -> str:
+    return str(_reply(error, "Error").get("Code") or type(error).__name__)
+
+
+def service_error(doing: str, error: Exception) -> ServiceError:
+    return ServiceError(f"{doing} failed: {error}", _is_passing(error))
+
+
+def _is_passing(error: Exception) -> bool:
+    code = error_code(error)
+    if code in _LASTING_ERRORS:
+        return False
+    status = _reply(error, "ResponseMetadata").get("HTTPStatusCode") or 0
+    message = str(_reply(error, "Error").get("Message")).lower()
+    if status == 400 and message.startswith("invalid checkpoint token"):
+        return True
+    return status == 429 or code in _PASSING_CODES or not 400 <= status < 500
+
+
+def _reply(error: Exception, part: str) -> dict[str, Any]:
+    response = getattr(error, "response", None)
+    return (response.get(part) if isinstance(response, dict) else None) or {}

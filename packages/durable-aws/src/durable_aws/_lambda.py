@@ -1,0 +1,75 @@
+"""The checkpoint service, over boto3."""
+
+from datetime import datetime
+from typing import Any
+
+from durable_aws._boto import make_client, service_error
+from durable_core import ServiceError
+from durable_core.service import CheckpointReply, OperationUpdate, Page
+
+_PAGE_SIZE = 1000  # the most that the service allows; its default is 100
+
+
+class LambdaClient:
+    """A `ServiceClient` over a boto3 Lambda client, which is made at the first call if not given.
+
+    It adds no retries to boto3's, which resend the same ClientToken and so are safe.
+    """
+
+    def __init__(self, client: Any = None) -> None:
+        self._client = client
+
+    def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        reply: CheckpointReply = self._call(
+            "checkpoint_durable_execution",
+            DurableExecutionArn=arn,
+            CheckpointToken=token,
+            Updates=updates,
+        )
+        return {
+            "CheckpointToken": reply.get("CheckpointToken") or "",
+            "NewExecutionState": _page(reply.get("NewExecutionState") or {}),
+        }
+
+    def get_state(self, arn: str, token: str, marker: str) -> Page:
+        return _page(
+            self._call(
+                "get_durable_execution_state",
+                DurableExecutionArn=arn,
+                CheckpointToken=token,
+                Marker=marker,
+                MaxItems=_PAGE_SIZE,
+            )
+        )
+
+    def _call(self, method: str, **request: Any) -> Any:
+        try:
+            if self._client is None:
+                self._client = make_client("lambda")
+            if hasattr(self._client, method):
+                return getattr(self._client, method)(**request)
+        except Exception as error:
+            raise service_error(method, error) from error
+        raise ServiceError(
+            f"This boto3 is too old for durable functions: its Lambda client has no {method}. "
+            "Ship boto3 1.43 or newer with the function.",
+            retryable=False,
+        )
+
+
+def _page(page: Any) -> Page:
+    return {
+        "Operations": [_in_milliseconds(each) for each in page.get("Operations") or ()],
+        "NextMarker": page.get("NextMarker") or "",
+    }
+
+
+def _in_milliseconds(shape: dict[str, Any]) -> Any:
+    """Turn boto3's datetimes into the numbers that the invocation event uses."""
+    converted = dict(shape)
+    for key, value in shape.items():
+        if isinstance(value, datetime):
+            converted[key] = round(value.timestamp() * 1000)
+        elif isinstance(value, dict):
+            converted[key] = _in_milliseconds(value)
+    return converted

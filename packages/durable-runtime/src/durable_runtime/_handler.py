@@ -1,0 +1,119 @@
+"""Lambda's event and context in, its response out."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+from durable_core import Context, Observer, UsageError
+from durable_core.extend import Host, run
+from durable_core.service import Response, ServiceClient
+from durable_runtime._input import input_reader
+
+Workflow = Callable[[Any, Context], object]
+
+
+class DurableHandler:
+    """What `@durable` returns: a Lambda handler, called with `(event, context)`."""
+
+    def __init__(
+        self,
+        workflow: Workflow,
+        client: ServiceClient | None,
+        announce_steps: bool,
+        observers: Sequence[Observer],
+    ) -> None:
+        _check_workflow(workflow)
+        functools.update_wrapper(self, workflow)
+        self._workflow = workflow
+        self._client = client
+        self._announce_steps = announce_steps
+        self._observers = tuple(observers)
+
+    def __call__(self, event: Any, context: object) -> Response:
+        if not (
+            isinstance(event, dict)
+            and event.get("DurableExecutionArn")
+            and event.get("CheckpointToken")
+        ):
+            raise UsageError(
+                "This event is not from a durable execution: it has no DurableExecutionArn or "
+                "CheckpointToken. On Lambda, give the function a DurableConfig. In a test, use "
+                "durable_local.LocalRunner."
+            )
+        return run(self._call_workflow, event, context, self._host(context))  # type: ignore[arg-type]
+
+    def _call_workflow(self, input_text: str, ctx: Context) -> object:
+        return self._workflow(self._read_input(input_text), ctx)
+
+    @functools.cached_property
+    def _read_input(self) -> Callable[[str], Any]:
+        # Not at decoration, when a class further down the module is still undefined.
+        return input_reader(self._workflow)
+
+    def _host(self, context: object) -> Host:
+        # The local runner's host wins over `client`, so that a test never reaches AWS.
+        host = getattr(context, "durable_host", None)
+        if not isinstance(host, Host):
+            self._client = self._client or _lambda_client()
+            host = Host(self._client)
+        if host.visited is not None:  # a check of a saved history is not a run to report
+            return host
+        return replace(
+            host,
+            announce_steps=host.announce_steps or self._announce_steps,
+            observers=(*self._observers, *host.observers),
+        )
+
+
+@overload
+def durable(workflow: Workflow, /) -> DurableHandler: ...
+@overload
+def durable(
+    *,
+    client: ServiceClient | None = ...,
+    announce_steps: bool = ...,
+    observers: Sequence[Observer] = ...,
+) -> Callable[[Workflow], DurableHandler]: ...
+def durable(
+    workflow: Workflow | None = None,
+    /,
+    *,
+    client: ServiceClient | None = None,
+    announce_steps: bool = False,
+    observers: Sequence[Observer] = (),
+) -> Any:
+    """Make `workflow(event, ctx)` a durable Lambda handler.
+
+    `announce_steps` stores each step's start before it runs, which gives true durations in the
+    history for one more call a step.
+    """
+    if client is not None and not hasattr(client, "checkpoint"):
+        raise TypeError("client must be a ServiceClient. Wrap a boto3 client in LambdaClient.")
+
+    def decorate(workflow: Workflow) -> DurableHandler:
+        return DurableHandler(workflow, client, announce_steps, observers)
+
+    return decorate if workflow is None else decorate(workflow)
+
+
+def _check_workflow(workflow: Workflow) -> None:
+    name = getattr(workflow, "__name__", "The handler")
+    if inspect.iscoroutinefunction(workflow):
+        raise TypeError(
+            f"{name} is async, but a durable handler must be a plain def. Its steps may be async."
+        )
+    try:
+        inspect.signature(workflow).bind("event", "ctx")
+    except TypeError:
+        raise TypeError(f"{name} must take two arguments, (event, ctx).") from None
+
+
+def _lambda_client() -> ServiceClient:
+    try:
+        from durable_aws import LambdaClient
+    except ImportError as error:
+        message = "Running on Lambda needs the durable-aws package, or @durable(client=...)."
+        raise UsageError(message) from error
+    return LambdaClient()
