@@ -1,0 +1,51 @@
+"""Durable map, parallel and flow, on threads or on worker processes."""
+
+from durable_parallel._branches import WorkerDiedError
+from durable_parallel._completion import Completion
+from durable_parallel._flow.graph import Flow
+from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
+from durable_parallel._flow.results import (
+    FlowError,
+    FlowResult,
+    NodeContext,
+    NodeResult,
+    NodeStatus,
+)
+from durable_parallel._flow.run import flow
+from durable_parallel._maps import map, map_steps, parallel
+from durable_parallel._results import (
+    BatchError,
+    BatchItem,
+    BatchResult,
+    BatchStatus,
+    CompletionReason,
+    ItemStatus,
+)
+from durable_parallel._settings import Processes, Threads
+
+__all__ = [
+    "BatchError",
+    "BatchItem",
+    "BatchResult",
+    "BatchStatus",
+    "Completion",
+    "CompletionReason",
+    "Condition",
+    "Flow",
+    "FlowDefinitionError",
+    "FlowError",
+    "FlowResult",
+    "ItemStatus",
+    "Node",
+    "NodeContext",
+    "NodeResult",
+    "NodeStatus",
+    "Output",
+    "Processes",
+    "Threads",
+    "WorkerDiedError",
+    "flow",
+    "map",
+    "map_steps",
+    "parallel",
+]

@@ -1,0 +1,1 @@
+"""Flows: graphs of nodes that start when their conditions hold."""

@@ -1,0 +1,1 @@
+"""Worker processes. They use only sockets and pipes, because Lambda has no /dev/shm."""
