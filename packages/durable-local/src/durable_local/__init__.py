@@ -1,0 +1,20 @@
+"""Run, test and inspect durable functions without AWS."""
+
+from durable_local._callbacks import OpenCallback
+from durable_local._errors import RunnerError, StoreError
+from durable_local._operations import Operation
+from durable_local._run import Run
+from durable_local._runner import LocalRunner
+from durable_local._service.execution import RunStatus
+from durable_local._service.faults import Faults
+
+__all__ = [
+    "Faults",
+    "LocalRunner",
+    "OpenCallback",
+    "Operation",
+    "Run",
+    "RunStatus",
+    "RunnerError",
+    "StoreError",
+]

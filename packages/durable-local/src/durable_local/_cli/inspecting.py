@@ -1,0 +1,173 @@
+"""The commands that only look: list, show and history."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from durable_core import DurableError
+from durable_core.extend import moment
+from durable_local._cli.shared import (
+    BadUsage,
+    json_option,
+    open_run,
+    say,
+    say_what_next,
+    state_of,
+    store_option,
+)
+from durable_local._operations import Operation
+from durable_local._store import RunLog, Store
+from durable_local._views.text import as_json, brief, printable
+from durable_local._views.timeline import timeline_page
+from durable_local._views.tree import draw_tree, state_style
+
+_UNFINISHED = ("ATTACHED", "READY", "WAITING")
+
+
+@click.command("list")
+@json_option
+@store_option
+def list_runs(wants_json: bool, store: str) -> None:
+    """List the stored runs."""
+    opened = Store(store) if Path(store).exists() else None
+    runs: list[dict[str, Any]] = [
+        {
+            "name": row.name,
+            "status": "RUNNING" if row.state in _UNFINISHED else row.state,
+            "state": state_of(row.state, RunLog(opened, row)),
+            "started": moment(row.started),
+            "handler": row.source and json.loads(row.source)["handler"],
+        }
+        for row in (opened.runs() if opened else ())
+        if opened
+    ]
+    if wants_json:
+        return _print_json(runs)
+    if not runs:
+        return say(f"There are no runs in {store}.")
+    table = Table("NAME", "STATE", "STARTED", "HANDLER", box=None, pad_edge=False)
+    for run in runs:
+        table.add_row(
+            Text(run["name"]),
+            Text(run["state"], state_style(run["state"])),
+            f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}",
+            Text(printable(Path(run["handler"] or "").name)),
+        )
+    return _print(table)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("path", required=False)
+@click.option("--all", "unfold", is_flag=True, help="Show every item of a large map.")
+@click.option("--timeline", metavar="FILE.html", help="Also write a picture of what ran when.")
+@json_option
+@store_option
+def show(
+    name: str, path: str | None, unfold: bool, timeline: str | None, wants_json: bool, store: str
+) -> None:
+    """Draw a run's operations, or print the result or traceback of the one at PATH."""
+    opened = open_run(store, name)
+    run, root, state = opened.run, opened.world.root, opened.state
+    if timeline:
+        try:
+            Path(timeline).write_text(timeline_page(name, root, state), encoding="utf-8")
+        except OSError as error:
+            raise BadUsage(f"Cannot write {timeline}: {error.strerror}.") from None
+        say(f"Wrote {timeline}")
+    if path is not None:
+        try:
+            operation = run.operation(path)
+        except LookupError as error:
+            raise BadUsage(str(error)) from None
+        return _print_json(_facts(operation)) if wants_json else _show_operation(operation)
+    if wants_json:
+        callbacks = [{"id": c.id, "name": c.name, "path": c.path} for c in run.callbacks]
+        return _print_json(
+            {
+                "name": name,
+                "status": run.status,
+                "state": state,
+                "result": run.result,
+                "error": _error_facts(run.error),
+                "invocations": run.invocations,
+                "callbacks": callbacks,
+                "operations": [_facts(each) for each in run.operations],
+            }
+        )
+    _print(draw_tree(name, root, state, unfold))
+    return say_what_next(store, run, state)
+
+
+@click.command()
+@click.argument("name")
+@json_option
+@store_option
+def history(name: str, wants_json: bool, store: str) -> None:
+    """Print a run's events. With --json they are in the service's shape, for durable replay."""
+    opened = open_run(store, name)
+    events = opened.run.history
+    if wants_json:
+        return _print_json(events)
+    labels = opened.world.root.labels
+    for event in events:
+        label = labels.get(event.get("Id", ""))
+        when = f"{event['EventTimestamp'].astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
+        line = f"{event['EventId']:>4}  {when}  {event['EventType']:<23} "
+        parts = (label.path if label else "", _gist(event[f"{event['EventType']}Details"]))
+        click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
+    return None
+
+
+def _gist(details: dict[str, Any]) -> str:
+    if error := details.get("Error", {}).get("Payload"):
+        return f"{error.get('ErrorType')}: {error.get('ErrorMessage')}"
+    return str(details.get("Result", details.get("Input", {})).get("Payload", ""))
+
+
+def _show_operation(operation: Operation) -> None:
+    say(f"{operation.path}: {operation.status.lower()}")
+    if error := operation.error:
+        click.echo(printable(error.stack_trace or str(error), keep="\n"))
+    elif operation.payload is not None:
+        _print_json(_stored_value(operation))
+
+
+def _stored_value(operation: Operation) -> Any:
+    """Tags stay as they are stored, since the handler's classes are not loaded here."""
+    if operation.payload is None or operation.type == "CALLBACK":
+        return operation.payload
+    try:
+        return json.loads(operation.payload)
+    except ValueError:
+        return operation.payload
+
+
+def _facts(operation: Operation) -> dict[str, Any]:
+    facts = vars(operation) | {"result": _stored_value(operation)}
+    del facts["execution_arn"], facts["payload"]
+    return facts | {"error": _error_facts(operation.error)}
+
+
+def _error_facts(error: DurableError | None) -> dict[str, str] | None:
+    fields = ("error_type", "message", "path", "stack_trace")
+    return {field: getattr(error, field) for field in fields} if error else None
+
+
+def _print_json(value: Any) -> None:
+    click.echo(as_json(value).encode())
+
+
+def _print(renderable: Any) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # Only a terminal has a width to wrap at.
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as capture:
+        console.print(renderable)
+    click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)

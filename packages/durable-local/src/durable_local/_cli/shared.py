@@ -1,0 +1,105 @@
+"""What the commands have in common: the store, errors, and the commands that they suggest."""
+
+import json
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from durable_local._run import Run
+from durable_local._service.world import World
+from durable_local._store import RunLog, Store, StoredRun
+from durable_local._views.text import printable
+
+DEFAULT_STORE = ".durable/runs.db"
+_MOST_HINTS = 10
+
+store_option = click.option(
+    "--store", default=DEFAULT_STORE, show_default=True, metavar="PATH", help="The SQLite store."
+)
+json_option = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
+
+
+class BadUsage(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class Opened(NamedTuple):
+    row: StoredRun
+    log: RunLog
+    world: World
+    run: Run
+
+    @property
+    def state(self) -> str:
+        return state_of(self.world.state, self.log)
+
+
+def open_run(store: str, name: str) -> Opened:
+    """Open a stored run without its handler. Looking never creates a store."""
+    opened = Store(store) if Path(store).exists() else None
+    if opened is None or (row := opened.find(name)) is None:
+        raise BadUsage(f"There is no run named {name!r} in {store}. Try: {command(store, 'list')}")
+    world = World(log := RunLog(opened, row))
+    return Opened(row, log, world, Run(name, world))
+
+
+def state_of(stored_state: str, log: RunLog) -> str:
+    if stored_state != "ATTACHED":
+        return stored_state.lower()
+    return "running" if log.is_claimed() else "interrupted"
+
+
+def read_json(what: str, data: bytes | str) -> Any:
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{constant} is not a JSON number")
+
+    try:
+        return json.loads(data, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise BadUsage(f"{what} is not valid JSON: {error}") from None
+
+
+def read_json_file(path: str) -> Any:
+    try:
+        return read_json(path, Path(path).read_bytes())
+    except OSError as error:
+        raise BadUsage(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def say(text: str) -> None:
+    click.echo(printable(text, keep="\n"), err=True)
+
+
+def command(store: str, verb: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
+    """A command that can be pasted into a shell."""
+    options += () if store == DEFAULT_STORE else ("--store", store)
+    is_dashed = any(each.startswith("-") for each in arguments)
+    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
+    return shlex.join(["durable", *verb.split(), *words])
+
+
+def say_what_next(store: str, run: Run, state: str) -> None:
+    resume = command(store, "resume", run.name)
+    callbacks = run.callbacks
+    if state in ("interrupted", "ready") or (state == "waiting" and not callbacks):
+        say(f"To go on:\n  {resume}")
+    elif callbacks:
+        names = Counter(each.name for each in callbacks)
+        paths = Counter(each.path for each in callbacks)
+        say("It is waiting for a callback. To answer:")
+        for each in callbacks[:_MOST_HINTS]:
+            key = each.path if paths[each.path] == 1 and each.path.isprintable() else each.id
+            if each.name and each.name.isprintable() and names[each.name] == 1:
+                key = each.name
+            options = "--result", "TEXT"
+            say("  " + command(store, "callback succeed", run.name, key, options=options))
+        if len(callbacks) > _MOST_HINTS:
+            say(f"  and {len(callbacks) - _MOST_HINTS} more")
+        if state == "waiting":
+            say(f"Then:\n  {resume}")

@@ -1,0 +1,197 @@
+"""Lambda's part: invoke a handler once, and act on how the invocation ends."""
+
+import inspect
+import json
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from durable_core import Observer
+from durable_core.extend import Failure, Host, Record
+from durable_core.limits import EXECUTION_BYTES
+from durable_core.service import ErrorObject
+from durable_local._errors import RunnerError
+from durable_local._service.connection import Connection
+from durable_local._service.execution import Execution, RunStatus, event, payload
+from durable_local._service.faults import Faults
+from durable_local._service.world import ARN_PREFIX, World
+from durable_runtime import DurableHandler
+
+Handler = Callable[[Any, Any], Any]
+
+_MOST_CRASHES = 5
+_AWAITABLE = {
+    ("STEP", "PENDING"),
+    ("WAIT", "STARTED"),
+    ("CALLBACK", "STARTED"),
+    ("CHAINED_INVOKE", "STARTED"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    handler: Handler
+    function_name: str
+    functions: Mapping[str, Handler]
+    invocation_timeout: float
+    max_invocations: int
+    faults: Faults
+    announce_steps: bool
+    observers: Sequence[Observer]
+
+
+@dataclass
+class LambdaContext:
+    function_name: str
+    durable_host: Host | None = field(repr=False)
+    deadline: float = float("inf")
+    tenant_id: str | None = None
+    aws_request_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    function_version: str = "$LATEST"
+    memory_limit_in_mb: str = "10240"
+    log_group_name: str = "local"
+    log_stream_name: str = "local"
+    identity: None = None
+    client_context: None = None
+
+    @property
+    def invoked_function_arn(self) -> str:
+        return f"{ARN_PREFIX}{self.function_name}:{self.function_version}"
+
+    def get_remaining_time_in_millis(self) -> int:
+        return int(1000 * min(max(0, self.deadline - time.monotonic()), 2**31))
+
+
+class Invoker:
+    def __init__(self, world: World, settings: Settings) -> None:
+        self.calls = 0
+        self._world = world
+        self._settings = settings
+        # The run may have been stored by a runner that knew the handler by another name.
+        own = dict.fromkeys((settings.function_name, world.root.function), settings.handler)
+        self._functions = {**own, **settings.functions}
+
+    def invoke(self, execution: Execution) -> bool:
+        """Make one invocation. Returns False if it only ended because a fault asked for replay."""
+        world, settings = self._world, self._settings
+        handler = self._functions.get(execution.function) if execution.caller else settings.handler
+        if handler is None:
+            raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
+        limits = settings.faults, self._number_call, settings.invocation_timeout
+        connection = Connection(world, execution, self._functions, *limits)
+        observers: list[Any] = [connection, *settings.observers]
+        host = Host(
+            connection, settings.announce_steps, observers, world.skipped / 1000, execution.labels
+        )
+        context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
+        with world.transaction():
+            wire_event = connection.event()
+            local = {"RequestId": context.aws_request_id}
+            world.record(execution, event("InvocationStarted", {}, world.now(), local))
+
+        response, crash = None, None
+        is_plain = execution.caller is not None and not is_durable(handler)
+        try:
+            response = (
+                _call_plain(handler, execution, context)
+                if is_plain
+                else handler(wire_event, context)
+            )
+        except KeyboardInterrupt:
+            raise
+        except Exception as error:
+            crash = Failure.capture(error).to_wire()
+        except BaseException as exit:
+            crash = _error("Runtime.ExitError", f"The runtime exited: {exit!r}")
+        finally:
+            connection.close()
+        if time.monotonic() > connection.deadline:
+            message = f"The invocation timed out after {settings.invocation_timeout:g} seconds."
+            crash = _error("Sandbox.Timedout", message)
+
+        with world.transaction():
+            if crash:
+                self._crashed(execution, crash, is_plain, connection.has_stored)
+            else:
+                self._complete(execution, again=connection.is_revoked)
+                self._obey(execution, response)
+        return not connection.is_revoked
+
+    def close_interrupted(self) -> None:
+        """Log the invocation, if any, that was open when an earlier runner died."""
+        for execution in self._world.executions:
+            if execution.invocation:
+                error = _error("Runtime.ExitError", "The runner was interrupted.")
+                self._complete(execution, again=True, error=error)
+
+    def _number_call(self) -> int:
+        self.calls += 1
+        return self.calls
+
+    def _crashed(
+        self, execution: Execution, error: ErrorObject, is_plain: bool, has_stored: bool
+    ) -> None:
+        crashes = 1 if has_stored else execution.crashes + 1
+        self._complete(execution, again=True, error=error, crashes=crashes)
+        if is_plain:
+            self._world.finish(execution, "Failed", error=error)
+        elif crashes >= _MOST_CRASHES:  # Lambda would go on, for hours
+            suffix = f" ({crashes} invocations in a row ended so, with nothing stored between.)"
+            error = {**error, "ErrorMessage": error["ErrorMessage"] + suffix}
+            self._world.finish(execution, "Failed", error=error)
+
+    def _complete(
+        self, execution: Execution, again: bool, error: ErrorObject | None = None, crashes: int = 0
+    ) -> None:
+        start, now = execution.invocation, self._world.now()
+        assert start
+        details = {"StartTimestamp": start["EventTimestamp"], "EndTimestamp": now, **start["Local"]}
+        details |= {"Error": payload(error)} if error else {}
+        operations = execution.operations
+        unseen = [id for id in execution.unseen if _is_service_change(Record(operations[id]))]
+        local = {"Again": again, "Crashes": crashes, "Unseen": unseen}
+        self._world.record(execution, event("InvocationCompleted", {}, now, local, **details))
+
+    def _obey(self, execution: Execution, response: Any) -> None:
+        problem = None
+        match response:
+            case _ if execution.status != RunStatus.RUNNING:
+                pass
+            case dict() if len(json.dumps(response, default=str)) > EXECUTION_BYTES:
+                problem = f"The response is over {EXECUTION_BYTES:,} bytes."
+            case {"Status": "SUCCEEDED"} if "Error" not in response:
+                self._world.finish(execution, "Succeeded", result=response.get("Result"))
+            case {"Status": "FAILED"} if "Result" not in response:
+                self._world.finish(execution, "Failed", error=response.get("Error"))
+            case {"Status": "PENDING"}:
+                states = ((each["Type"], each["Status"]) for each in execution.operations.values())
+                if not execution.is_due and _AWAITABLE.isdisjoint(states):
+                    problem = "Cannot return PENDING status with no pending operations."
+            case _:
+                problem = "The handler's response is not valid. Is it decorated with @durable?"
+        if problem:
+            error = _error("InvalidParameterValueException", problem)
+            self._world.finish(execution, "Failed", error=error)
+
+
+def _is_service_change(record: Record) -> bool:
+    return record.status == "READY" or (
+        record.operation["Type"] not in ("STEP", "CONTEXT") and record.status != "STARTED"
+    )
+
+
+def is_durable(handler: Handler) -> bool:
+    inner = inspect.unwrap(handler, stop=lambda each: isinstance(each, DurableHandler))
+    return isinstance(inner, DurableHandler)
+
+
+def _call_plain(handler: Handler, execution: Execution, context: LambdaContext) -> Any:
+    text = Record(execution.operations[execution.id]).details["InputPayload"]
+    result = handler(json.loads(text or "{}"), context)
+    return {"Status": "SUCCEEDED", "Result": json.dumps(result)}
+
+
+def _error(kind: str, message: str) -> ErrorObject:
+    return {"ErrorType": kind, "ErrorMessage": message}

@@ -1,0 +1,74 @@
+"""Operations and history events, as tests and the command line look at them."""
+
+import copy
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from durable_core import DurableError, OperationInfo, SerializationError
+from durable_core.extend import DEFAULT_SERDE, Record, label_from_names, moment
+from durable_core.service import Status
+from durable_local._service.execution import Execution
+
+
+@dataclass(frozen=True)
+class Operation(OperationInfo):
+    payload: str | None
+    """The stored text of its result."""
+
+    @property
+    def result(self) -> Any:
+        """Its result, decoded. What a serde of the user's wrote may stay as text."""
+        if self.payload is None or self.type == "CALLBACK":
+            return self.payload
+        try:
+            return (json if self.type == "CHAINED_INVOKE" else DEFAULT_SERDE).loads(self.payload)
+        except (ValueError, LookupError, TypeError, SerializationError):
+            return self.payload
+
+
+def operations_of(execution: Execution) -> list[Operation]:
+    return [_view(execution, id) for id in list(execution.operations) if id != execution.id]
+
+
+def find_operation(execution: Execution, path: str) -> Operation:
+    """The first operation with that path or, failing that, with that name."""
+    labels = {id: each for id, each in list(execution.labels.items()) if id in execution.operations}
+    for field in ("path", "name"):
+        for id, label in labels.items():
+            if getattr(label, field) == path:
+                return _view(execution, id)
+    some = ", ".join(repr(label.path) for label in list(labels.values())[:8])
+    raise LookupError(f"There is no operation {path!r}. The first paths are: {some or 'none'}.")
+
+
+def history_of(execution: Execution) -> list[dict[str, Any]]:
+    events = []
+    for number, entry in enumerate(list(execution.events), 1):
+        event = {key: value for key, value in entry.items() if key not in ("Local", "Execution")}
+        event = copy.deepcopy(event)
+        for holder in (event, event[f"{event['EventType']}Details"]):
+            holder.update({k: moment(v) for k, v in holder.items() if k.endswith("Timestamp")})
+        events.append({"EventId": number, **event})
+    return events
+
+
+def _view(execution: Execution, id: str) -> Operation:
+    operation = execution.operations[id]
+    record = Record(operation)
+    label = execution.labels.get(id) or label_from_names(operation, execution.operations)
+    return Operation(
+        execution_arn=execution.arn,
+        id=id,
+        parent_id=operation.get("ParentId"),
+        path=label.path,
+        name=label.name,
+        type=operation["Type"],
+        subtype=operation.get("SubType"),
+        status=Status(record.status),
+        attempts=record.attempts,
+        started=moment(operation.get("StartTimestamp")),
+        ended=moment(operation.get("EndTimestamp")),
+        error=DurableError.as_raised(record.error, label.path) if record.error else None,
+        payload=record.result or None,
+    )

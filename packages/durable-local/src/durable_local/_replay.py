@@ -1,0 +1,96 @@
+"""Checks today's code against a saved history, and runs no step."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from durable_core import DurableError
+from durable_core.extend import DEADLINE_WAIT, Host, Record, label_from_names
+from durable_core.service import CheckpointReply, Operation, OperationUpdate, Page
+from durable_local._errors import RunnerError
+from durable_local._invoker import LambdaContext
+from durable_local._service.execution import Execution
+
+_BRANCHES = ("MapIteration", "ParallelBranch", "FlowNode")
+_BATCHES = ("Map", "Parallel")
+
+
+class _Nowhere:
+    """A service that stores nothing."""
+
+    def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        return {"CheckpointToken": token}
+
+    def get_state(self, arn: str, token: str, marker: str) -> Page:
+        return {}
+
+
+def read_history(saved: Any) -> Execution:
+    """From the JSON of `durable history`, or of `aws lambda get-durable-execution-history`."""
+    execution = Execution()
+    try:
+        events = saved["Events"] if isinstance(saved, dict) else saved
+        for event in sorted(events, key=lambda event: event["EventId"]):
+            details = event.get(f"{event['EventType']}Details") or {}
+            if any(isinstance(each, dict) and each.get("Truncated") for each in details.values()):
+                raise RunnerError(
+                    "The history's payloads are left out. Save it with --include-execution-data."
+                )
+            execution.apply(event | {"EventTimestamp": _milliseconds(event["EventTimestamp"])})
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RunnerError(f"This is not an execution's history ({error!r}).") from None
+    if not execution.operations or execution.events[0]["EventType"] != "ExecutionStarted":
+        raise RunnerError("This is not a whole history: it does not begin with ExecutionStarted.")
+    return execution
+
+
+def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) -> str | None:
+    """What the handler does that the history does not show, or the reverse."""
+    parents = {operation.get("ParentId") for operation in execution.operations.values()}
+    operations = {
+        id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
+    }
+    visited: set[str] = set()
+    event = {
+        "DurableExecutionArn": execution.arn,
+        "CheckpointToken": "replay",
+        "InitialExecutionState": {"Operations": list(operations.values())},
+    }
+    response = handler(event, LambdaContext("replay", Host(_Nowhere(), visited=visited)))
+    if response["Status"] == "FAILED":
+        error = DurableError.as_raised(response["Error"])
+        if error.error_type != (execution.error or {}).get("ErrorType"):
+            return str(error)
+    for id, operation in operations.items():
+        parent = operations.get(operation.get("ParentId", ""))
+        is_sdks_own = id == execution.id or operation.get("Name") == DEADLINE_WAIT
+        if id not in visited and not is_sdks_own and _was_entered(parent, visited):
+            path = label_from_names(operation, operations).path
+            return f"{path}: the history has this operation, but the code never reaches it."
+    return None
+
+
+def _reopened(operation: Operation, has_children: bool) -> Operation:
+    """A history holds the children of finished contexts, so the check can go inside them."""
+    if operation["Type"] == "EXECUTION" and operation["Status"] != "SUCCEEDED":
+        return {**operation, "Status": "STARTED"}  # the code may rightly go further
+    if operation["Type"] != "CONTEXT" or operation["Status"] != "SUCCEEDED":
+        return operation
+    if operation.get("SubType") in _BRANCHES and not has_children and Record(operation).result:
+        return operation  # there is nothing to check in it, and it may be hours of work
+    return {**operation, "ContextDetails": {**Record(operation).details, "ReplayChildren": True}}
+
+
+def _was_entered(parent: Operation | None, visited: set[str]) -> bool:
+    """Whether the code must have reached every child. A batch may leave some for good."""
+    if parent is None:
+        return True
+    if parent["Id"] not in visited or parent.get("SubType") in _BATCHES:
+        return False
+    is_open = parent["Status"] == "STARTED" and parent.get("SubType") not in _BRANCHES
+    return is_open or bool(Record(parent).details.get("ReplayChildren"))
+
+
+def _milliseconds(stamp: str | float | datetime) -> int:
+    when = datetime.fromisoformat(stamp) if isinstance(stamp, str) else stamp
+    return round(1000 * (when.timestamp() if isinstance(when, datetime) else when))

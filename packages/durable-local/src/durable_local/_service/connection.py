@@ -1,0 +1,130 @@
+"""The service as one invocation sees it: tokens, pages, the deadline and injected faults."""
+
+import base64
+import os
+import time
+from collections.abc import Callable, Container
+
+from durable_core import Progress, ServiceError
+from durable_core.extend import Record
+from durable_core.limits import MIB
+from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
+from durable_local._service.execution import Execution, RunStatus, event
+from durable_local._service.faults import Faults
+from durable_local._service.rules import Refused, check_batch
+from durable_local._service.updates import record_update
+from durable_local._service.world import World
+
+_PAGE_SIZE = 1000
+_PAGE_BYTES = 4 * MIB
+
+
+class Connection:
+    """A `ServiceClient`. It is also an observer, since no update says how large a map is."""
+
+    def __init__(
+        self,
+        world: World,
+        execution: Execution,
+        functions: Container[str],
+        faults: Faults,
+        number_call: Callable[[], int],
+        seconds: float,
+    ) -> None:
+        self.deadline = time.monotonic() + seconds
+        self.has_stored = False
+        self.is_revoked = False
+        self._world = world
+        self._execution = execution
+        self._functions = functions
+        self._faults = faults
+        self._number_call = number_call
+        self._token = _new_token()
+        self._listing: list[Operation] = []
+        self._progress: dict[str, Progress] = {}
+
+    def event(self) -> Event:
+        execution = self._execution
+        self._listing = execution.visible_operations()
+        return {
+            "DurableExecutionArn": execution.arn,
+            "CheckpointToken": self._token,
+            "UpdatedOperationIds": list(execution.unseen),
+            "InitialExecutionState": {"NextMarker": "0"}
+            if self._faults.page_size
+            else self._page(0),
+        }
+
+    def close(self) -> None:
+        self._token = ""
+
+    def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        world, execution, faults = self._world, self._execution, self._faults
+        with world.transaction():
+            world.fire_timers()
+            self._admit(arn, token)
+            number = self._number_call()
+            if number == faults.fail_before_write:
+                raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
+            check_batch(execution, updates)
+            for update in updates:
+                record_update(world, execution, update, self._functions)
+            self._record_progress()
+            self.has_stored |= bool(updates)
+            self._token = _new_token()
+            if number == faults.fail_after_write:
+                raise ServiceError(f"Injected fault: the reply to checkpoint {number} was lost.")
+            self._listing = [execution.operations[id] for id in execution.unseen]
+            self.is_revoked = faults.replay_always and self._is_safe_to_replay(updates)
+            if self.is_revoked or execution.status != RunStatus.RUNNING:
+                self.close()
+                return {"NewExecutionState": {"Operations": self._listing}}
+            execution.unseen = {}
+            return {"CheckpointToken": self._token, "NewExecutionState": self._page(0)}
+
+    def get_state(self, arn: str, token: str, marker: str) -> Page:
+        self._admit(arn, token)
+        return self._page(int(marker))
+
+    def progressed(self, progress: Progress) -> None:
+        self._progress[progress.id] = progress
+
+    def _admit(self, arn: str, token: str) -> None:
+        if arn != self._execution.arn:
+            raise Refused(f"there is no execution {arn}.")
+        is_live = self._execution.status == RunStatus.RUNNING and time.monotonic() < self.deadline
+        if not (is_live and token and token == self._token):
+            raise ServiceError(
+                "Invalid checkpoint token: it is used up, or its invocation is over."
+            )
+
+    def _page(self, start: int) -> Page:
+        operations, size = [], 0
+        for operation in self._listing[start : start + (self._faults.page_size or _PAGE_SIZE)]:
+            operations.append(operation)
+            if (size := size + len(Record(operation).result)) > _PAGE_BYTES:
+                break
+        end = start + len(operations)
+        return {
+            "Operations": operations,
+            "NextMarker": str(end) if end < len(self._listing) else "",
+        }
+
+    def _record_progress(self) -> None:
+        while self._progress:
+            id, progress = self._progress.popitem()
+            local = {
+                "Counts": [progress.total_count, progress.success_count, progress.failure_count]
+            }
+            self._world.record(self._execution, event("Progress", {"Id": id}, 0, local))
+
+    def _is_safe_to_replay(self, updates: list[OperationUpdate]) -> bool:
+        """Not while a step is under way: that would spend an at-most-once attempt."""
+        return any(update["Action"] != "START" for update in updates) and not any(
+            each["Type"] == "STEP" and each["Status"] == "STARTED"
+            for each in self._execution.operations.values()
+        )
+
+
+def _new_token() -> str:
+    return base64.b64encode(os.urandom(12)).decode()

@@ -1,0 +1,219 @@
+"""One execution, as the events in its log have made it.
+
+An entry of the log is a history event in the service's shape, with a timestamp in milliseconds.
+`Local` holds what the service keeps to itself, and so do the entries of the PRIVATE types.
+Entries are a stored format: add to it, never change it.
+"""
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import Any
+
+from durable_core.extend import Label
+from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
+
+Entry = dict[str, Any]
+
+PRIVATE = {"InvocationStarted", "StepReady", "CallbackHeartbeat", "Progress"}
+EVENT_PREFIXES = {
+    "EXECUTION": "Execution",
+    "CONTEXT": "Context",
+    "STEP": "Step",
+    "WAIT": "Wait",
+    "CALLBACK": "Callback",
+    "CHAINED_INVOKE": "ChainedInvoke",
+}
+_CHANGES = ("Started", "Succeeded", "Failed", "Cancelled", "TimedOut", "Stopped")
+_MEANINGS = {
+    prefix + change: (kind, re.sub("(?<=.)(?=[A-Z])", "_", change).upper())
+    for kind, prefix in EVENT_PREFIXES.items()
+    for change in _CHANGES
+}
+
+
+class RunStatus(StrEnum):
+    RUNNING = "RUNNING"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+    TIMED_OUT = "TIMED_OUT"
+    STOPPED = "STOPPED"
+
+
+def event(name: str, about: Any, now: int, local: Any = None, **details: Any) -> Entry:
+    """An entry about an operation, or about the update that creates it."""
+    entry: Entry = {"EventType": name, "EventTimestamp": now, f"{name}Details": details}
+    for key in ("Id", "Name", "SubType", "ParentId"):
+        if key in about:
+            entry[key] = about[key]
+    if local:
+        entry["Local"] = local
+    return entry
+
+
+def payload(content: Any) -> dict[str, Any]:
+    return {"Truncated": False} if content is None else {"Payload": content, "Truncated": False}
+
+
+class Execution:
+    def __init__(self, index: int = 0) -> None:
+        self.index = index
+        self.id = self.arn = self.function = ""
+        self.tenant_id: str | None = None
+        self.caller: tuple[int, str] | None = None
+        self.status = RunStatus.RUNNING
+        self.result: str | None = None
+        self.error: ErrorObject | None = None
+        self.events: list[Entry] = []
+        self.operations: dict[str, Operation] = {}
+        self.starts: dict[str, dict[str, Any]] = {}
+        """The details with which each wait, callback and invoke began."""
+        self.labels: dict[str, Label] = {}
+        self.progress: dict[str, list[int]] = {}
+        self.timers: dict[tuple[str, str], int] = {}
+        """When each is due, by operation id and by what it ends."""
+        self.unseen: dict[str, None] = {}
+        """The ids whose changes the handler has yet to be shown."""
+        self.invocation: Entry | None = None
+        """The start of the invocation that is open."""
+        self.invocations = self.crashes = self.counted = self.stored_bytes = 0
+        self._needs_invocation = True
+
+    @property
+    def is_due(self) -> bool:
+        return self.status == RunStatus.RUNNING and (self._needs_invocation or bool(self.unseen))
+
+    def apply(self, entry: Entry) -> list[tuple[str, str]]:
+        """Take in an entry, and return the timers that it sets."""
+        name, id, local = entry["EventType"], entry.get("Id", ""), entry.get("Local") or {}
+        details = entry.get(f"{name}Details") or {}
+        if name not in PRIVATE:
+            self.events.append(entry)
+        if name in _MEANINGS:
+            return self._change(entry, *_MEANINGS[name], details, local)
+        match name:
+            case "InvocationStarted":
+                self.invocation, self.unseen = entry, {}
+                self.invocations += 1
+            case "InvocationCompleted":
+                self.invocation = None
+                self.unseen = dict.fromkeys(local.get("Unseen", ()))
+                self._needs_invocation = local.get("Again", False)
+                self.crashes = local.get("Crashes", 0)
+                self.counted += "Error" in details
+            case "StepReady":
+                self.operations[id] = {**self.operations[id], "Status": "READY"}
+                self.unseen[id] = None
+                del self.timers[id, "retry"]
+            case "CallbackHeartbeat":
+                heartbeat = self.starts[id].get("HeartbeatTimeout")
+                return self._set_timers(id, entry["EventTimestamp"], heartbeat=heartbeat)
+            case "Progress":
+                self.progress[id] = local["Counts"]
+        return []
+
+    def visible_operations(self) -> list[Operation]:
+        """All but the children of contexts that finished without ReplayChildren."""
+        pruned: set[str | None] = set()
+        visible = []
+        for id, operation in self.operations.items():
+            if operation.get("ParentId") in pruned:
+                pruned.add(id)
+                continue
+            visible.append(operation)
+            details = operation.get("ContextDetails")
+            if details is not None and not details.get("ReplayChildren"):
+                pruned.update([id] if operation["Status"] in FINISHED else ())
+        return visible
+
+    def ancestors(self, id: str) -> Iterator[Operation]:
+        while parent := self.operations.get(self.operations[id].get("ParentId", "")):
+            yield parent
+            id = parent["Id"]
+
+    def awaits_timer(self) -> bool:
+        """Whether a wait or a retry delay is running that the handler has not abandoned."""
+        return any(
+            kind in ("wait", "retry")
+            and not any(each["Status"] in FINISHED for each in self.ancestors(id))
+            for id, kind in self.timers
+        )
+
+    def _change(
+        self, entry: Entry, kind: str, status: str, facts: dict[str, Any], local: dict[str, Any]
+    ) -> list[tuple[str, str]]:
+        id, now = entry.get("Id") or self.id, entry["EventTimestamp"]
+        before: Any = self.operations.get(id)
+        operation: Any = dict(before or self._new_operation(entry, kind, local)) | {"Id": id}
+        details = dict(operation.get(DETAILS[kind]) or {})
+        timers: dict[str, int | None] = {}
+        if status == "STARTED":
+            details, timers = self._start(id, kind, now, details, facts, local)
+        else:
+            for name in ("wait", "retry", "timeout", "heartbeat"):
+                self.timers.pop((id, name), None)
+            for key in ("Result", "Error"):
+                if content := (facts.get(key) or {}).get("Payload"):
+                    details[key] = content
+            self.stored_bytes += len(details.get("Result", "").encode())
+            details |= {"ReplayChildren": True} if local.get("ReplayChildren") else {}
+            retry = facts.get("RetryDetails") or {}
+            if kind == "STEP":
+                details["Attempt"] = details.get("Attempt", 0) + 1
+            if delay := retry.get("NextAttemptDelaySeconds"):
+                status, timers = "PENDING", {"retry": delay}
+                details["NextAttemptTimestamp"] = now + 1000 * delay
+            else:
+                operation["EndTimestamp"] = now
+            if kind == "EXECUTION":
+                self.status, self.timers = RunStatus(status), {}
+                self.result, self.error = details.pop("Result", None), details.pop("Error", None)
+        self.operations[id] = operation | {"Status": status, DETAILS[kind]: details}
+        if kind != "EXECUTION":
+            self.unseen[id] = None
+        return self._set_timers(id, now, **timers)
+
+    def _new_operation(self, entry: Entry, kind: str, local: dict[str, Any]) -> dict[str, Any]:
+        if "Path" in local:
+            self.labels[entry["Id"]] = Label(local["Path"], local.get("Name"))
+        identity = {key: entry[key] for key in ("Name", "SubType", "ParentId") if entry.get(key)}
+        return {"Type": kind, "StartTimestamp": entry["EventTimestamp"], **identity}
+
+    def _start(
+        self,
+        id: str,
+        kind: str,
+        now: int,
+        details: dict[str, Any],
+        facts: dict[str, Any],
+        local: dict[str, Any],
+    ) -> tuple[dict[str, Any], dict[str, int | None]]:
+        """The details that an operation begins with, and its timers in seconds."""
+        self.counted += 1
+        text = (facts.get("Input") or {}).get("Payload")
+        self.stored_bytes += len((text or "").encode())
+        if facts:
+            self.starts[id] = facts
+        match kind:
+            case "STEP":  # a START erases the last attempt's result
+                return {"Attempt": details.get("Attempt", 0)}, {}
+            case "WAIT":
+                seconds = facts.get("Duration", 0)
+                return {"ScheduledEndTimestamp": now + 1000 * seconds}, {"wait": seconds}
+            case "CALLBACK":
+                timers = {
+                    "timeout": facts.get("Timeout"),
+                    "heartbeat": facts.get("HeartbeatTimeout"),
+                }
+                return {"CallbackId": facts.get("CallbackId")}, timers
+            case "EXECUTION":
+                self.id, self.arn = id, local.get("Arn", id)
+                self.function, self.tenant_id = local.get("Function", ""), local.get("TenantId")
+                self.caller = tuple(local["Caller"]) if "Caller" in local else None
+                return {"InputPayload": text}, {"timeout": facts.get("ExecutionTimeout")}
+        return {}, {}
+
+    def _set_timers(self, id: str, now: int, **seconds: int | None) -> list[tuple[str, str]]:
+        timers = {(id, name): now + 1000 * delay for name, delay in seconds.items() if delay}
+        self.timers |= timers
+        return list(timers)

@@ -1,0 +1,205 @@
+"""A run: its execution, those that it invokes, and the one virtual clock that they share."""
+
+import heapq
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+from durable_core.extend import size_in_bytes
+from durable_core.limits import INVOKE_BYTES
+from durable_core.service import ErrorObject
+from durable_local._errors import StoreError
+from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
+
+ARN_PREFIX = "arn:aws:lambda:us-east-1:123456789012:function:"
+
+_TIMEOUTS: dict[str, ErrorObject] = {
+    "timeout": {"ErrorType": "Callback.Timeout", "ErrorMessage": "The callback timed out."},
+    "heartbeat": {"ErrorType": "Callback.Heartbeat", "ErrorMessage": "Its heartbeats stopped."},
+}
+
+
+class Log(Protocol):
+    """Where a run's entries are kept, and through which other processes add theirs."""
+
+    def news(self) -> list[Entry]:
+        """The entries that have not yet been read, or written, through this object."""
+
+    def writing(self) -> AbstractContextManager[object]:
+        """Keep other writers out. What is appended meanwhile is stored whole, or not at all."""
+
+    def append(self, entries: list[Entry], state: str) -> None: ...
+
+    def claimed(self) -> AbstractContextManager[object]:
+        """Be the run's only runner, or raise `RunnerError`."""
+
+
+class NoLog:
+    def news(self) -> list[Entry]:
+        return []
+
+    def writing(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def append(self, entries: list[Entry], state: str) -> None:
+        return None
+
+    def claimed(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+
+def execution_started(
+    name: str, function: str, input_text: str, timeout: int, now: int, **local: Any
+) -> Entry:
+    id = str(uuid.uuid4())
+    arn = f"{ARN_PREFIX}{function}:$LATEST/durable-execution/{name}/{id}"
+    local |= {"Arn": arn, "Function": function}
+    about = {"Id": id, "Name": name}
+    details = {"Input": payload(input_text), "ExecutionTimeout": timeout}
+    return event("ExecutionStarted", about, now, local, **details)
+
+
+class World:
+    def __init__(self, log: Log, entries: Iterable[Entry] = ()) -> None:
+        self.log = log
+        self.executions: list[Execution] = []
+        self.skipped = 0
+        """Milliseconds. The clock is the wall clock plus this."""
+        self.is_attached = False
+        """Whether a runner has taken the run up, and not put it down again."""
+        self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
+        self._order = itertools.count()
+        self._lock = threading.RLock()
+        self._unsaved: list[Entry] = []
+        self._broken: StoreError | None = None
+        self._apply(entries)
+        self.refresh()
+
+    @property
+    def root(self) -> Execution:
+        return self.executions[0]
+
+    @property
+    def state(self) -> str:
+        """The status, or for an unfinished run ATTACHED, READY or WAITING."""
+        if self.root.status != RunStatus.RUNNING:
+            return self.root.status
+        if self.is_attached:
+            return "ATTACHED"
+        return "READY" if any(each.is_due for each in self.executions) else "WAITING"
+
+    def now(self) -> int:
+        return int(time.time() * 1000) + self.skipped
+
+    def refresh(self) -> None:
+        with self._lock:
+            self._apply(self.log.news())
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._lock:
+            if self._broken:
+                raise self._broken
+            refusal = None
+            try:
+                with self.log.writing():
+                    self.refresh()
+                    try:
+                        yield
+                    except Exception as error:  # timers that fired before it still count
+                        refusal = error
+                    if self._unsaved:
+                        self.log.append(self._unsaved, self.state)
+            except StoreError as error:
+                self._broken = error  # memory is now ahead of the store
+                raise
+            finally:
+                self._unsaved = []
+            if refusal:
+                raise refusal
+
+    def record(self, execution: Execution | int | None, *entries: Entry) -> None:
+        """Add entries, inside a transaction. Those about the run as a whole name no execution."""
+        index = execution.index if isinstance(execution, Execution) else execution
+        for entry in entries if index else ():
+            entry["Execution"] = index
+        self._unsaved += entries
+        self._apply(entries)
+
+    def next_timer(self) -> int | None:
+        while self._timers:
+            due, _, index, key = self._timers[0]
+            if self.executions[index].timers.get(key) == due:
+                return due
+            heapq.heappop(self._timers)
+        return None
+
+    def skip(self, milliseconds: int) -> None:
+        if milliseconds > 0:
+            self.record(None, {"EventType": "ClockSkipped", "Milliseconds": milliseconds})
+
+    def fire_timers(self) -> None:
+        """Fire those that are due, by due time and then in the order in which they were set."""
+        now = self.now()
+        while (due := self.next_timer()) is not None and due <= now:
+            _, _, index, (id, kind) = heapq.heappop(self._timers)
+            execution = self.executions[index]
+            operation = execution.operations[id]
+            if kind == "wait":
+                seconds = execution.starts[id]["Duration"]
+                self.record(execution, event("WaitSucceeded", operation, due, Duration=seconds))
+            elif kind == "retry":
+                self.record(execution, event("StepReady", operation, due))
+            elif id == execution.id:
+                seconds = execution.starts[id]["ExecutionTimeout"]
+                message = f"The execution did not end within its timeout of {seconds:,} seconds."
+                error: ErrorObject = {"ErrorType": "Execution.Timeout", "ErrorMessage": message}
+                self.finish(execution, "TimedOut", error=error)
+            else:
+                timeout = payload(_TIMEOUTS[kind])
+                self.record(execution, event("CallbackTimedOut", operation, due, Error=timeout))
+
+    def finish(
+        self,
+        execution: Execution,
+        change: str,
+        result: str | None = None,
+        error: ErrorObject | None = None,
+    ) -> None:
+        """End an execution, and with it the invoke that started it."""
+        if execution.status != RunStatus.RUNNING:
+            return
+        if execution.caller and size_in_bytes(result or "") > INVOKE_BYTES:
+            message = f"An invoked function may return {INVOKE_BYTES:,} bytes. Return less."
+            change, error = "Failed", {"ErrorType": "LimitError", "ErrorMessage": message}
+        details = (
+            {"Result": payload(result)} if change == "Succeeded" else {"Error": payload(error)}
+        )
+        now, own = self.now(), execution.operations[execution.id]
+        self.record(execution, event(f"Execution{change}", own, now, **details))
+        if execution.caller:
+            caller = self.executions[execution.caller[0]]
+            if change == "TimedOut" and error:
+                details = {"Error": payload({**error, "ErrorType": "ChainedInvoke.Timeout"})}
+            if caller.status == RunStatus.RUNNING:
+                invoke = caller.operations[execution.caller[1]]
+                self.record(caller, event(f"ChainedInvoke{change}", invoke, now, **details))
+
+    def _apply(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            match entry["EventType"]:
+                case "ClockSkipped":
+                    self.skipped += entry["Milliseconds"]
+                case "RunnerAttached" | "RunnerDetached" as name:
+                    self.is_attached = name == "RunnerAttached"
+                case _:
+                    if (index := entry.get("Execution", 0)) == len(self.executions):
+                        self.executions.append(Execution(index))
+                    execution = self.executions[index]
+                    for key in execution.apply(entry):
+                        timer = execution.timers[key], next(self._order), index, key
+                        heapq.heappush(self._timers, timer)

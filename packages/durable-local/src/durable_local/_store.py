@@ -1,0 +1,207 @@
+"""The SQLite store: each run's log, which any number of processes may read and add to."""
+
+import fcntl
+import json
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from durable_local._errors import RunnerError, StoreError
+from durable_local._service.execution import Entry
+
+FORMAT = 1
+_APPLICATION_ID = 0x44555241  # "DURA"
+_SCHEMA = (
+    """CREATE TABLE runs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE,
+        started INTEGER NOT NULL, state TEXT NOT NULL, source TEXT)""",
+    """CREATE TABLE log (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL, entries TEXT NOT NULL)""",
+    "CREATE INDEX log_by_run ON log (run, position)",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+_BUSY_SECONDS = 30
+_CLAIM_TRIES = 10
+
+
+class StoredRun(NamedTuple):
+    id: int
+    name: str
+    started: int
+    state: str
+    source: str | None
+    """JSON that tells the command line where the handler is."""
+
+
+class Store:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).resolve()
+        self._lock = threading.RLock()
+        with self._errors():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(
+                self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
+        weakref.finalize(self, self._db.close)
+        if self._is_blank():
+            with self.writing():
+                for statement in _SCHEMA if self._is_blank() else ():
+                    self.query(statement)
+        # Only now, since this changes the file. Readers then never block the runner.
+        self._use_write_ahead_log()
+        self.query("PRAGMA synchronous = FULL")
+
+    def query(self, sql: str, *values: object) -> list[Any]:
+        with self._lock, self._errors():
+            return self._db.execute(sql, values).fetchall()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                self.query("BEGIN IMMEDIATE")
+                yield
+                self.query("COMMIT")
+            finally:
+                if self._db.in_transaction:
+                    self.query("ROLLBACK")
+
+    def runs(self) -> list[StoredRun]:
+        return [StoredRun(*row) for row in self.query("SELECT * FROM runs ORDER BY id")]
+
+    def find(self, name: str) -> StoredRun | None:
+        rows = self.query("SELECT * FROM runs WHERE name = ?", name) if name.isprintable() else []
+        return StoredRun(*rows[0]) if rows else None
+
+    def find_or_add(self, name: str, first: Entry) -> "RunLog":
+        with self.writing():
+            if (run := self.find(name)) is None:
+                values = name, first["EventTimestamp"]
+                self.query("INSERT INTO runs (name, started, state) VALUES (?, ?, '')", *values)
+                run = self.find(name)
+                assert run
+                RunLog(self, run).append([first], "READY")
+        return RunLog(self, run)
+
+    def _is_blank(self) -> bool:
+        ((application, version, tables),) = self.query(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        )
+        # SQLite takes a file of one byte for an empty database.
+        if not (application or version or tables) and self.path.stat().st_size != 1:
+            return True
+        if application != _APPLICATION_ID:
+            raise StoreError(f"{self.path} is not a store of durable runs. Choose another path.")
+        if version > FORMAT:
+            raise StoreError(
+                f"{self.path} has the newer format {version}, and this version reads up to "
+                f"{FORMAT}. Upgrade durable-local."
+            )
+        return False
+
+    def _use_write_ahead_log(self) -> None:
+        give_up = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                self.query("PRAGMA journal_mode = WAL")
+                return
+            except StoreError as error:  # SQLite does not wait for this lock by itself
+                is_busy = getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_BUSY"
+                if not is_busy or time.monotonic() > give_up:
+                    raise
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            match getattr(error, "sqlite_errorname", ""):
+                case "SQLITE_NOTADB":
+                    message = "is not a store of durable runs. Choose another path."
+                case name if name == "SQLITE_FULL" or name.startswith("SQLITE_IOERR"):
+                    message = f"cannot be written ({error}). If the disk is full, free some space."
+                case _:
+                    message = f"cannot be used as a store: {error}."
+            raise StoreError(f"{self.path} {message}") from error
+
+
+class RunLog:
+    """One run's part of the store."""
+
+    def __init__(self, store: Store, run: StoredRun) -> None:
+        self._store = store
+        self._run = run
+        self._position = 0
+        self._lock_path = Path(f"{store.path}.locks", str(run.id))
+
+    def news(self) -> list[Entry]:
+        sql = "SELECT position, entries FROM log WHERE run = ? AND position > ? ORDER BY position"
+        entries = []
+        for self._position, text in self._store.query(sql, self._run.id, self._position):  # noqa: B020
+            entries += json.loads(text)
+        return entries
+
+    def writing(self) -> AbstractContextManager[object]:
+        return self._store.writing()
+
+    def append(self, entries: list[Entry], state: str) -> None:
+        query, id = self._store.query, self._run.id
+        query("UPDATE runs SET state = ?1 WHERE id = ?2 AND state != ?1", state, id)
+        if not query("SELECT 1 FROM runs WHERE id = ?", id):
+            raise StoreError(f"The run {self._run.name!r} has been removed from the store.")
+        text = json.dumps(entries, separators=(",", ":"))
+        query("INSERT INTO log (run, entries) VALUES (?, ?)", id, text)
+        ((self._position,),) = query("SELECT last_insert_rowid()")
+
+    def set_source(self, source: str) -> None:
+        self._store.query("UPDATE runs SET source = ? WHERE id = ?", source, self._run.id)
+
+    def remove(self) -> None:
+        with self.claimed(), self.writing():
+            self._store.query("DELETE FROM log WHERE run = ?", self._run.id)
+            self._store.query("DELETE FROM runs WHERE id = ?", self._run.id)
+            self._lock_path.unlink()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """A file lock, because the system lets go of it however its holder dies."""
+        try:
+            self._lock_path.parent.mkdir(exist_ok=True)
+            file = self._lock_path.open("a")
+        except OSError as error:
+            raise StoreError(f"{self._lock_path} cannot be made: {error.strerror}.") from error
+        with file:
+            # A reader's look at the lock must not turn a runner away, so ask more than once.
+            for _ in range(_CLAIM_TRIES):
+                if _try_lock(file.fileno(), fcntl.LOCK_EX):
+                    break
+                time.sleep(0.005)
+            else:
+                raise RunnerError(f"The run {self._run.name!r} is in use: it is already running.")
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy of the file
+
+    def is_claimed(self) -> bool:
+        try:
+            with self._lock_path.open() as file:
+                return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+        except FileNotFoundError:
+            return False
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

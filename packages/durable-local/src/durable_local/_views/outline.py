@@ -1,0 +1,47 @@
+"""An execution's operations as a hierarchy, for the tree and the timeline."""
+
+from collections import defaultdict
+
+from durable_local._operations import Operation, operations_of
+from durable_local._service.execution import Execution
+
+_BATCHES = ("Map", "Parallel", "Flow")
+_BRANCHES = ("MapIteration", "ParallelBranch")
+_MOST_UNFOLDED = 12
+
+
+class Outline:
+    def __init__(self, execution: Execution) -> None:
+        self._progress = execution.progress
+        self._paths: dict[str | None, str] = {None: ""}
+        self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
+        for operation in operations_of(execution):
+            self.children[operation.parent_id].append(operation)
+            self._paths[operation.id] = operation.path
+
+    def label(self, operation: Operation) -> str:
+        """Its path below its parent, with the name of a named item."""
+        label = operation.path.removeprefix(self._paths[operation.parent_id]).removeprefix("/")
+        name = operation.name or ""
+        is_default = name.startswith(("map-item", "parallel-branch-"))
+        return label if is_default or label.endswith(name) else f"{label} {name}"
+
+    def is_folded(self, operation: Operation) -> bool:
+        return operation.subtype in _BATCHES and len(self.children[operation.id]) > _MOST_UNFOLDED
+
+    def tally(self, operation: Operation) -> str | None:
+        """For a batch, how far it has come: `19/40 done, 1 failed`."""
+        if operation.subtype not in _BATCHES:
+            return None
+        children = self.children[operation.id]
+        noted = self._progress.get(operation.id)
+        total, done, failed = noted or (len(children), 0, 0)
+        # What was noted can be ahead of what was stored, so count where children are items.
+        if not noted or all(_is_one_item(each) for each in children[:1] or [operation]):
+            done = sum(each.status == "SUCCEEDED" for each in children)
+            failed = sum(each.status == "FAILED" for each in children)
+        return f"{done}/{total} done" + (f", {failed} failed" if failed else "")
+
+
+def _is_one_item(operation: Operation) -> bool:
+    return operation.subtype in _BRANCHES or (operation.name or "").startswith("map-item-")

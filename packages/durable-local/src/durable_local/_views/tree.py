@@ -1,0 +1,76 @@
+"""An execution as a tree, for `durable show` and for failed tests."""
+
+import io
+
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
+
+from durable_core import DurableError
+from durable_local._operations import Operation
+from durable_local._service.execution import Execution
+from durable_local._views.outline import Outline
+from durable_local._views.text import brief, duration_text, printable
+
+_MOST_OF_A_FOLD = 5
+_GOOD, _BAD, _OPEN = ("✓", "green"), ("✗", "red"), ("…", "yellow")
+_MARKS = {"SUCCEEDED": _GOOD, "STARTED": _OPEN, "PENDING": _OPEN, "READY": _OPEN}
+_KINDS = {"CHAINED_INVOKE": "invoke", "CONTEXT": ""}
+
+
+def state_style(state: str) -> str:
+    return {"succeeded": "green", "failed": "red", "timed_out": "red"}.get(state.lower(), "yellow")
+
+
+def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False) -> Tree:
+    own = execution.operations[execution.id]
+    title = Text.assemble((printable(name), "bold"), "  ", (state.lower(), state_style(state)))
+    facts = [f"{execution.invocations} invocation{'s' * (execution.invocations != 1)}"]
+    if "EndTimestamp" in own:
+        facts.append(duration_text((own["EndTimestamp"] - own["StartTimestamp"]) / 1000))
+    title.append("  " + ", ".join(facts), "dim")
+    if execution.error:
+        title.append("\n" + brief(str(DurableError.as_raised(execution.error)), 400), "red")
+    tree, outline = Tree(title, guide_style="dim"), Outline(execution)
+
+    def add(branch: Tree, operations: list[Operation]) -> None:
+        for operation in operations:
+            twig = branch.add(_line(outline, operation))
+            children = outline.children[operation.id]
+            if unfold or not outline.is_folded(operation):
+                add(twig, children)
+                continue
+            notable = [each for each in children if each.status != "SUCCEEDED"]
+            notable.sort(key=lambda each: each.status != "FAILED")
+            add(twig, notable[:_MOST_OF_A_FOLD])
+            if len(notable) > _MOST_OF_A_FOLD:
+                twig.add(Text(f"and {len(notable) - _MOST_OF_A_FOLD} more", "dim"))
+
+    add(tree, outline.children[None])
+    return tree
+
+
+def tree_text(name: str, execution: Execution) -> str:
+    file = io.StringIO()
+    Console(file=file, width=200, color_system=None).print(
+        draw_tree(name, execution, execution.status)
+    )
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def _line(outline: Outline, operation: Operation) -> Text:
+    mark, style = _MARKS.get(operation.status, _BAD)
+    line = Text.assemble((mark, style), " ", brief(outline.label(operation)), "  ")
+    line.append(operation.status.lower(), style)
+    if tally := outline.tally(operation):
+        line.append(f"  {tally}", "bold")
+    facts = [_KINDS.get(operation.type, operation.type.lower())]
+    if operation.attempts > 1 or (operation.attempts and not operation.ended):
+        facts.append(f"{operation.attempts} attempt{'s' * (operation.attempts > 1)}")
+    if operation.started and operation.ended:
+        facts.append(duration_text((operation.ended - operation.started).total_seconds()))
+    line.append("  " + ", ".join(filter(None, facts)), "dim")
+    shown_below = any(each.error for each in outline.children[operation.id])
+    if (error := operation.error) and not shown_below:
+        line.append("  " + brief(f"{error.error_type}: {error.message}"), "red")
+    return line
