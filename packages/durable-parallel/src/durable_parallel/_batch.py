@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from durable_core import DurableError, LimitError, NonDeterminismError, Progress, Serde, UsageError
 from durable_core.extend import (
@@ -31,13 +31,19 @@ from durable_parallel._tasks import Body
 _ENDED = (ItemStatus.SUCCEEDED, ItemStatus.FAILED)
 
 
+class Layout(NamedTuple):
+    """How a batch's items lie in the history."""
+
+    name: str
+    """It is stored: "nested", "flat", or "steps of N"."""
+    branch_type: type[Branch]
+    branch_size: int = 1
+
+
 @dataclass(frozen=True)
 class Job:
     count: int
-    layout: str
-    """How its items lie in the history: "nested", "flat", or "steps of N"."""
-    branch_type: type[Branch]
-    branch_size: int
+    layout: Layout
     describe: Callable[[Scope, int], tuple[Place, Any]]
     """The place and the item of the branch that begins at an index."""
     body: Body
@@ -66,7 +72,7 @@ class Batch:
             return self._rebuild(slot.record.result)
         if slot.record is None:
             self._check_quota()
-        self._run_items(range(0, job.count, job.branch_size))
+        self._run_items(range(0, job.count, job.layout.branch_size))
         self._reason = self._reason or CompletionReason.ALL_COMPLETED
         result = self._result()
         if job.serde:
@@ -84,7 +90,9 @@ class Batch:
         branches = []
         for index in starts:
             place, item = job.describe(scope, index)
-            branches.append(job.branch_type(slot.strand, place, index, item, slot.record is None))
+            branches.append(
+                job.layout.branch_type(slot.strand, place, index, item, slot.record is None)
+            )
         unfinished = []
         for branch in branches:
             if outcome := branch.recall():
@@ -136,8 +144,8 @@ class Batch:
     def _check_quota(self) -> None:
         job, strand = self._job, self._slot.strand
         left = OPERATIONS - strand.journal.count() - 1
-        needed = -(-job.count // job.branch_size)
-        if needed > left and job.layout != "flat":  # a flat branch may record nothing
+        needed = -(-job.count // job.layout.branch_size)
+        if needed > left and job.layout.name != "flat":  # a flat branch may record nothing
             remedy = f"Use map_steps with batch_size={-(-job.count // max(left, 1))} or more"
             message = (
                 f"{self._slot.place.path} needs {needed:,} operations for {job.count:,} items, but "
@@ -149,7 +157,7 @@ class Batch:
     def _result(self) -> BatchResult[Any]:
         assert self._reason
         decode = partial(self._slot.decode, self._job.item_serde)
-        rebuild_error = self._job.branch_type.rebuild_error
+        rebuild_error = self._job.layout.branch_type.rebuild_error
         items: list[BatchItem[Any]] = []
         for index, (status, outcome) in enumerate(zip(self._statuses, self._outcomes, strict=True)):
             error: DurableError | None = None
@@ -163,7 +171,7 @@ class Batch:
 
     def _summary(self) -> dict[str, Any]:
         statuses = pack_statuses(self._statuses)
-        return {"layout": self._job.layout, "reason": self._reason, "statuses": statuses}
+        return {"layout": self._job.layout.name, "reason": self._reason, "statuses": statuses}
 
     def _in_full(self) -> str:
         outcomes, size = [], 0
@@ -177,9 +185,9 @@ class Batch:
     def _adopt(self, stored: dict[str, Any]) -> None:
         job = self._job
         statuses = unpack_statuses(stored["statuses"])
-        if (stored["layout"], len(statuses)) != (job.layout, job.count):
+        if (stored["layout"], len(statuses)) != (job.layout.name, job.count):
             recorded = f"{len(statuses)} items ({stored['layout']})"
-            raise self._slot.mismatch(recorded, f"{job.count} items ({job.layout})")
+            raise self._slot.mismatch(recorded, f"{job.count} items ({job.layout.name})")
         self._statuses = statuses
         self._reason = CompletionReason(stored["reason"])
 
@@ -204,7 +212,9 @@ class Batch:
             return self._restore(Outcome(text))
         self._adopt(stored)
         recorded = list(self._statuses)
-        self._run_items(i for i in range(0, job.count, job.branch_size) if recorded[i] in _ENDED)
+        self._run_items(
+            i for i in range(0, job.count, job.layout.branch_size) if recorded[i] in _ENDED
+        )
         for index, (then, now) in enumerate(zip(recorded, self._statuses, strict=True)):
             if then != now:
                 message = (

@@ -16,7 +16,7 @@ from durable_core.extend import (
     require_callable,
     scope_of,
 )
-from durable_parallel._batch import Batch, Job
+from durable_parallel._batch import Batch, Job, Layout
 from durable_parallel._branches import Branch, FlatBranch, MapBody, call_branch
 from durable_parallel._completion import DEFAULT_COMPLETION, Completion
 from durable_parallel._results import BatchResult
@@ -96,7 +96,7 @@ def map(
 
     item_serde = item_serde or DEFAULT_SERDE
     settings = workers, max_concurrency, completion, item_serde, serde
-    job = Job(len(values), *_layout(flat), describe, MapBody(fn, item_serde), *settings)
+    job = Job(len(values), _layout(flat), describe, MapBody(fn, item_serde), *settings)
     return _run(scope, MAP, name, job)
 
 
@@ -129,7 +129,7 @@ def parallel(
     settings = workers, max_concurrency, completion, item_serde, serde
     body = MapBody(call_branch, item_serde)
     return _run(
-        scope, PARALLEL, name, Job(len(functions), *_layout(flat), describe, body, *settings)
+        scope, PARALLEL, name, Job(len(functions), _layout(flat), describe, body, *settings)
     )
 
 
@@ -176,10 +176,10 @@ def map_steps(
         return place, Items(first, batch)
 
     item_serde = item_serde or DEFAULT_SERDE
-    layout = f"steps of {batch_size}", BatchBranch if is_batched else StepBranch, batch_size
+    layout = Layout(f"steps of {batch_size}", BatchBranch if is_batched else StepBranch, batch_size)
     settings = workers, max_concurrency, completion, item_serde, serde
     body = StepBody(fn, item_serde, retry, is_batched)
-    return _run(scope, MAP, name, Job(len(values), *layout, describe, body, *settings))
+    return _run(scope, MAP, name, Job(len(values), layout, describe, body, *settings))
 
 
 def _run(scope: Scope, kind: Kind, name: str | None, job: Job) -> BatchResult[Any]:
@@ -189,8 +189,8 @@ def _run(scope: Scope, kind: Kind, name: str | None, job: Job) -> BatchResult[An
     return Batch(scope.reserve(kind, name), job).run()
 
 
-def _layout(flat: bool) -> tuple[str, type[Branch], int]:
-    return ("flat", FlatBranch, 1) if flat else ("nested", Branch, 1)
+def _layout(flat: bool) -> Layout:
+    return Layout("flat", FlatBranch) if flat else Layout("nested", Branch)
 
 
 def _ordered(items: Iterable[X]) -> Sequence[X]:

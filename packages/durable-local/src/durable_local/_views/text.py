@@ -33,7 +33,8 @@ def duration_text(seconds: float) -> str:
         return f"{max(0, round(1000 * seconds))} ms"
     if seconds < 60:
         return f"{seconds:.1f} s"
-    parts, rest = [], round(seconds)
+    parts: list[tuple[int, str]] = []
+    rest = round(seconds)
     for unit, size in _UNITS:
         count, rest = divmod(rest, size)
         if count or parts:

@@ -98,7 +98,8 @@ def timeline_page(name: str, execution: Execution, state: str) -> str:
     )
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f"<title>{_text(name)}</title><style>{_STYLE}</style><h1>{_text(name)}: {state.lower()}</h1>"
+        f"<title>{_text(name)}</title><style>{_STYLE}</style>"
+        f"<h1>{_text(name)}: {state.lower()}</h1>"
         f"<p>{keys} &nbsp; Pauses between invocations are squeezed. Point at a bar for more.</p>"
         + _row("<b>invocations</b>", 0, bars, duration_text(end - start))
         + "".join(rows(None, 0))
