@@ -1,0 +1,18 @@
+"""On PYTHONPATH, this makes Python behave as on Lambda, which has no /dev/shm."""
+
+import _multiprocessing
+import _posixshmem
+import errno
+import os
+
+
+def unavailable(*arguments, **keywords):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+_posixshmem.shm_open = unavailable
+_multiprocessing.SemLock = type(
+    "SemLock",
+    (),
+    {"__init__": unavailable, "SEM_VALUE_MAX": _multiprocessing.SemLock.SEM_VALUE_MAX},
+)

@@ -1,0 +1,59 @@
+"""Settings and fixtures for every test. pyproject.toml loads this as a plugin."""
+
+import itertools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import durable_parallel as dp
+from support import Flag, Tally
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=3000
+)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    """Whatever the machine's AWS settings are, a test can reach only 127.0.0.1."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ACCESS_KEY_ID="dummy",
+        AWS_SECRET_ACCESS_KEY="dummy",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_ENDPOINT_URL="http://127.0.0.1:1",
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        NO_PROXY="127.0.0.1",
+        no_proxy="127.0.0.1",
+    )
+
+
+@pytest.fixture(params=[dp.Threads, dp.Processes], ids=["threads", "processes"])
+def workers(request):
+    return request.param(2)
+
+
+@pytest.fixture
+def tally(tmp_path):
+    return Tally(tmp_path / "tally")
+
+
+@pytest.fixture
+def new_flag(tmp_path):
+    numbers, held = itertools.count(), []
+
+    def make():
+        os.mkfifo(path := tmp_path / f"flag-{next(numbers)}")
+        held.append(os.open(path, os.O_RDWR))  # a FIFO keeps its bytes only while it is open
+        return Flag(path)
+
+    yield make
+    for descriptor in held:
+        os.close(descriptor)
