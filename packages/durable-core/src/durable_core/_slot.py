@@ -71,12 +71,11 @@ class Slot:
         kind = place.kind
         if record is not None:
             recorded = record.operation
-            name = recorded.get("Name") or None
             if (
                 recorded["Type"] != kind.type
                 or recorded.get("SubType") != kind.subtype
                 or (recorded.get("ParentId") or None) != place.parent_id
-                or (name != place.name and name != wire_name(place.name))
+                or (recorded.get("Name") or None) != wire_name(place.name)
             ):
                 raise slot.mismatch(_describe(record, place))
         elif kind.type:

@@ -1,5 +1,6 @@
 """Moves a run on: invokes what is due, and moves the clock from timer to timer."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,26 +24,21 @@ class Driver:
                 self.invoker.invoke(self._world.root)
 
     def resume(self) -> None:
-        def may_skip(milliseconds: int) -> bool:
-            return any(each.awaits_timer() for each in self._world.executions)
-
+        executions = self._world.executions
         with self._attached():
-            self._drive(may_skip)
+            self._drive(lambda: math.inf if any(each.awaits_timer() for each in executions) else 0)
 
     def advance(self, seconds: float) -> None:
         world = self._world
-
-        def may_skip(milliseconds: int) -> bool:
-            # Only skipped time counts, so how long the handler takes cannot change what fires.
-            return world.skipped + milliseconds <= target
-
         with self._attached():
+            # Only skipped time counts, so how long the handler takes cannot change what fires.
             target = world.skipped + round(1000 * seconds)
-            self._drive(may_skip)
+            self._drive(lambda: target - world.skipped)
             with world.transaction():
                 world.skip(target - world.skipped)
 
-    def _drive(self, may_skip: Callable[[int], bool]) -> None:
+    def _drive(self, allowance: Callable[[], float]) -> None:
+        """`allowance` says how many milliseconds may still be skipped."""
         world = self._world
         invocations: Counter[int] = Counter()
         while True:
@@ -54,9 +50,10 @@ class Driver:
                 execution = next((each for each in reversed(world.executions) if each.is_due), None)
                 if execution is None:
                     due = world.next_timer()
-                    if due is None or not may_skip(gap := due - world.now()):
+                    if due is None or (gap := due - world.now()) > (allowed := allowance()):
                         return
-                    world.skip(gap)
+                    # Timestamps are rounded down, and a wait must never seem to end early.
+                    world.skip(int(min(gap + 1, allowed)))
                     continue
             self._check_can_end(execution, invocations[execution.index])
             invocations[execution.index] += self.invoker.invoke(execution)
