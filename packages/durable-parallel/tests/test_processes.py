@@ -1,0 +1,281 @@
+"""What only worker processes can get wrong: pickling, dying, and outliving their parent."""
+
+import ctypes
+import json
+import logging
+import os
+import signal
+import stat
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pytest
+
+import durable_parallel as dp
+from durable_core import StepInterruptedError
+from durable_parallel._settings import usable_cores
+from support import NEVER, result_of, run, throw
+from support.processes import has_ended, python, started, write
+
+TWO = dp.Processes(2)
+ALL = dp.Completion.all_completed()
+LOCK = threading.Lock()
+
+
+@dataclass
+class Reading:
+    value: int
+
+
+def die_mid_message():
+    for descriptor in range(3, 256):
+        with suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                os.write(descriptor, (1000).to_bytes(8) + b"half a message")
+    os._exit(1)
+
+
+def die_leaving_a_child():
+    """The child holds the worker's socket open, so the parent sees no end of file."""
+    if os.fork() == 0:
+        signal.pause()
+    os._exit(1)
+
+
+DEATHS = {
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGSEGV": lambda: ctypes.string_at(0),
+    "exit code 3": lambda: os._exit(3),
+    "exit code 4": lambda: sys.exit(4),
+    "mid-message": die_mid_message,
+    "leaving a child": die_leaving_a_child,
+}
+
+
+def mapping(form, fn, items, **options):
+    options |= {"name": "m", "workers": TWO}
+    if form == "steps":
+        return lambda ctx: dp.map_steps(ctx, fn, items, **options)
+    options["flat"] = form == "flat"
+    return lambda ctx: dp.map(ctx, lambda c, item: c.step(lambda: fn(item)), items, **options)
+
+
+all_forms = pytest.mark.parametrize("form", ["steps", "nested", "flat"])
+
+
+def test_items_run_side_by_side_in_warm_workers(new_flag):
+    def pids():
+        flags = new_flag(), new_flag()
+
+        def meet(n):
+            flags[n].set()
+            flags[1 - n].wait()
+            return os.getpid()
+
+        return set(result_of(lambda c: dp.map_steps(c, meet, [0, 1], workers=TWO).results()))
+
+    first = pids()
+    assert len(first - {os.getpid()}) == 2
+    assert pids() == first
+
+
+@pytest.mark.parametrize("form", ["steps", "nested"])
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_dead_worker_costs_only_its_unfinished_item(death, form, tally):
+    def item(n):
+        return DEATHS[death]() if tally(n) == 1 and n == 3 else n
+
+    finished = run(lambda ctx: mapping(form, item, range(8))(ctx).results(), announce_steps=True)
+    assert (finished.result, finished.invocations) == (list(range(8)), 1)
+    assert [tally[n] for n in range(8)] == [1, 1, 1, 2, 1, 1, 1, 1]
+
+
+def test_an_at_most_once_attempt_in_a_dead_worker_is_spent(tally):
+    def item(ctx, _):
+        try:
+            ctx.step(lambda: os._exit(tally()), at_most_once=True, retry=NEVER)
+        except StepInterruptedError:
+            return "spent"
+
+    assert result_of(lambda ctx: dp.map(ctx, item, [0], workers=TWO).results()) == ["spent"]
+    assert tally["ran"] == 1
+
+
+@all_forms
+def test_an_item_that_always_kills_its_worker_fails_alone(form, tally):
+    def item(n):
+        return tally(n) and (DEATHS["SIGKILL"]() if n == 1 else n)
+
+    def body(ctx):
+        batch = mapping(form, item, range(4), completion=ALL)(ctx)
+        ctx.wait(1)
+        (error,) = batch.errors()
+        return batch.results(skip_failed=True), error.caused_by(dp.WorkerDiedError), error.message
+
+    results, died, message = result_of(body)
+    assert (results, died, tally[1]) == ([0, 2, 3], True, 3)
+    assert message.startswith("m[1] was tried 3 times, and each time its worker died (SIGKILL)")
+
+
+def test_an_exception_that_cannot_be_pickled_is_recorded():
+    def body(ctx):
+        fail = lambda _: throw(ValueError("held", threading.Lock()))  # noqa: E731
+        return dp.map_steps(ctx, fail, [1], workers=TWO, retry=NEVER).errors()[0].error_type
+
+    assert result_of(body) == "ValueError"
+
+
+@pytest.mark.parametrize(
+    ("fn", "items", "culprit"),
+    [
+        (lambda n: LOCK.locked(), [1], "the variable `LOCK` (lock)"),
+        (lambda n, held=LOCK: n, [1], "the variable `held`"),
+        (abs, [1, 2, [LOCK]], "m[2] cannot be sent to a worker process, because of a lock"),
+    ],
+)
+@pytest.mark.parametrize("form", ["steps", "nested"])
+def test_what_cannot_be_pickled_is_named_before_any_checkpoint(form, fn, items, culprit):
+    finished = run(mapping(form, fn, items))
+    assert finished.error.error_type == "SerializationError"
+    assert culprit in finished.error.message
+    assert finished.operations == []
+
+
+def test_a_class_of_a_test_module_comes_back_as_itself():
+    def body(ctx):
+        (reading,) = dp.map_steps(
+            ctx, lambda r: Reading(r.value + 1), [Reading(1)], workers=TWO
+        ).results()
+        return type(reading) is Reading and reading.value
+
+    assert result_of(body) == 2
+
+
+def test_a_process_map_inside_a_process_map_starts_no_further_process():
+    def outer(ctx, _):
+        return dp.map_steps(ctx, lambda _: os.getpid(), range(4), workers=dp.Processes(4)).results()
+
+    pids = result_of(lambda ctx: dp.map(ctx, outer, range(4), workers=TWO).results())
+    assert 1 <= len({pid for inner in pids for pid in inner}) <= 2
+
+
+def test_process_maps_on_threads_share_the_cores():
+    def outer(ctx, _):
+        return dp.map_steps(ctx, lambda _: os.getpid(), range(4), workers=TWO).results()
+
+    pids = result_of(lambda ctx: dp.map(ctx, outer, range(8)).results())
+    assert len({pid for inner in pids for pid in inner}) <= max(2, usable_cores())
+
+
+def test_50_mb_items_get_through():
+    items = [b"x" * 50_000_000] * 3
+    assert (
+        result_of(lambda c: dp.map_steps(c, len, items, workers=TWO).results()) == [50_000_000] * 3
+    )
+
+
+def test_a_warm_worker_follows_the_environment_the_folder_and_the_log_level(
+    monkeypatch, tmp_path, caplog
+):
+    def look(_):
+        logging.getLogger("mine").info("seen %s", os.environ["COLOUR"])
+        return os.getcwd()
+
+    for colour, level in (("red", logging.WARNING), ("blue", logging.INFO)):
+        (tmp_path / colour).mkdir()
+        monkeypatch.chdir(tmp_path / colour)
+        monkeypatch.setenv("COLOUR", colour)
+        caplog.set_level(level)
+        assert result_of(lambda c: dp.map_steps(c, look, [0], workers=TWO).results()) == [
+            os.getcwd()
+        ]
+    assert caplog.messages == ["seen blue"]
+
+
+@pytest.mark.parametrize(("megabytes", "cores"), [(128, 1), (1769, 1), (3008, 2), (10240, 6)])
+def test_the_default_count_follows_lambdas_memory(monkeypatch, megabytes, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(6), raising=False)
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(megabytes))
+    assert usable_cores() == cores
+
+
+def script(tmp_path, source):
+    preamble = "import os, durable_parallel as dp; from support import *; TWO = dp.Processes(2)\n"
+    path = write(tmp_path / "script.py", source)
+    path.write_text(preamble + path.read_text())
+    return path
+
+
+def test_an_unguarded_script_works_with_no_shared_memory(tmp_path):
+    source = """
+        import dataclasses, multiprocessing
+
+        @dataclasses.dataclass
+        class Square:
+            side: int
+
+        def grow(ctx, side):
+            square = ctx.step(lambda: Square(side))
+            ctx.wait(1)
+            return Square(square.side + 1)
+
+        print(result_of(lambda c: dp.map(c, grow, [1], workers=TWO).results() == [Square(2)]))
+        multiprocessing.Lock()
+    """
+    done = python(script(tmp_path, source))
+    assert done.stdout == "True\n"
+    assert "Function not implemented" in done.stderr
+
+
+def test_100_000_printed_lines_arrive_whole(tmp_path):
+    source = """
+        def chatter(n):
+            for line in range(25_000):
+                print(n, line, "end")
+
+        result_of(lambda ctx: dp.map_steps(ctx, chatter, range(4), workers=TWO).results())
+    """
+    lines = python(script(tmp_path, source)).stdout.splitlines()
+    assert sorted(lines) == sorted(f"{n} {line} end" for n in range(4) for line in range(25_000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can kill a worker in C code")
+def test_a_killed_parent_takes_a_worker_in_c_code_with_it(tmp_path):
+    source = """
+        import ctypes
+
+        def hold_the_gil(_):
+            print(os.getpid())
+            ctypes.PyDLL(None).pause()
+
+        run(lambda ctx: dp.map_steps(ctx, hold_the_gil, range(2), workers=TWO))
+    """
+    with started(script(tmp_path, source)) as parent:
+        pids = [parent.stdout.readline(), parent.stdout.readline()]
+        parent.kill()
+        assert all(map(has_ended, pids))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts in /proc")
+def test_200_maps_leak_nothing(tmp_path):
+    source = """
+        import glob, json, threading
+
+        def census():
+            children = " ".join(open(f).read() for f in glob.glob("/proc/self/task/*/children"))
+            descriptors = os.listdir("/proc/self/fd")
+            return [threading.active_count(), len(descriptors), len(children.split())]
+
+        def maps(count):
+            for n in range(count):
+                item = lambda ctx, i: ctx.wait(1) if n % 10 == 0 else ctx.step(lambda: i)
+                workers = TWO if n % 4 else dp.Threads(2)
+                result_of(lambda ctx: dp.map(ctx, item, range(4), workers=workers).results())
+            return census()
+
+        print(json.dumps([maps(4), maps(200)]))
+    """
+    before, after = json.loads(python(script(tmp_path, source)).stdout)
+    assert before == after

@@ -1,0 +1,50 @@
+"""Programs that a test starts, and the workers that they start in turn."""
+
+import os
+import select
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import PATIENCE
+
+TESTS = Path(__file__).parents[1]
+AS_ON_LAMBDA = str(TESTS / "support" / "no_shm")
+
+
+def write(path, source):
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    return path
+
+
+@contextmanager
+def started(*arguments, **options):
+    """This Python, with no /dev/shm. It is killed if it outlives the block."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([AS_ON_LAMBDA, str(TESTS)])}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    options = pipes | options | {"env": env | options.get("env", {})}
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def python(*arguments, **options):
+    with started(*arguments, **options) as process:
+        output = process.communicate(timeout=4 * PATIENCE)
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+
+def has_ended(pid):
+    """Wait for a process that need not be our child."""
+    try:
+        descriptor = os.pidfd_open(int(pid))
+    except ProcessLookupError:
+        return True
+    try:
+        return bool(select.select([descriptor], [], [], PATIENCE)[0])
+    finally:
+        os.close(descriptor)
