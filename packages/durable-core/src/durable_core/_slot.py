@@ -166,8 +166,9 @@ class Slot:
         if isinstance(error, ServiceError):
             message = f"{path} cannot {doing}: {error}"
             return self.strand.abort(ServiceError(message, error.retryable))
-        reason = error if isinstance(error, SerializationError) else repr(error)
-        failure = SerializationError(f"{path} cannot {doing}: {reason}")
+        if isinstance(error, SerializationError):
+            return self.strand.abort(SerializationError(f"{path} cannot {doing}: {error}"))
+        failure = SerializationError(f"{path} cannot {doing}: {error!r}")
         failure.__cause__ = error
         return self.strand.abort(failure)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from durable_core import SerializationError, UsageError
-from durable_core.extend import Slot
+from durable_core.extend import Slot, classes
 from durable_parallel._branches import Branch
 from durable_parallel._steps import Items
 from durable_parallel._tasks import Body
@@ -103,6 +103,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._packer = packer
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type):
+            classes.remember(obj)  # a result may hold it, and its module need not be registered
         if isinstance(obj, type | FunctionType):
             self._packer.note(obj.__module__)
         elif isinstance(obj, ModuleType):
