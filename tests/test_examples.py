@@ -1,0 +1,70 @@
+import runpy
+import zlib
+
+import pytest
+
+from durable_local import Faults
+from support import EXAMPLES
+
+
+@pytest.fixture
+def example(durable_runner):
+    def runner(name, **options):
+        return durable_runner(runpy.run_path(str(EXAMPLES / f"{name}.py"))["handler"], **options)
+
+    return runner
+
+
+def test_code_stats_counts_every_function_and_lists_what_will_not_parse(example, tmp_path):
+    (tmp_path / "tests").mkdir()
+    files = {
+        "a.py": b"def f(x):\n  async def g(): return 1 if x else 2\n  for _ in x: pass\n",
+        "tests/windows.py": b"\xef\xbb\xbfclass A:\r\n  def m(self): pass\r\n",
+        "latin.py": b"# coding: latin-1\ndef caf\xe9(): '\\d'\n",
+        "broken.py": b"def (",
+        "binary.py": b"\0\xff",
+        "notes.txt": b"def ignored(): pass",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    result = example("code_stats").run({"root": str(tmp_path)}).result
+    assert (result["files"], result["functions"]) == (5, 4)
+    assert result["unreadable"] == ["binary.py", "broken.py"]
+    assert result["most_complex"][0] == {"complexity": 3, "name": "f", "file": "a.py", "line": 1}
+
+
+def test_code_stats_refuses_a_missing_folder(example, tmp_path):
+    assert "not a folder" in example("code_stats").run({"root": str(tmp_path / "no")}).error.message
+
+
+@pytest.mark.parametrize(
+    ("answer", "result"),
+    [
+        ('{"approved": true, "by": "ops"}', {"status": "approved", "by": "ops", "charged": "2.50"}),
+        ('{"approved": false, "by": "ops"}', {"status": "rejected"}),
+        (None, {"status": "expired"}),
+    ],
+)
+def test_an_order_is_undone_unless_it_is_approved(example, answer, result):
+    run = example("order_approval", faults=Faults(replay_always=True)).run(
+        {"id": "A", "total": "2.50"}
+    )
+    assert run.operation("charge").attempts == 2
+    if answer:
+        run.callback("approval").succeed(answer)
+    assert run.advance(3 * 86400).result == result
+    undone = [each.name for each in run.operations if each.name in ("refund", "release")]
+    assert undone == ([] if result["status"] == "approved" else ["refund", "release"])
+
+
+def test_the_pipeline_reports_or_takes_its_failure_route(example, tmp_path):
+    (file := tmp_path / "data").write_bytes(data := b"ab" * 5000)
+    report = example("pipeline").run({"file": str(file)}).result
+    assert (report["bytes"], report["compressed"]["zlib"]) == (10_000, len(zlib.compress(data)))
+    assert "No such file" in example("pipeline").run({"file": str(tmp_path / "no")}).result["error"]
+
+
+def test_fan_out_runs_the_whole_tree(example):
+    run = example("fan_out").run({"stop": 10_000, "leaf_size": 1000})
+    assert run.result == 1229
+    assert [each.type for each in run.operations].count("CHAINED_INVOKE") == 4
