@@ -11,7 +11,7 @@ from durable_core._operations import callback, child, condition, invoke, step, w
 from durable_core._operations.callback import Callback
 from durable_core._operations.compensation import Compensation
 from durable_core._operations.step import StepInfo
-from durable_core._retry import DEFAULT_RETRY, PollStrategy, RetryStrategy
+from durable_core._retry import DEFAULT_RETRY, Poll, PollStrategy, RetryStrategy
 from durable_core._scope import Scope
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
@@ -51,7 +51,7 @@ class _Invoke(_Named, total=False):
 
 class _Polled(_Named, Generic[T], total=False):
     initial: Required[T]
-    poll: Required[PollStrategy[T]]
+    poll: Required[Poll[T] | PollStrategy[T]]  # Poll is named, so that mypy infers its lambda
     serde: Serde[T] | None
 
 

@@ -1,0 +1,58 @@
+"""mypy checks this. Each `type: ignore` marks a mistake that it must go on noticing."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, assert_type
+
+import durable_parallel as dp
+from durable_core import Context, Json, Poll, StepInfo
+from durable_runtime import durable
+
+
+@dataclass
+class Order:
+    total: int
+
+
+async def fetch() -> str:
+    return ""
+
+
+def price(order: Order, info: StepInfo) -> float:
+    return order.total
+
+
+def label(ctx: Context, order: Order, index: int) -> str:
+    return ""
+
+
+def count(state: int) -> int:
+    return state + 1
+
+
+@durable
+def handler(order: Order, ctx: Context) -> None:
+    assert_type(ctx.step(lambda: 3), int)
+    assert_type(ctx.step(fetch), str)
+    assert_type(ctx.step(partial(price, order)), float)
+    assert_type(ctx.create_callback().result(), str | None)
+    assert_type(ctx.wait_for_callback(print, serde=Json(Order)), Order | None)
+    assert_type(ctx.invoke("f"), Any)
+    assert_type(ctx.invoke("f", result_serde=Json(Order)), Order | None)
+    assert_type(ctx.run_in_child_context(lambda child: order), Order)
+    assert_type(ctx.with_retry(lambda child: order), Order)
+    assert_type(ctx.wait_for_condition(count, initial=0, poll=Poll(lambda n: n > 2)), int)
+    assert_type(dp.map(ctx, label, [order]).results(), list[str])
+    assert_type(dp.map_steps(ctx, count, [1]).results(), list[int])
+    dp.parallel(ctx, {"a": lambda child: 1, "b": lambda child: ""})
+
+    graph = dp.Flow()
+    load = graph.node("load", lambda: order)
+    total = graph.node("total", lambda node: node.value(load).total, after=load)
+    assert_type(dp.flow(ctx, graph, outputs=[total]).value(total), int)
+
+    ctx.step(3)  # type: ignore[call-overload]
+    ctx.step(fetch, retries=3)  # type: ignore[call-overload]
+    ctx.wait("soon")  # type: ignore[arg-type]
+    dp.map_steps(ctx, count, ["a"])  # type: ignore[arg-type]
+    dp.map(ctx, label, [order], workers=4)  # type: ignore[call-overload]
