@@ -1,0 +1,120 @@
+"""AWS's emulator of the durable service, in a process of its own."""
+
+import json
+import queue
+import socket
+import sys
+import time
+import urllib.request
+import uuid
+from contextlib import contextmanager
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import boto3
+
+from support import PATIENCE
+from support.processes import started
+from support.servers import serving
+
+MAIN = "main"
+
+
+class Emulator:
+    """Runs executions of `functions[MAIN]`. A function is any `(event, context)` callable."""
+
+    def __init__(self, functions):
+        self.functions = functions
+        self.url = None
+        self._invoked = queue.Queue()
+
+    def execute(self, event):
+        """Answer each callback with "yes", and return the final state and the history."""
+        client = boto3.client("lambda", endpoint_url=self.url)
+        start = {
+            "AccountId": "123456789012",
+            "FunctionName": MAIN,
+            "FunctionQualifier": "$LATEST",
+            "ExecutionName": uuid.uuid4().hex,
+            "ExecutionTimeoutSeconds": PATIENCE,
+            "ExecutionRetentionPeriodDays": 1,
+            "Input": json.dumps(event),
+        }
+        url = f"{self.url}/start-durable-execution"
+        with urllib.request.urlopen(url, json.dumps(start).encode()) as reply:
+            arn = {"DurableExecutionArn": json.load(reply)["ExecutionArn"]}
+
+        answered, has_ended, give_up = set(), False, time.monotonic() + PATIENCE
+        while (state := client.get_durable_execution(**arn))["Status"] == "RUNNING":
+            assert time.monotonic() < give_up
+            if has_ended:  # the emulator is about to take in the last response
+                continue
+            request, response = self._invoked.get(timeout=PATIENCE)
+            is_ours = isinstance(request, dict) and arn.items() <= request.items()
+            has_ended = is_ours and response.get("Status") in ("SUCCEEDED", "FAILED")
+            for entry in _history(client, arn):
+                id = entry.get("CallbackStartedDetails", {}).get("CallbackId")
+                if id and id not in answered:
+                    answered.add(id)
+                    client.send_durable_execution_callback_success(CallbackId=id, Result=b"yes")
+        return state, _history(client, arn)
+
+    def invoke(self, request):
+        name = unquote(request.path.split("/")[3]).rpartition("function:")[2].partition(":")[0]
+        context = SimpleNamespace(
+            aws_request_id=str(uuid.uuid4()),
+            function_name=name,
+            function_version="$LATEST",
+            get_remaining_time_in_millis=lambda: 900_000,
+        )
+        try:
+            response, headers = self.functions[name](request.json, context), {}
+        except Exception as error:
+            response, headers = {"errorMessage": repr(error)}, {"X-Amz-Function-Error": "Unhandled"}
+        self._invoked.put((request.json, response))
+        return 200, response, headers
+
+
+def _history(client, arn):
+    pages = client.get_paginator("get_durable_execution_history")
+    return pages.paginate(IncludeExecutionData=True, **arn).build_full_result()["Events"]
+
+
+@contextmanager
+def emulating(functions, monkeypatch, page_bytes=None):
+    """Any boto3 client that is made inside the block talks to the emulator."""
+    emulator = Emulator(functions)
+    with serving(emulator.invoke) as invoke_url:
+        settings = json.dumps([invoke_url, page_bytes, list(functions)])
+        with started("-m", __name__, settings, stderr=None) as process:
+            emulator.url = process.stdout.readline().strip()
+            monkeypatch.setenv("AWS_ENDPOINT_URL", emulator.url)
+            yield emulator
+
+
+def _serve(invoke_url, page_bytes, names):
+    from aws_durable_execution_sdk_python_testing import child_dispatcher, runner
+    from aws_durable_execution_sdk_python_testing.web.server import WebServiceConfig
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
+    kinds = {name: {"DurableConfig": {}} if name == MAIN else {} for name in names}
+    server = runner.WebRunner(
+        runner.WebRunnerConfig(
+            WebServiceConfig(host="127.0.0.1", port=port, log_level="WARNING"),
+            lambda_endpoint=invoke_url,
+            local_runner_endpoint=url,
+            local_runner_region="us-east-1",
+            skip_time=True,
+            max_invocation_page_bytes=page_bytes,
+            function_configs=child_dispatcher.FunctionConfigs.from_dict(kinds),
+        )
+    )
+    server.start()
+    print(url, flush=True)
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    _serve(*json.loads(sys.argv[1]))
