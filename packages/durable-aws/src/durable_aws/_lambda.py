@@ -8,6 +8,7 @@ from durable_core import ServiceError
 from durable_core.service import CheckpointReply, OperationUpdate, Page
 
 _PAGE_SIZE = 1000  # the most that the service allows; its default is 100
+_TIMERS = ("StepDetails", "NextAttemptTimestamp"), ("WaitDetails", "ScheduledEndTimestamp")
 
 
 class LambdaClient:
@@ -64,12 +65,17 @@ def _page(page: Any) -> Page:
     }
 
 
-def _in_milliseconds(shape: dict[str, Any]) -> Any:
+def _in_milliseconds(operation: dict[str, Any]) -> Any:
     """Turn boto3's datetimes into the numbers that the invocation event uses."""
-    converted = dict(shape)
-    for key, value in shape.items():
-        if isinstance(value, datetime):
-            converted[key] = round(value.timestamp() * 1000)
-        elif isinstance(value, dict):
-            converted[key] = _in_milliseconds(value)
-    return converted
+    operation = operation.copy()
+    for key in ("StartTimestamp", "EndTimestamp"):
+        if key in operation:
+            operation[key] = _milliseconds(operation[key])
+    for part, key in _TIMERS:
+        if (details := operation.get(part)) and key in details:
+            operation[part] = details | {key: _milliseconds(details[key])}
+    return operation
+
+
+def _milliseconds(stamp: Any) -> Any:
+    return round(stamp.timestamp() * 1000) if isinstance(stamp, datetime) else stamp

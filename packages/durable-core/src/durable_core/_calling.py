@@ -4,7 +4,7 @@ import contextvars
 import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -12,8 +12,12 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 def takes_extra(fn: Callable[..., Any], given: int, *, if_optional: bool = False) -> bool:
     """Whether `fn` requires (or, with `if_optional`, accepts) more than `given` arguments."""
+    # The usual kinds are answered here: inspect.signature takes longer than the rest of a step.
+    if type(fn) is partial and not fn.keywords and not fn.__dict__:
+        return takes_extra(fn.func, given + len(fn.args), if_optional=if_optional)
+    if type(fn) is MethodType:
+        return takes_extra(fn.__func__, given + 1, if_optional=if_optional)
     if type(fn) is FunctionType and not fn.__dict__ and not if_optional:
-        # inspect.signature would take longer than all the rest of a step.
         return fn.__code__.co_argcount - len(fn.__defaults__ or ()) > given
     try:
         parameters = inspect.signature(fn).parameters.values()

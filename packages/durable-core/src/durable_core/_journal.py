@@ -14,6 +14,7 @@ from durable_core.limits import CALL_BYTES, CALL_UPDATES
 from durable_core.service import Event, Operation, Page
 
 _UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
+_as_json = json.JSONEncoder().encode
 
 
 class Journal(Protocol):
@@ -150,4 +151,4 @@ def _size(update: Update) -> int:
     """An upper bound on the update's JSON, in which a payload is escaped once more."""
     wire = update.wire
     body = wire.get("Payload") or wire.get("Error")
-    return _UPDATE_OVERHEAD + (len(json.dumps(body)) if body else 0)
+    return _UPDATE_OVERHEAD + (len(_as_json(body)) if body else 0)

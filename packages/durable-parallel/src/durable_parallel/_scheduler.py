@@ -64,15 +64,16 @@ class Scheduler:
         """Return once every branch has ended or been stopped. Otherwise suspend."""
         self._workers, self._journal = workers, journal
         self._pace.progressed |= self._strand.invocation.has_run_step
-        while True:
-            self._dispatch()
-            if not self._running and (self._is_late or not self.has_work):
-                break
-            for report in workers.wait():
-                self._take(report)
+        workers.drive(self._advance)
         if self.has_work or self._parked:
             awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
             raise Suspend(awaits, out_of_time=self.has_work)
+
+    def _advance(self, reports: Sequence[Report]) -> bool:
+        for report in reports:
+            self._take(report)
+        self._dispatch()
+        return not self._running and (self._is_late or not self.has_work)
 
     def _dispatch(self) -> None:
         while self.has_work:

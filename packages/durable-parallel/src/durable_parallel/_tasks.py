@@ -75,18 +75,22 @@ class Report(NamedTuple):
     has_written: bool = False
 
 
+Advance = Callable[[Sequence[Report]], bool]
+"""Takes in reports, starts tasks, and says whether nothing is left to wait for."""
+
+
 class Workers(Protocol):
     def has_room(self, backlog: int, alone: bool) -> bool:
-        """Whether a task can start now, with `backlog` of them to go. If not, `wait` will end."""
+        """Whether a task can start now, with `backlog` of them to go. If not, it says when."""
 
     def start(self, task: Task, item: Any, alone: bool) -> None:
         """Begin the task at once. One that runs `alone` shares its process with no other."""
 
     def report(self, report: Report) -> None:
-        """Hand a report to `wait`, from any thread."""
+        """Add a report, from any thread."""
 
-    def wait(self) -> list[Report]:
-        """Block until something happens."""
+    def drive(self, advance: Advance) -> None:
+        """Call `advance` now and whenever something happens, one call at a time, to the end."""
 
     def close(self, at_once: bool) -> None:
         """Let go of the workers, so that no task goes on writing."""

@@ -20,7 +20,7 @@ from durable_parallel._processes.pickling import Packer, Parcel
 from durable_parallel._processes.pool import Process, import_path, pool
 from durable_parallel._processes.worker import Setup
 from durable_parallel._settings import usable_cores
-from durable_parallel._tasks import Lost, Report, Task
+from durable_parallel._tasks import Advance, Lost, Report, Task
 
 _MOST_TASKS = 16
 _CHECK_EVERY = 0.25  # a dead worker's socket stays open if a child of its own holds it
@@ -77,14 +77,15 @@ class ProcessWorkers:
     def report(self, report: Report) -> None:
         self._soon(lambda: self._reports.append(report))
 
-    def wait(self) -> list[Report]:
-        for lease in [each for each in self._leases if not each.tasks]:
-            self._let_go(lease)
-            pool.take_back(lease.process)
-        self._poll(_CHECK_EVERY)
-        self._journal.post()  # raises if storing has failed meanwhile
-        reports, self._reports = self._reports, []
-        return reports
+    def drive(self, advance: Advance) -> None:
+        reports: list[Report] = []
+        while not advance(reports):
+            for lease in [each for each in self._leases if not each.tasks]:
+                self._let_go(lease)
+                pool.take_back(lease.process)
+            self._poll(_CHECK_EVERY)
+            self._journal.post()  # raises if storing has failed meanwhile
+            reports, self._reports = self._reports, []
 
     def close(self, at_once: bool) -> None:
         try:
