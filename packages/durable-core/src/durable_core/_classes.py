@@ -31,6 +31,8 @@ class ClassRegistry:
     def find(self, name: str) -> type | None:
         module, _, qualname = name.partition(":")
         found: object = sys.modules.get(module)
+        if module in _SDK_PACKAGES:
+            getattr(found, qualname, None)  # they load their own classes on first use
         for part in qualname.split("."):
             # Not getattr: a module's __getattr__ may import.
             found = getattr(found, "__dict__", {}).get(part)

@@ -2,11 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 from functools import cached_property
-from typing import Any, Generic, Required, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Required, TypedDict, TypeVar, Unpack, overload
 
 from durable_core._calling import bind, require_callable
 from durable_core._durations import Duration
-from durable_core._logging import ReplayLogger
 from durable_core._operations import callback, child, condition, invoke, step, wait, with_retry
 from durable_core._operations.callback import Callback
 from durable_core._operations.compensation import Compensation
@@ -17,6 +16,9 @@ from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
 from durable_core._serde.plain import PLAIN
 from durable_core._slot import VIRTUAL
+
+if TYPE_CHECKING:
+    from durable_core._logging import ReplayLogger
 
 T = TypeVar("T")
 
@@ -238,8 +240,10 @@ class Context:
         return Compensation(self._scope)
 
     @cached_property
-    def logger(self) -> ReplayLogger:
+    def logger(self) -> "ReplayLogger":
         """A `logging` adapter that is silent during replay."""
+        from durable_core._logging import ReplayLogger  # logging is slow to import
+
         scope = self._scope
         return ReplayLogger(
             scope.strand.invocation,

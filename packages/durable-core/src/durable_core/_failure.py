@@ -1,11 +1,9 @@
 """An exception as plain data, which is the same on first run and on replay."""
 
 import json
-import traceback
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from durable_core._classes import class_name
 from durable_core.limits import ERROR_BYTES
@@ -16,8 +14,7 @@ _CUT = " [...] "
 _TRACE_LINES = 120
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     error_type: str
     message: str
     stack_trace: str = ""
@@ -36,9 +33,7 @@ class Failure:
         carried = getattr(error, "failure", None)
         if not isinstance(carried, cls):
             return cls(type(error).__name__, _message(error), _trace(error), path, lineage)
-        return replace(
-            carried,
-            # A DurableError's first note is its original trace.
+        return carried._replace(  # A DurableError's first note is its original trace.
             stack_trace="\n".join(error.__notes__) if carried.stack_trace else _trace(error),
             path=carried.path or path,
             lineage=tuple(dict.fromkeys(carried.lineage + lineage)),
@@ -76,8 +71,7 @@ class Failure:
         with suppress(ValueError, RecursionError):
             match json.loads(failure.data):
                 case {"durable": 1, "path": str(origin), "lineage": list(lineage), **rest}:
-                    return replace(
-                        failure,
+                    return failure._replace(
                         path=origin or path,
                         lineage=tuple(map(str, lineage)),
                         raised_as=str(rest.get("raised_as", "")),
@@ -95,6 +89,8 @@ def _message(error: BaseException) -> str:
 
 def _trace(error: BaseException) -> str:
     """The user's frames alone, so that a trace is the same on threads and in processes."""
+    import traceback
+
     kept = None
     entries = []
     entry = error.__traceback__

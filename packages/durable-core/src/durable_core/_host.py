@@ -1,15 +1,14 @@
 """What an invocation is given by whatever runs it: Lambda or the local runner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from durable_core._observers import Observer
 from durable_core._record import Label
 from durable_core.service import ServiceClient
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(NamedTuple):
     client: ServiceClient
     announce_steps: bool = False
     observers: Sequence[Observer] = ()

@@ -24,7 +24,7 @@ _CONTEXT_FIELDS = (
 )
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Pace:
     """Judges whether the invocation has time for another item."""
 
@@ -50,7 +50,7 @@ class LambdaContextCopy:
         return int(min(max(0, self._deadline - time.monotonic()) * 1000, 2**31))
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Invocation:
     execution_arn: str
     input_text: str

@@ -1,6 +1,5 @@
 """Observers: what they are told, and the code that tells them."""
 
-import logging
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -109,6 +108,8 @@ class Audience:
                 listener(info)
             except Exception:
                 if (event, id(listener)) not in self._failed:  # once, not once for each item
+                    import logging
+
                     self._failed.add((event, id(listener)))
                     logging.getLogger("durable").exception("An observer's %s failed.", event)
 

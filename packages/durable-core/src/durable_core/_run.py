@@ -36,7 +36,7 @@ def run(handler: Handler, event: Event, lambda_context: object, host: Host) -> R
     """Serve one invocation. It raises if, and only if, Lambda should invoke again."""
     arn = event["DurableExecutionArn"]
     if host.observers and host.labels is None:
-        host = replace(host, labels={})
+        host = host._replace(labels={})
     audience = Audience(host.observers, arn, {} if host.labels is None else host.labels)
     journal = DirectJournal(event, host, audience)
     try:

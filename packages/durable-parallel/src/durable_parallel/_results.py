@@ -1,7 +1,7 @@
 """What a map or a parallel returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Generic, TypeVar, cast
 
@@ -39,7 +39,7 @@ class BatchError(DurableError):
 def summing_up(kind: type[DurableError], message: str, causes: Sequence[DurableError]) -> Failure:
     lineage = dict.fromkeys(name for cause in causes for name in cause.failure.lineage)
     failure = Failure(kind.__name__, message, lineage=tuple(lineage))
-    return replace(failure, stack_trace=causes[0].stack_trace) if causes else failure
+    return failure._replace(stack_trace=causes[0].stack_trace) if causes else failure
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, overload
 
 from durable_core import Context, Observer, UsageError
@@ -60,8 +59,7 @@ class DurableHandler:
             host = Host(self._client)
         if host.visited is not None:  # a check of a saved history is not a run to report
             return host
-        return replace(
-            host,
+        return host._replace(
             announce_steps=host.announce_steps or self._announce_steps,
             observers=(*self._observers, *host.observers),
         )

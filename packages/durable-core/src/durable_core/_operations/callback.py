@@ -1,7 +1,6 @@
 """A callback is answered from outside, by whoever is given its id."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from threading import get_ident
 from typing import Any, Generic, TypeVar
 
@@ -110,7 +109,7 @@ def wait_for_callback(
         try:
             return callback.result()
         except CallbackError as error:
-            raise type(error)(replace(error.failure, path=child.path)) from None
+            raise type(error)(error.failure._replace(path=child.path)) from None
 
     # The context stores the answer's own text, so `serde` only ever has to read.
     slot = scope.reserve(WAIT_FOR_CALLBACK, name)
@@ -119,7 +118,7 @@ def wait_for_callback(
 
 
 def _error(record: Record, path: str) -> CallbackError:
-    failure = replace(Failure.from_wire(record.error), path=path)
+    failure = Failure.from_wire(record.error)._replace(path=path)
     if record.status == Status.FAILED:
         return CallbackFailedError(failure)
     kind, what = CallbackError, f"ended as {record.status}"
@@ -127,4 +126,4 @@ def _error(record: Record, path: str) -> CallbackError:
         kind, what = CallbackHeartbeatError, "missed its heartbeat"
     elif record.status == Status.TIMED_OUT:
         kind, what = CallbackTimeoutError, "timed out"
-    return kind(replace(failure, message=failure.message or f"The callback {what}."))
+    return kind(failure._replace(message=failure.message or f"The callback {what}."))

@@ -1,7 +1,6 @@
 """A chained invoke runs another function, or this one again, as an execution of its own."""
 
 import json
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from durable_core._errors import InvokeError
@@ -46,7 +45,7 @@ def invoke(
         return slot.decode(result_serde, record.result) if record.result else None
     failure = Failure.from_wire(record.error)
     message = failure.message or f"{function} ended as {record.status}."
-    raise InvokeError(replace(failure, message=message, path=slot.place.path))
+    raise InvokeError(failure._replace(message=message, path=slot.place.path))
 
 
 def recurse(

@@ -1,22 +1,24 @@
 """A step runs a function, and stores what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from durable_core._calling import require_callable, takes_extra
 from durable_core._classes import class_name
 from durable_core._errors import StepError, StepInterruptedError
 from durable_core._failure import Failure
 from durable_core._ids import operation_id
-from durable_core._logging import ReplayLogger
 from durable_core._record import Outcome, Update
 from durable_core._retry import RetryStrategy, retry_delay
 from durable_core._scope import Scope
 from durable_core._serde import Serde
 from durable_core._slot import Kind, Slot
 from durable_core.service import ErrorObject, Status
+
+if TYPE_CHECKING:
+    from durable_core._logging import ReplayLogger
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ STEP = Kind("STEP", "Step", "step")
 class StepInfo:
     attempt: int
     """Counted from 1. An interrupted at-least-once attempt keeps its number."""
-    logger: ReplayLogger
+    logger: "ReplayLogger"
     idempotency_key: str
     """The same for every attempt of this step, and for no other step or execution."""
 
@@ -99,7 +101,7 @@ def retry_update(slot: Slot, delay: int, **fields: Any) -> Update:
 def step_failure(error: Exception, path: str) -> ErrorObject:
     failure = Failure.capture(error, path)
     if failure.path != path:  # the function raised another operation's error
-        failure = replace(failure, raised_as=class_name(StepError))
+        failure = failure._replace(raised_as=class_name(StepError))
     return failure.to_wire()
 
 
@@ -135,6 +137,8 @@ def _fail(
 
 
 def _info(slot: Slot, attempt: int) -> StepInfo:
+    from durable_core._logging import ReplayLogger  # logging is slow to import
+
     place, invocation = slot.place, slot.strand.invocation
     logger = ReplayLogger(invocation, operation=place.path, operation_id=place.id, attempt=attempt)
     return StepInfo(attempt, logger, operation_id(invocation.execution_arn, place.id))

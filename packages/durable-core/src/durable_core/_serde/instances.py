@@ -111,7 +111,7 @@ FAMILIES = {
     ),
     "error": Family(
         lambda cls: issubclass(cls, DurableError),
-        lambda value, encode: _encode_fields(vars(value.failure), encode),
+        lambda value, encode: _encode_fields(value.failure._asdict(), encode),
         lambda cls, data: restore(cls, Failure(**data)),
     ),
     "dataclass": Family(_is_dataclass, _write_dataclass, _read_dataclass),
