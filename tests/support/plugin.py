@@ -19,6 +19,10 @@ settings.load_profile("quick")
 
 
 def pytest_configure():
+    confine_to_loopback()
+
+
+def confine_to_loopback():
     """Whatever the machine's AWS settings are, a test can reach only 127.0.0.1."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]

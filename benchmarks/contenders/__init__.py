@@ -1,0 +1,10 @@
+"""The same workflows in each SDK. `build(shape, count, seconds, client)` returns a Lambda handler.
+
+With no client, an SDK makes its own. Every item is one step, and the shapes are:
+
+- steps: one after another
+- threads: a map with a context for each item, 64 at once
+- leanest: the same items, in the SDK's fastest layout
+- cores: a CPU-heavy map
+- map_steps: the same, with no context for an item
+"""

@@ -1,0 +1,21 @@
+import async_durable_execution as sdk
+
+from benchmarks.work import square
+
+
+def build(shape, count, seconds, client):
+    async def item(number):
+        async def work():
+            return square(seconds, number)
+
+        return await sdk.step(work)
+
+    @sdk.durable_execution(boto3_client=client)
+    async def handler(event):
+        if shape == "steps":
+            return sum([await item(number) for number in range(count)])
+        nesting = sdk.NestingType.NESTED if shape == "threads" else sdk.NestingType.FLAT
+        options = {"max_concurrency": 64, "nesting_type": nesting}
+        return sum((await sdk.map(item, range(count), **options)).get_results())
+
+    return handler

@@ -1,0 +1,47 @@
+"""One measurement, in a process of its own so that cold is cold. It prints JSON. Linux only."""
+
+import json
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.service import Service, invoke
+from benchmarks.work import checksum
+
+
+def peak_megabytes(pid="self"):
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def children():
+    return " ".join(file.read_text() for file in Path("/proc/self/task").glob("*/children")).split()
+
+
+def sample(contender, shape, count, seconds=0, latency=0, warm=False, replay=False, http=False):
+    """With `http`, the SDK makes a real client, and the environment says where the service is."""
+    build = import_module(f"benchmarks.contenders.{contender}").build
+    if warm:
+        invoke(build(shape, 16, seconds, spare := Service()), spare.event())
+    service = Service(latency)
+    if replay:
+        invoke(build(shape, count, seconds, service), service.event())
+        service.calls = 0
+    times, idle = [], peak_megabytes()
+    for _ in range(9 if replay else 1):  # one replay is too short to time
+        handler, event = build(shape, count, seconds, None if http else service), service.event()
+        began = time.perf_counter()
+        result = invoke(handler, event)
+        times.append(time.perf_counter() - began)
+        assert result == checksum(count)
+    return {
+        "seconds": sorted(times)[len(times) // 2],
+        "calls": service.calls,
+        "threads": service.most_threads,
+        "megabytes": sum(map(peak_megabytes, ["self", *children()])),
+        "added_megabytes": peak_megabytes() - idle,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(sample(**json.loads(sys.argv[1]))))
