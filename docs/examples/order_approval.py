@@ -49,7 +49,7 @@ def handler(order: Order, ctx: Context) -> dict:
             undo.add(partial(refund, charged), name="refund")
 
             decision = ctx.wait_for_callback(
-                lambda callback_id: ctx.logger.logger.info("Please answer %s", callback_id),
+                lambda callback_id: ctx.logger.info("Please answer %s", callback_id),
                 name="approval",
                 timeout=timedelta(days=3),
                 serde=Json(Decision),

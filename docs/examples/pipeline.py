@@ -1,7 +1,9 @@
 """Compress a file three ways at once, on all cores, and report the best. A flow is a graph.
 
-durable run docs/examples/pipeline.py --input '{"file": "uv.lock"}'
-durable run docs/examples/pipeline.py --input '{"file": "missing"}'    # the failure route
+    durable run docs/examples/pipeline.py --input '{"file": "uv.lock"}'
+    durable run docs/examples/pipeline.py --input '{"file": "missing"}'
+
+The second command takes the failure route.
 """
 
 import bz2

@@ -166,7 +166,9 @@ def test_callbacks_can_fail_and_time_out():
     durable("callback", "heartbeat", "a", "approval")
     assert "'approval'" in durable("callback", "fail", "a", "other", code=2).stderr
     durable("callback", "fail", "a", "approval", "--result", "out of stock")
-    assert "out of stock" in durable("resume", "a", code=1).stderr
+    assert (
+        "approval: failed (CallbackFailed: out of stock)" in durable("resume", "a", code=1).stderr
+    )
     durable("advance", "b", "2d 23h", code=3)
     assert json.loads(durable("advance", "b", "1h").stdout) == {"status": "expired"}
 

@@ -85,6 +85,21 @@ def forever(ctx):
         ctx.wait(1)
 
 
+def test_an_interrupted_invocation_does_not_last_until_the_run_is_resumed(tally, monkeypatch):
+    def body(ctx):
+        ctx.step(int)
+        if tally() == 1:
+            raise KeyboardInterrupt
+
+    interrupted = runner_for(body).open()
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.resume()
+    last, tomorrow = interrupted.history[-1], time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    closing = interrupted.resume().history[last["EventId"]]
+    assert closing["InvocationCompletedDetails"]["EndTimestamp"] == last["EventTimestamp"]
+
+
 def test_a_run_that_can_never_end_stops_with_a_message():
     with pytest.raises(RunnerError, match="may never end: its handler was invoked 20 times"):
         run(forever, max_invocations=20)

@@ -124,7 +124,9 @@ class Invoker:
         for execution in self._world.executions:
             if execution.invocation:
                 error = _error("Runtime.ExitError", "The runner was interrupted.")
-                self._complete(execution, again=True, error=error)
+                # It died at some time after its last event, which may be days ago.
+                end = max(e["EventTimestamp"] for e in (execution.invocation, execution.events[-1]))
+                self._complete(execution, again=True, error=error, end=end)
 
     def _number_call(self) -> int:
         self.calls += 1
@@ -143,11 +145,17 @@ class Invoker:
             self._world.finish(execution, "Failed", error=error)
 
     def _complete(
-        self, execution: Execution, again: bool, error: ErrorObject | None = None, crashes: int = 0
+        self,
+        execution: Execution,
+        again: bool,
+        error: ErrorObject | None = None,
+        crashes: int = 0,
+        end: int | None = None,
     ) -> None:
         start, now = execution.invocation, self._world.now()
         assert start
-        details = {"StartTimestamp": start["EventTimestamp"], "EndTimestamp": now, **start["Local"]}
+        details = {"StartTimestamp": start["EventTimestamp"], "EndTimestamp": end or now}
+        details |= start["Local"]
         details |= {"Error": payload(error)} if error else {}
         operations = execution.operations
         unseen = [id for id in execution.unseen if _is_service_change(Record(operations[id]))]

@@ -69,11 +69,9 @@ class ProgressDisplay(Observer):
             self._say(f"{brief(progress.path)}: {batch.facts()}")
 
     def operation_retried(self, operation: OperationInfo) -> None:
-        if error := operation.error:
-            reason = brief(f"{error.error_type}: {error.message}")
-            self._say(
-                f"{brief(operation.path)}: attempt {operation.attempts} failed ({reason})", "yellow"
-            )
+        if operation.error:
+            line = f"{brief(operation.path)}: attempt {operation.attempts} failed"
+            self._say(line + _reason(operation), "yellow")
 
     def operation_ended(self, operation: OperationInfo) -> None:
         with self._lock:
@@ -81,7 +79,8 @@ class ProgressDisplay(Observer):
         if operation.parent_id is None:
             facts = f", {batch.facts()}" if batch else ""
             style = "" if operation.status == "SUCCEEDED" else "red"
-            self._say(f"{brief(operation.path)}: {operation.status.lower()}{facts}", style)
+            line = f"{brief(operation.path)}: {operation.status.lower()}{facts}"
+            self._say(line + _reason(operation), style)
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
         with self._lock:
@@ -99,6 +98,11 @@ class ProgressDisplay(Observer):
             bar = ProgressBar(progress.total_count, progress.finished_count, width=30)
             table.add_row(Text(brief(progress.path, 30)), bar, Text(batch.facts()))
         return table
+
+
+def _reason(operation: OperationInfo) -> str:
+    error = operation.error
+    return f" ({brief(f'{error.error_type}: {error.message}')})" if error else ""
 
 
 def _is_top(path: str) -> bool:

@@ -27,6 +27,7 @@ h1 { font-size: 1.3em; margin-bottom: .2em } p, small { color: #59636e }
 .waited { background: #c5d3e8 } .invocation { background: #d9c9f5 }
 """
 _GAP = 0.06  # the width given to each pause between invocations, as a share of the busy time
+_ROOM_FOR_TEXT = 7  # percent; a narrower bar would cut its text off
 
 
 class _Axis:
@@ -56,7 +57,9 @@ class _Axis:
 
     def bar(self, start: float, end: float, kind: str, title: str, text: str = "") -> str:
         left = self.percent(start)
-        place = f"left:{left:.3f}%;width:{self.percent(end) - left:.3f}%"
+        width = self.percent(end) - left
+        place = f"left:{left:.3f}%;width:{width:.3f}%"
+        text = text if width >= _ROOM_FOR_TEXT else ""
         return f'<div class="bar {kind}" style="{place}" title="{_text(title)}">{text}</div>'
 
 
@@ -89,10 +92,10 @@ def timeline_page(name: str, execution: Execution, state: str) -> str:
             for number, lane in enumerate(_lanes(outline.children[operation.id], end), 1):
                 yield _row(f"<small>lane {number}</small>", depth + 1, "".join(map(bar, lane)), "")
 
-    bars = "".join(
-        axis.bar(begin, stop, "invocation", f"Invocation {number}", duration_text(stop - begin))
-        for number, (begin, stop) in enumerate(invocations, 1)
-    )
+    bars = ""
+    for number, (begin, stop) in enumerate(invocations, 1):
+        took = duration_text(stop - begin)
+        bars += axis.bar(begin, stop, "invocation", f"Invocation {number}: {took}", took)
     keys = " ".join(
         f'<span class="key {k}">{k}</span>' for k in ("done", "waited", "open", "failed")
     )
