@@ -4,6 +4,7 @@ tests/saved/ holds a history and a store of it, so it must not change. Add a new
 """
 
 import enum
+import os
 from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -18,7 +19,7 @@ from zoneinfo import ZoneInfo
 import pydantic
 
 import durable_parallel as dp
-from durable_core import ChildContextError, Poll, Retry, StepError, replay_safe
+from durable_core import ChildContextError, Offload, Poll, Retry, StepError, replay_safe
 from durable_runtime import durable
 from support import Tally
 
@@ -161,3 +162,23 @@ def handler(event, ctx):
     result["flow"] = dp.flow(ctx, graph, outputs=[end], workers=workers).outputs
     result["last"] = ctx.create_callback(name="last").result()
     return result
+
+
+class OneBlob:
+    def put(self, key, data):
+        assert data == self.get(key)
+
+    def get(self, key):
+        return b'"offloaded"'
+
+
+RARE_RESULT = ["offloaded", True]
+
+
+@durable
+def rare(event, ctx):
+    """The stored formats that would make each sweep of `handler` slow."""
+    offloaded = ctx.step(lambda: "offloaded", serde=Offload(OneBlob(), threshold=0))
+    batch = dp.map(ctx, lambda c, code: os._exit(code), [1], flat=True, workers=dp.Processes(1))
+    ctx.create_callback(name="last").result()
+    return [offloaded, batch.errors()[0].caused_by(dp.WorkerDiedError)]
