@@ -64,11 +64,12 @@ def over_http(contender, latency=0, is_cold_start=False, **settings):
     return sample | {"seconds": stored_at[0] - began} if is_cold_start else sample
 
 
-def importing(contender):
+def importing(contender, and_map=False):
     clock = "__import__('time').perf_counter()"
-    return {
-        "seconds": python("-c", f"t = {clock}; import {MODULES[contender]}; print({clock} - t)")
-    }
+    # Only ours leaves the code of map to be loaded on first use.
+    also = "; durable_parallel.map" if and_map and contender == "ours" else ""
+    program = f"t = {clock}; import {MODULES[contender]}{also}; print({clock} - t)"
+    return {"seconds": python("-c", program)}
 
 
 class Workload(NamedTuple):
@@ -96,6 +97,7 @@ WORKLOADS = [
     workload("500 steps, no latency", shape="steps", count=500, repeats=3),
     workload("100 steps", shape="steps", count=100, latency=LATENCY, bare=True),
     workload("Import", importing, repeats=5),
+    workload("Import, with map loaded", importing, repeats=5, and_map=True),
     workload(
         "Cold start, real boto3", over_http, repeats=5, shape="steps", count=1, is_cold_start=True
     ),
@@ -219,7 +221,7 @@ def write_page(results, growth, rounds):
         + ".\n",
         "cost": table(
             ["Workload", "Calls", "Peak memory, MiB"],
-            *(cost_row(*each) for each in results.items() if each[0] != "Import"),
+            *(cost_row(*each) for each in results.items() if "Import" not in each[0]),
         ),
         "growth": table(
             [
