@@ -18,6 +18,7 @@ from packaging.utils import canonicalize_name
 
 from support import EXAMPLES, PATIENCE, ROOT
 from support.emulator import MAIN, emulating
+from support.pages import README, blocks
 from support.processes import AS_ON_LAMBDA, python, started, write
 from support.servers import serving
 
@@ -104,6 +105,18 @@ def test_a_package_installs_alone(name, source, repository, offline, tmp_path):
             [tmp_path / "env/bin/durable", "run", "job.py"], cwd=tmp_path
         )
         assert output == b"7\n"
+
+
+def test_the_readmes_install_command_needs_no_index_for_our_names(repository, offline, tmp_path):
+    (command,) = (each for each in blocks(README, "sh") if each.startswith("pip install ./"))
+    uv(offline, "venv", "--python", sys.executable, tmp_path, cwd=tmp_path)
+    # pip knows nothing of uv's workspace, so uv must not use it either.
+    uv(offline, *command.split(), "--no-sources", "--python", tmp_path, cwd=repository)
+    write(tmp_path / "words.py", blocks(README, "python")[0])
+    (tmp_path / "notes").mkdir()
+    write(tmp_path / "notes" / "a.md", "one two three")
+    run = [tmp_path / "bin/durable", "run", "words.py", "--input", '{"root": "notes"}']
+    assert subprocess.check_output(run, cwd=tmp_path) == b"3\n"
 
 
 def build_zip(offline, handler, folder):

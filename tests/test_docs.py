@@ -1,0 +1,85 @@
+"""Runs the examples of the README and the docs. docs/contributing.md says how to write them."""
+
+import ast
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import EXAMPLES, PATIENCE, ROOT
+from support.pages import PAGES, README, blocks
+from support.processes import python
+
+DURATION = re.compile(r"[\d.]+ m?s\b")
+WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or blocks(page, "console")]
+
+
+def name(path):
+    return path.name
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """Like the top of a checkout, but with room to write."""
+    for entry in ("docs", "packages", "uv.lock"):
+        (tmp_path / entry).symlink_to(ROOT / entry)
+    return tmp_path
+
+
+def shell(command, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    finished = subprocess.run(
+        command.removeprefix("uv run "),  # the tests are already in that environment
+        shell=True,
+        cwd=folder,
+        env=os.environ | {"PATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        timeout=2 * PATIENCE,
+    )
+    assert finished.returncode in (0, 3), f"$ {command}\n{finished.stdout}"  # 3 is waiting
+    return finished.stdout
+
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name)
+def test_a_pages_examples_do_what_they_show(page, clone):
+    script = ""
+    for code in blocks(page, "python"):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            (clone / file[1]).write_text(code, encoding="utf-8")
+        else:
+            script += code
+    (clone / "page.py").write_text(script, encoding="utf-8")
+    finished = python("page.py", cwd=clone)
+    assert finished.returncode == 0, finished.stderr
+
+    for exchange in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
+        command, _, shown = exchange.partition("\n")
+        output = shell(command, clone)
+        timeless = (DURATION.sub("TIME", text) for text in (shown, output))
+        assert doctest.OutputChecker().check_output(*timeless, doctest.ELLIPSIS), output
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=name)
+def test_the_commands_at_the_top_of_an_example_work(example, clone):
+    commands = re.findall(
+        r"(?m)^\s*(durable .*)", ast.get_docstring(ast.parse(example.read_bytes()))
+    )
+    outputs = [shell(command, clone) for command in commands]
+    assert ": succeeded" in outputs[-1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    text = page.read_text(encoding="utf-8")
+    for target, anchor in re.findall(r"\]\((?=[\w./-]*[#)])([^#)]*)#?([^)]*)\)", text):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8")) if anchor else []
+        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], anchor
+    assert page == README or f"(docs/{page.name})" in README.read_text(encoding="utf-8")
