@@ -52,6 +52,15 @@ def test_a_failure_route_handles_the_failure(workers):
     assert result_of(body) == [True, "SKIPPED", "flow#1/fetch", "SKIPPED"]
 
 
+def test_progress_leaves_out_skipped_nodes():
+    graph = dp.Flow()
+    fetch = graph.node("fetch", fail)
+    use = graph.node("use", lambda: "used", after=fetch)
+    rescue = graph.node("rescue", lambda: "rescued", after=fetch.failed())
+    finished = run(lambda ctx: dp.flow(ctx, graph, outputs=[use.as_result(), rescue]).value(rescue))
+    assert "1/2 done, 1 failed" in finished.tree()
+
+
 def test_an_unhandled_failure_raises_once_the_result_is_stored(workers):
     graph, seen = dp.Flow(), []
     broken = graph.node("broken", fail)

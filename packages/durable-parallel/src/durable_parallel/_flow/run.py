@@ -1,7 +1,7 @@
 """Runs a flow on the scheduler, and stores its result."""
 
 import json
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -36,6 +36,7 @@ from durable_parallel._flow.results import (
     FlowError,
     FlowResult,
     NodeContext,
+    NodeStatus,
     node_result,
     status_of,
 )
@@ -134,7 +135,7 @@ class _FlowRun:
         self._needed = needed
         self._scheduler = Scheduler(slot.strand, max_concurrency, self._ended)
         self._outcomes: Outcomes = {}
-        self._failures = 0
+        self._tally: Counter[NodeStatus] = Counter()
         self._settled: deque[tuple[str, Outcome | None]] = deque()
         self._branches: list[Branch] = []
         self._gates: dict[int, Gate] = {}
@@ -189,7 +190,7 @@ class _FlowRun:
             while self._settled:
                 name, outcome = self._settled.popleft()
                 self._outcomes[name] = outcome
-                self._failures += bool(outcome and outcome.error is not None)
+                self._tally[status_of(outcome)] += 1
                 for index, edge in self._dependents[name]:
                     if index in self._gates:
                         self._gates[index].settle(edge, status_of(outcome))
@@ -197,8 +198,9 @@ class _FlowRun:
             for index in touched:
                 self._consider(index)
         if not is_replay_of_children(self._slot):
-            place, settled = self._slot.place, len(self._outcomes)
-            counts = len(self._needed), settled - self._failures, self._failures
+            place, tally = self._slot.place, self._tally
+            total = len(self._needed) - tally[NodeStatus.SKIPPED]
+            counts = total, tally[NodeStatus.SUCCEEDED], tally[NodeStatus.FAILED]
             audience = self._slot.strand.invocation.audience
             audience.tell("progressed", Progress(place.id, place.path, *counts))
 
