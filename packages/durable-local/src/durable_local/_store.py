@@ -47,7 +47,7 @@ class Store:
         with self._errors():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(
-                self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
         weakref.finalize(self, self._db.close)
         if self._is_blank():
@@ -154,7 +154,7 @@ class RunLog:
 
     def append(self, entries: list[Entry], state: str) -> None:
         query, id = self._store.query, self._run.id
-        query("UPDATE runs SET state = ?1 WHERE id = ?2 AND state != ?1", state, id)
+        query("UPDATE runs SET state = ? WHERE id = ? AND state != ?", state, id, state)
         if not query("SELECT 1 FROM runs WHERE id = ?", id):
             raise StoreError(f"The run {self._run.name!r} has been removed from the store.")
         text = json.dumps(entries, separators=(",", ":"))
