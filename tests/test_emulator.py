@@ -40,7 +40,7 @@ def ours(event, ctx):
     ctx.create_callback(name="plain").result()
     ctx.wait_for_callback(lambda id: None, name="submitted")
     ctx.invoke("double", 1)
-    ctx.wait_for_condition(lambda n: n + 1, initial=0, poll=Poll(lambda n: n == 2))
+    ctx.wait_for_condition(lambda n: n + 1, initial=0, poll=Poll(lambda n: n == 2, delay=1))
     for flat in (False, True):
         dp.map(ctx, inner, "ab", name="map", flat=flat, workers=dp.Processes(2))
         dp.parallel(ctx, [inner, inner], flat=flat)

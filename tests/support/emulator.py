@@ -106,7 +106,9 @@ def _serve(invoke_url, page_bytes, names):
             lambda_endpoint=invoke_url,
             local_runner_endpoint=url,
             local_runner_region="us-east-1",
-            skip_time=True,
+            # With skipped time, a timer fires just as its invocation ends, and the emulator then
+            # sometimes never invokes again. That happens to a bare boto3 handler too.
+            skip_time=False,
             max_invocation_page_bytes=page_bytes,
             function_configs=child_dispatcher.FunctionConfigs.from_dict(kinds),
         )
