@@ -1,12 +1,14 @@
 """Programs that a test starts, and the workers that they start in turn."""
 
 import os
-import select
 import subprocess
 import sys
 import textwrap
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from support import PATIENCE
 
@@ -39,12 +41,13 @@ def python(*arguments, **options):
 
 
 def has_ended(pid):
-    """Wait for a process that need not be our child."""
-    try:
-        descriptor = os.pidfd_open(int(pid))
-    except ProcessLookupError:
-        return True
-    try:
-        return bool(select.select([descriptor], [], [], PATIENCE)[0])
-    finally:
-        os.close(descriptor)
+    """Wait for a process that need not be our child. In a container, nobody may reap it."""
+    give_up = time.monotonic() + PATIENCE
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(pid))
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > give_up:
+                return False
+            with suppress(psutil.TimeoutExpired):
+                process.wait(0.1)
+    return True
