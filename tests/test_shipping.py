@@ -130,11 +130,12 @@ def build_zip(offline, handler, folder):
 @contextmanager
 def lambda_runtime(task_root, handler, log):
     """Lambda's real runtime client, and the API that it polls. Yields a function to invoke it."""
-    events, responses = queue.Queue(), queue.Queue()
+    events, responses = queue.Queue(), {}  # by request id, since invocations overlap
 
     def api(request):
         if not request.path.endswith("/next"):
-            responses.put(request.json)
+            *_, request_id, kind = request.path.split("/")
+            responses[request_id].put((kind, request.json))
             return 202, {}, {}
         if (waiting := events.get()) is None:
             return None
@@ -148,8 +149,12 @@ def lambda_runtime(task_root, handler, log):
         return 200, event, headers
 
     def invoke(event, context):
+        response = responses[context.aws_request_id] = queue.Queue()
         events.put((event, context))
-        return responses.get(timeout=PATIENCE)
+        kind, body = response.get(timeout=PATIENCE)
+        if kind == "error":
+            raise RuntimeError(body)
+        return body
 
     with serving(api) as url, log.open("w") as output:
         env = {
