@@ -11,7 +11,7 @@ from durable_core._serde import Serde
 from durable_core._signals import Suspend
 from durable_core._strand import Strand
 from durable_core.limits import KIB, PAYLOAD_BYTES
-from durable_core.service import Action
+from durable_core.service import FINISHED, Action, Status
 
 T = TypeVar("T")
 
@@ -116,6 +116,14 @@ class Slot:
     def suspend(self, status: str) -> BaseException:
         """The signal that waits for the record to leave `status`."""
         return self.strand.halt(Suspend({self.place.id: str(status)}))
+
+    def await_end(self, record: Record) -> None:
+        """Suspend unless the service has ended this wait, callback or invoke."""
+        if record.status == Status.STARTED:
+            raise self.suspend(Status.STARTED)
+        if record.status not in FINISHED:
+            raise self.unexpected(record)
+        self.strand.has_run_before = False
 
     def encode(self, serde: Serde[T], value: T, what: str = "result") -> str:
         try:

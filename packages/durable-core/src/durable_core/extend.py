@@ -4,7 +4,7 @@ The five packages are released together, and this module may change with them.
 Handlers need nothing from it.
 """
 
-from durable_core._calling import bind, require_callable, takes_extra
+from durable_core._calling import bind, require_callable
 from durable_core._classes import classes
 from durable_core._context import scope_of
 from durable_core._durations import in_seconds, whole_seconds
@@ -13,8 +13,7 @@ from durable_core._host import Host
 from durable_core._ids import operation_id
 from durable_core._invocation import Invocation, Pace
 from durable_core._journal import DirectJournal, Journal, has_changed
-from durable_core._names import wire_name
-from durable_core._observers import Audience, label_from_names, moment
+from durable_core._observers import label_from_names, moment
 from durable_core._operations.child import (
     child_error,
     closing_updates,
@@ -49,7 +48,6 @@ __all__ = [
     "STEP",
     "VIRTUAL",
     "Abort",
-    "Audience",
     "DirectJournal",
     "Failure",
     "Host",
@@ -90,7 +88,5 @@ __all__ = [
     "scope_of",
     "size_in_bytes",
     "step_failure",
-    "takes_extra",
     "whole_seconds",
-    "wire_name",
 ]

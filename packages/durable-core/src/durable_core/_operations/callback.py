@@ -25,7 +25,7 @@ from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
 from durable_core._slot import Kind, Slot
 from durable_core.limits import CALLBACK_SECONDS
-from durable_core.service import FINISHED, Status
+from durable_core.service import Status
 
 T = TypeVar("T")
 
@@ -53,11 +53,7 @@ class Callback(Generic[T]):
         if strand.signal is not None:
             raise strand.signal
         record = slot.reread()
-        if record.status == Status.STARTED:
-            raise slot.suspend(Status.STARTED)
-        if record.status not in FINISHED:
-            raise slot.unexpected(record)
-        strand.has_run_before = False
+        slot.await_end(record)
         if record.status != Status.SUCCEEDED:
             raise _error(record, slot.place.path)
         return slot.decode(self._serde, record.result) if record.result else None

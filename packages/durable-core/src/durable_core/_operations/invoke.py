@@ -11,7 +11,7 @@ from durable_core._serde import Serde
 from durable_core._serde.plain import PLAIN
 from durable_core._slot import Kind
 from durable_core.limits import INVOKE_BYTES, NAME_LENGTH
-from durable_core.service import FINISHED, Status
+from durable_core.service import Status
 
 T = TypeVar("T")
 
@@ -36,11 +36,7 @@ def invoke(
         text = slot.encode(payload_serde, payload, "payload")
         slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         record = slot.start(Payload=text, ChainedInvokeOptions=options)
-    if record.status == Status.STARTED:
-        raise slot.suspend(Status.STARTED)
-    if record.status not in FINISHED:
-        raise slot.unexpected(record)
-    scope.strand.has_run_before = False
+    slot.await_end(record)
     if record.status == Status.SUCCEEDED:
         return slot.decode(result_serde, record.result) if record.result else None
     failure = Failure.from_wire(record.error)

@@ -12,8 +12,6 @@ def wait(scope: Scope, duration: Duration, name: str | None) -> None:
     seconds = whole_seconds(duration, f"The wait {name!r}" if name else "A wait")
     slot = scope.reserve(WAIT, name)
     record = slot.record or slot.start(WaitOptions={"WaitSeconds": seconds})
-    if record.status == Status.STARTED:
-        raise slot.suspend(Status.STARTED)
+    slot.await_end(record)
     if record.status != Status.SUCCEEDED:
         raise slot.unexpected(record)
-    scope.strand.has_run_before = False
