@@ -22,7 +22,7 @@ from durable_core.limits import OPERATIONS, PAYLOAD_BYTES
 from durable_parallel._branches import Branch
 from durable_parallel._completion import Completion, reason_to_end
 from durable_parallel._results import BatchItem, BatchResult, CompletionReason, ItemStatus
-from durable_parallel._running import run_branches
+from durable_parallel._running import run_branches, tell_progress
 from durable_parallel._scheduler import Scheduler
 from durable_parallel._settings import Processes, Threads
 from durable_parallel._statuses import pack_statuses, unpack_statuses
@@ -123,7 +123,8 @@ class Batch:
                 self._statuses[index] = ItemStatus.FAILED
                 self._failures += 1
         if self._reason is None:
-            progress = self._progress()
+            place, total = self._slot.place, self._job.count
+            progress = Progress(place.id, place.path, total, self._successes, self._failures)
             try:
                 self._reason = reason_to_end(self._job.completion, progress)
             except Exception as error:
@@ -132,14 +133,8 @@ class Batch:
             if self._reason:
                 self._scheduler.stop()
 
-    def _progress(self) -> Progress:
-        place = self._slot.place
-        return Progress(place.id, place.path, self._job.count, self._successes, self._failures)
-
     def _tell_progress(self) -> None:
-        audience = self._slot.strand.invocation.audience
-        if audience.wants("progressed") and not is_replay_of_children(self._slot):
-            audience.tell("progressed", self._progress())
+        tell_progress(self._slot, self._job.count, self._successes, self._failures)
 
     def _check_quota(self) -> None:
         job, strand = self._job, self._slot.strand

@@ -5,8 +5,16 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, cast
 
-from durable_core import ServiceError
-from durable_core.extend import Abort, DirectJournal, Scope, Slot, Suspend, open_context
+from durable_core import Progress, ServiceError
+from durable_core.extend import (
+    Abort,
+    DirectJournal,
+    Scope,
+    Slot,
+    Suspend,
+    is_replay_of_children,
+    open_context,
+)
 from durable_parallel._branches import Branch
 from durable_parallel._combiner import CombiningJournal
 from durable_parallel._scheduler import Scheduler
@@ -22,6 +30,12 @@ def check_settings(workers: object, max_concurrency: object) -> None:
     if not isinstance(workers, Threads | Processes):
         raise TypeError(f"workers must be Threads(...) or Processes(...), not {workers!r}.")
     check_count("max_concurrency", max_concurrency)
+
+
+def tell_progress(slot: Slot, total: int, successes: int, failures: int) -> None:
+    place, audience = slot.place, slot.strand.invocation.audience
+    if audience.wants("progressed") and not is_replay_of_children(slot):
+        audience.tell("progressed", Progress(place.id, place.path, total, successes, failures))
 
 
 def run_branches(

@@ -44,7 +44,7 @@ class Scheduler:
         self._is_late = False
 
     def add(self, branch: Branch) -> None:
-        if branch.only_rebuilds or not self._is_stopped:
+        if self._may_run(branch):
             self._waiting.append(branch)
 
     def stop(self) -> None:
@@ -54,7 +54,7 @@ class Scheduler:
         self._parked.clear()
         unfinished = (*self._ready, *self._waiting)
         self._ready.clear()
-        self._waiting = deque(branch for branch in unfinished if branch.only_rebuilds)
+        self._waiting = deque(filter(self._may_run, unfinished))
 
     @property
     def has_work(self) -> bool:
@@ -68,6 +68,10 @@ class Scheduler:
         if self.has_work or self._parked:
             awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
             raise Suspend(awaits, out_of_time=self.has_work)
+
+    def _may_run(self, branch: Branch) -> bool:
+        """A branch that only rebuilds its result ended before any stop, so it still counts."""
+        return branch.only_rebuilds or not self._is_stopped
 
     def _advance(self, reports: Sequence[Report]) -> bool:
         for report in reports:
@@ -104,7 +108,7 @@ class Scheduler:
             case Suspended(out_of_time=True):
                 self._is_late = True
                 self._requeue(branch)
-            case Suspended() if branch.only_rebuilds or not self._is_stopped:
+            case Suspended() if self._may_run(branch):
                 branch.deaths = 0
                 self._parked[event.key] = branch, event.awaits
                 wake = partial(self._workers.report, Report(Woken(event.key)))
@@ -120,7 +124,7 @@ class Scheduler:
                 raise event.signal
 
     def _requeue(self, branch: Branch) -> None:
-        if branch.only_rebuilds or not self._is_stopped:
+        if self._may_run(branch):
             self._ready.append(branch)
 
     def _finish(self, branch: Branch, updates: Sequence[Update], outcome: Outcome) -> None:

@@ -96,7 +96,7 @@ class NodeContext(Context, _Lookups):
 
     def result(self, node: Node[T]) -> NodeResult[T]:
         """The result of a dependency that this node's condition matched."""
-        if node.name not in self._matched or node._flow_id != self._flow_id:
+        if not self.matched(node):
             raise LookupError(
                 f"{self._slot.place.path} cannot see {node.name!r}. A node sees only the "
                 f"dependencies that its condition matched: {list(self._matched)}."

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from durable_core import Context, Progress
+from durable_core import Context
 from durable_core.extend import (
     Kind,
     Outcome,
@@ -16,7 +16,6 @@ from durable_core.extend import (
     child_error,
     closing_updates,
     compact_json,
-    is_replay_of_children,
     recall_context,
     scope_of,
 )
@@ -41,7 +40,7 @@ from durable_parallel._flow.results import (
     status_of,
 )
 from durable_parallel._results import summing_up
-from durable_parallel._running import check_settings, run_branches
+from durable_parallel._running import check_settings, run_branches, tell_progress
 from durable_parallel._scheduler import Scheduler
 from durable_parallel._settings import DEFAULT_WORKERS, Processes, Threads
 
@@ -197,12 +196,9 @@ class _FlowRun:
                         touched.append(index)
             for index in touched:
                 self._consider(index)
-        if not is_replay_of_children(self._slot):
-            place, tally = self._slot.place, self._tally
-            total = len(self._needed) - tally[NodeStatus.SKIPPED]
-            counts = total, tally[NodeStatus.SUCCEEDED], tally[NodeStatus.FAILED]
-            audience = self._slot.strand.invocation.audience
-            audience.tell("progressed", Progress(place.id, place.path, *counts))
+        tally = self._tally
+        total = len(self._needed) - tally[NodeStatus.SKIPPED]
+        tell_progress(self._slot, total, tally[NodeStatus.SUCCEEDED], tally[NodeStatus.FAILED])
 
     def _consider(self, index: int) -> None:
         if (gate := self._gates.get(index)) is None or gate.verdict is None:

@@ -59,12 +59,14 @@ class Packer:
         _Pickler(file, self).dump(value)
         return file.getvalue()
 
-    def refuses(self, value: Any) -> bool:
+    def try_dumps(self, value: Any) -> bytes | None:
         try:
-            self.dumps(value)
+            return self.dumps(value)
         except Exception:
-            return True
-        return False
+            return None
+
+    def refuses(self, value: Any) -> bool:
+        return self.try_dumps(value) is None
 
     def blame(self, value: Any) -> str:
         """Follow what `value` holds, down to the last variable that cannot be pickled."""

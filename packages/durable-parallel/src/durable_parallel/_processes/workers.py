@@ -206,9 +206,8 @@ class ProcessWorkers:
                 wake = partial(self._answer, lease, number)
                 self._journal.watch(awaits, partial(self._soon, wake))
             case "class", number, name:
-                found, packer = classes.find(name), Packer()
-                is_portable = found is not None and not packer.refuses(found)
-                self._answer(lease, number, packer.dumps(found) if is_portable else None)
+                found = classes.find(name)
+                self._answer(lease, number, None if found is None else Packer().try_dumps(found))
             case "log", fields:
                 logs.handle_forwarded(fields)
 
