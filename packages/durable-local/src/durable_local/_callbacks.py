@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from durable_core.extend import label_from_names
 from durable_core.limits import ERROR_BYTES, PAYLOAD_BYTES
 from durable_local._errors import RunnerError
 from durable_local._service.execution import Execution, RunStatus, event, payload
@@ -21,8 +20,7 @@ class OpenCallback:
         # The name that the user gave to wait_for_callback is on the context around the callback.
         parent = next(execution.ancestors(operation_id), None)
         named = parent if parent and parent.get("SubType") == "WaitForCallback" else operation
-        label = execution.labels.get(named["Id"]) or label_from_names(named, execution.operations)
-        self.path, self.name = label
+        self.path, self.name = execution.label(named["Id"])
 
     def succeed(self, result: str | bytes | None = None) -> None:
         """Answer with text, which the handler gets as it is, or with nothing."""

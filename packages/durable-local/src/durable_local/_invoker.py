@@ -196,8 +196,7 @@ def is_durable(handler: Handler) -> bool:
 
 
 def _call_plain(handler: Handler, execution: Execution, context: LambdaContext) -> Any:
-    text = Record(execution.operations[execution.id]).details["InputPayload"]
-    result = handler(json.loads(text or "{}"), context)
+    result = handler(json.loads(execution.input_text or "{}"), context)
     return {"Status": "SUCCEEDED", "Result": json.dumps(result)}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_core import DurableError, OperationInfo, SerializationError
-from durable_core.extend import DEFAULT_SERDE, Record, label_from_names, moment
+from durable_core.extend import DEFAULT_SERDE, Record, moment
 from durable_core.service import Status
 from durable_local._service.execution import Execution
 
@@ -56,7 +56,7 @@ def history_of(execution: Execution) -> list[dict[str, Any]]:
 def _view(execution: Execution, id: str) -> Operation:
     operation = execution.operations[id]
     record = Record(operation)
-    label = execution.labels.get(id) or label_from_names(operation, execution.operations)
+    label = execution.label(id)
     return Operation(
         execution_arn=execution.arn,
         id=id,

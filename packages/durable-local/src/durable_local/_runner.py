@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from durable_core import Duration, Observer
-from durable_core.extend import PLAIN_JSON, Record, in_seconds, size_in_bytes, whole_seconds
+from durable_core.extend import PLAIN_JSON, in_seconds, size_in_bytes, whole_seconds
 from durable_core.limits import EXECUTION_BYTES, MIB
 from durable_local._driver import Driver
 from durable_local._errors import RunnerError
@@ -82,8 +82,7 @@ class LocalRunner:
         if size_in_bytes(text) > EXECUTION_BYTES:
             raise RunnerError(f"An execution's input may be at most {EXECUTION_BYTES // MIB} MiB.")
         world, driver = self._named.get(name) or self._load(name, text)
-        stored = Record(world.root.operations[world.root.id]).details["InputPayload"]
-        if _canonical(stored) != _canonical(text):
+        if _canonical(world.root.input_text) != _canonical(text):
             raise RunnerError(
                 f"The run {name!r} was started with a different input. "
                 "Give it the same input, or choose another name."

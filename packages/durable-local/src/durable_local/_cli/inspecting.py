@@ -14,6 +14,7 @@ from durable_core import DurableError
 from durable_core.extend import moment
 from durable_local._cli.shared import (
     BadUsage,
+    existing_store,
     json_option,
     open_run,
     say,
@@ -22,7 +23,7 @@ from durable_local._cli.shared import (
     store_option,
 )
 from durable_local._operations import Operation
-from durable_local._store import RunLog, Store
+from durable_local._store import RunLog, Store, StoredRun
 from durable_local._views.text import as_json, brief, printable
 from durable_local._views.timeline import timeline_page
 from durable_local._views.tree import draw_tree, state_style
@@ -35,18 +36,8 @@ _UNFINISHED = ("ATTACHED", "READY", "WAITING")
 @store_option
 def list_runs(wants_json: bool, store: str) -> None:
     """List the stored runs."""
-    opened = Store(store) if Path(store).exists() else None
-    runs: list[dict[str, Any]] = [
-        {
-            "name": row.name,
-            "status": "RUNNING" if row.state in _UNFINISHED else row.state,
-            "state": state_of(row.state, RunLog(opened, row)),
-            "started": moment(row.started),
-            "handler": row.source and json.loads(row.source)["handler"],
-        }
-        for row in (opened.runs() if opened else ())
-        if opened
-    ]
+    opened = existing_store(store)
+    runs = [_run_facts(opened, row) for row in opened.runs()] if opened else []
     if wants_json:
         return _print_json(runs)
     if not runs:
@@ -123,6 +114,16 @@ def history(name: str, wants_json: bool, store: str) -> None:
         parts = (label.path if label else "", _gist(event[f"{event['EventType']}Details"]))
         click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
     return None
+
+
+def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:
+    return {
+        "name": row.name,
+        "status": "RUNNING" if row.state in _UNFINISHED else row.state,
+        "state": state_of(row.state, RunLog(store, row)),
+        "started": moment(row.started),
+        "handler": row.source and json.loads(row.source)["handler"],
+    }
 
 
 def _gist(details: dict[str, Any]) -> str:

@@ -15,7 +15,6 @@ import click
 from rich.console import Console
 
 from durable_core import SerializationError
-from durable_core.extend import Record
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
     BadUsage,
@@ -128,7 +127,7 @@ def _continue(name: str, store: str, move: Callable[[Run], object]) -> None:
         _conclude(opened.run, store)
     if opened.row.source is None:
         raise BadUsage(f"{name!r} was not started here. Continue it with durable run --name.")
-    event = json.loads(Record(root.operations[root.id]).details["InputPayload"])
+    event = json.loads(root.input_text)
     _drive(Source(**json.loads(opened.row.source)), event, name, store, move)
 
 

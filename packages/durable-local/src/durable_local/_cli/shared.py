@@ -40,9 +40,14 @@ class Opened(NamedTuple):
         return state_of(self.world.state, self.log)
 
 
+def existing_store(path: str) -> Store | None:
+    """Looking never creates a store."""
+    return Store(path) if Path(path).exists() else None
+
+
 def open_run(store: str, name: str) -> Opened:
-    """Open a stored run without its handler. Looking never creates a store."""
-    opened = Store(store) if Path(store).exists() else None
+    """Open a stored run without its handler."""
+    opened = existing_store(store)
     if opened is None or (row := opened.find(name)) is None:
         raise BadUsage(f"There is no run named {name!r} in {store}. Try: {command(store, 'list')}")
     world = World(log := RunLog(opened, row))

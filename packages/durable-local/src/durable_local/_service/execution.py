@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
-from durable_core.extend import Label
+from durable_core.extend import Label, Record, label_from_names
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
 
 Entry = dict[str, Any]
@@ -83,6 +83,13 @@ class Execution:
     def is_due(self) -> bool:
         return self.status == RunStatus.RUNNING and (self._needs_invocation or bool(self.unseen))
 
+    @property
+    def input_text(self) -> str:
+        return Record(self.operations[self.id]).details["InputPayload"] or ""
+
+    def label(self, id: str) -> Label:
+        return self.labels.get(id) or label_from_names(self.operations[id], self.operations)
+
     def apply(self, entry: Entry) -> list[tuple[str, str]]:
         """Take in an entry, and return the timers that it sets."""
         name, id, local = entry["EventType"], entry.get("Id", ""), entry.get("Local") or {}
@@ -121,9 +128,9 @@ class Execution:
                 pruned.add(id)
                 continue
             visible.append(operation)
-            details = operation.get("ContextDetails")
-            if details is not None and not details.get("ReplayChildren"):
-                pruned.update([id] if operation["Status"] in FINISHED else ())
+            is_closed = operation["Type"] == "CONTEXT" and operation["Status"] in FINISHED
+            if is_closed and not Record(operation).details.get("ReplayChildren"):
+                pruned.add(id)
         return visible
 
     def ancestors(self, id: str) -> Iterator[Operation]:
