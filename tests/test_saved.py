@@ -6,21 +6,29 @@ import shutil
 import sqlite3
 import time
 from contextlib import closing
+from hashlib import blake2b
 
 import pytest
 
+import durable_parallel as dp
 from durable_core._serde import instances, tags
 from durable_local import LocalRunner
-from durable_parallel._statuses import unpack_statuses
-from support import ROOT, answer_all, everything
+from durable_parallel._statuses import pack_statuses, unpack_statuses
+from support import ROOT, answer_all, everything, formats
 from support.processes import python, write
 
-SAVED = ROOT / "tests" / "saved" / "format-1"
-RESULTS = {"handler": everything.RESULT, "rare": everything.RARE_RESULT}
+SAVED = ROOT / "tests" / "saved"
+FOLDERS = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}
+FOLDERS |= dict.fromkeys(formats.WORKFLOWS, SAVED / "format-1-batches")
 JOB = """
     from support.everything import FUNCTIONS, handler, rare
+    from support.formats import WORKFLOWS
     double = FUNCTIONS["double"]
+    globals().update({name.replace("-", "_"): each for name, each in WORKFLOWS.items()})
 """
+CHANCE = {"random", "now", "timestamp", "uuid4", "key"}  # steps whose results differ by run
+
+every_workflow = pytest.mark.parametrize("name", FOLDERS)
 
 
 def query(store, sql, *values):
@@ -28,61 +36,174 @@ def query(store, sql, *values):
         return connection.execute(sql, values).fetchall()
 
 
-def copy_until(position, folder):
+def copy_until(name, position, folder):
     """The saved store, as it was when its log ended at `position`, and the time it was saved."""
-    store = shutil.copy(SAVED / "runs.db", folder / f"{position}.db")
+    store = shutil.copy(FOLDERS[name] / "runs.db", folder / f"{position}.db")
     query(store, "DELETE FROM log WHERE position > ?", position)
     # Without that time, its runs would pass their timeout a year after they were saved.
     return store, query(store, "SELECT max(started) FROM runs")[0][0] / 1000
 
 
-def positions(name, folder):
-    store = shutil.copy(SAVED / "runs.db", folder)
+def positions(name, folder, run_name=None):
+    store = shutil.copy(FOLDERS[name] / "runs.db", folder)
     sql = "SELECT position, entries FROM log JOIN runs ON id = run WHERE name = ? ORDER BY position"
-    return dict(query(store, sql, name))
+    return dict(query(store, sql, run_name or name))
 
 
-@pytest.mark.parametrize("name", RESULTS)
+def runner(name, store=None):
+    if name in formats.WORKFLOWS:
+        return LocalRunner(formats.WORKFLOWS[name], store=store, **formats.settings(name))
+    return LocalRunner(getattr(everything, name), functions=everything.FUNCTIONS, store=store)
+
+
+def saved_run(name, folder):
+    if not (store := folder / "whole.db").exists():
+        shutil.copy(FOLDERS[name] / "runs.db", store)
+    return runner(name, store).open({}, name)
+
+
+def idempotency_key(operation):
+    return blake2b(f"{operation.execution_arn}-{operation.id}".encode()).hexdigest()[:64]
+
+
+def without_frames(stored):
+    """Tracebacks name files and lines, which move. Only their last lines are compared."""
+    match stored:
+        case str() if stored.startswith("Traceback"):
+            return stored.splitlines()[-1]
+        case str() if "Traceback" in stored:
+            return without_frames(json.loads(stored))
+        case [str(first), *_, last] if first.startswith("Traceback"):
+            return last
+        case list():
+            return [without_frames(each) for each in stored]
+        case dict():
+            return [(key, without_frames(each)) for key, each in stored.items()]
+    return stored
+
+
+def written(run):
+    """All that a run has stored, but for what differs between any two runs."""
+    stored = {}
+    for event in run.history:
+        kind = event["EventType"]
+        if kind.startswith(("Execution", "Invocation")):
+            continue
+        details = event[f"{kind}Details"]
+        facts = {key: event.get(key) for key in ("EventType", "Name", "SubType", "ParentId")}
+        facts |= {key: details.get(key) for key in ("Duration", "Timeout", "Input", "FunctionName")}
+        if event.get("Name") not in CHANCE:
+            facts["Result"] = without_frames(details.get("Result", {}).get("Payload", ""))
+        if error := details.get("Error", {}).get("Payload"):
+            facts["Error"] = without_frames(error)
+        stored.setdefault(event["Id"], []).append(facts)
+    return stored
+
+
+@pytest.fixture
+def steps_run(monkeypatch):
+    """For each run of a step's function: its path or its idempotency key."""
+
+    def noted(tally, mark, fn, *arguments):
+        formats.ran.append((None, mark.rsplit(" ", 2)[1]))
+        return fn(*arguments)
+
+    monkeypatch.setattr(everything, "noted", noted)
+    monkeypatch.setattr(formats, "ran", [])
+    return formats.ran
+
+
+def check_goes_on(name, run_name, position, folder, monkeypatch, steps_run):
+    store, then = copy_until(name, position, folder)
+    monkeypatch.setattr(time, "time", lambda: then)
+    run = runner(name, store).open({}, run_name)
+    stored = [each for each in run.operations if each.type == "STEP" and each.ended]
+    steps_run.clear()
+    answer_all(run.resume())
+
+    where = f"from {position}\n{run.tree()}"
+    saved = saved_run(name, folder)
+    assert run.result == saved.result, where
+    marks = {mark for marks in steps_run for mark in marks if mark}
+    assert not marks & {idempotency_key(each) for each in stored}, where
+    assert not marks & {each.path for each in stored}, where
+    keys = {mark for mark in marks if re.fullmatch("[0-9a-f]{64}", mark)}
+    assert keys <= {idempotency_key(each) for each in run.operations}, where
+    if name != "hurried":  # how often it pauses depends on where it is taken up
+        ends = [{(op.id, op.path, op.status) for op in each.operations} for each in (run, saved)]
+        assert ends[0] == ends[1], where
+
+
+@every_workflow
+def test_a_saved_run_goes_on_from_any_point(name, tmp_path, monkeypatch, steps_run):
+    for position in positions(name, tmp_path):
+        check_goes_on(name, name, position, tmp_path, monkeypatch, steps_run)
+
+
+@pytest.mark.parametrize("name", formats.WORKFLOWS)
+def test_a_run_that_was_saved_midway_goes_on(name, tmp_path, monkeypatch, steps_run):
+    last = max(positions(name, tmp_path, f"{name}-midway"))
+    check_goes_on(name, f"{name}-midway", last, tmp_path, monkeypatch, steps_run)
+
+
+def test_items_that_a_saved_step_carries_do_not_run_again(tmp_path, monkeypatch, steps_run):
+    name = "batched-steps"
+    last = max(positions(name, tmp_path, f"{name}-midway"))
+    check_goes_on(name, f"{name}-midway", last, tmp_path, monkeypatch, steps_run)
+    assert sorted(path for path, _ in steps_run) == ["s[1]", "s[4]"]
+
+
+def test_a_saved_idempotency_key_follows_the_rule(tmp_path):
+    step = saved_run("values", tmp_path).operation("key")
+    assert step.result == idempotency_key(step)
+
+
+@every_workflow
+def test_a_new_run_writes_what_the_saved_one_holds(name, tmp_path):
+    new, saved = answer_all(runner(name).run()), saved_run(name, tmp_path)
+    assert written(new) == written(saved)
+    assert {op.id: op.path for op in new.operations} == {op.id: op.path for op in saved.operations}
+
+
+@every_workflow
 def test_a_saved_history_replays(name, tmp_path):
-    job = write(tmp_path / "job.py", JOB)
-    finished = python("-m", "durable_local", "replay", SAVED / f"{name}.json", f"{job}:{name}")
+    target = f"{write(tmp_path / 'job.py', JOB)}:{name.replace('-', '_')}"
+    finished = python("-m", "durable_local", "replay", FOLDERS[name] / f"{name}.json", target)
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.parametrize("name", RESULTS)
+@every_workflow
 def test_a_saved_run_opens_whole(name, tmp_path):
-    store = shutil.copy(SAVED / "runs.db", tmp_path)
-    finished = python("-m", "durable_local", "history", name, "--json", "--store", store)
-    assert json.loads(finished.stdout) == json.loads((SAVED / f"{name}.json").read_bytes())
-
-
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_saved_run_goes_on_from_any_point(name, tmp_path, monkeypatch):
-    for position in positions(name, tmp_path):
-        store, then = copy_until(position, tmp_path)
-        monkeypatch.setattr(time, "time", lambda then=then: then)
-        runner = LocalRunner(getattr(everything, name), functions=everything.FUNCTIONS, store=store)
-        run = answer_all(runner.run({}, name))
-        assert run.result == RESULTS[name], f"from {position}\n{run.tree()}"
+    events = json.loads(
+        json.dumps(saved_run(name, tmp_path).history, default=lambda t: t.isoformat())
+    )
+    assert events == json.loads((FOLDERS[name] / f"{name}.json").read_bytes())
 
 
 def test_the_command_line_resumes_a_saved_run(tmp_path):
     log = positions("handler", tmp_path)
     answered = max(position for position in log if "CallbackSucceeded" in log[position])
-    store, then = copy_until(answered, tmp_path)
+    store, then = copy_until("handler", answered, tmp_path)
     write(tmp_path / "job.py", JOB)
     program = f"import time; time.time = lambda: {then}; import durable_local.__main__"
     finished = python("-c", program, "resume", "handler", "--store", store, cwd=tmp_path)
     assert json.loads(finished.stdout or "null") == everything.RESULT, finished.stderr
 
 
+def test_a_new_store_has_the_saved_tables(tmp_path):
+    runner("names", tmp_path / "new.db").open()
+    stores = tmp_path / "new.db", shutil.copy(FOLDERS["names"] / "runs.db", tmp_path)
+    for sql in ("SELECT sql FROM sqlite_master", "PRAGMA user_version", "PRAGMA application_id"):
+        assert query(stores[0], sql) == query(stores[1], sql)
+
+
 def test_every_tag_has_been_saved():
-    saved = "".join(file.read_text(encoding="utf-8") for file in SAVED.parent.glob("*/*.json"))
+    saved = "".join(file.read_text(encoding="utf-8") for file in SAVED.glob("*/*.json"))
     known = {tag.name for tag in tags.TAGS.values()} | instances.FAMILIES.keys()
     assert set(re.findall(r'"\$t\\":\\"(\w+)', saved)) == known
 
 
-def test_compressed_statuses_are_still_read():
+def test_compressed_statuses_are_still_read_and_written():
     assert unpack_statuses("zlib:eJwLNnIzDDJ0NgQACSkB9A==") == [
         "SUCCEEDED",
         "SUCCEEDED",
@@ -90,3 +211,6 @@ def test_compressed_statuses_are_still_read():
         "STARTED",
         "CANCELLED",
     ]
+    scattered = [dp.ItemStatus.SUCCEEDED, dp.ItemStatus.FAILED] * 20_000
+    assert pack_statuses(scattered).startswith("zlib:")
+    assert unpack_statuses(pack_statuses(scattered)) == scattered
