@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -18,9 +19,13 @@ def children():
     return " ".join(file.read_text() for file in Path("/proc/self/task").glob("*/children")).split()
 
 
-def sample(contender, shape, count, seconds=0, latency=0, warm=False, replay=False, http=False):
+def sample(
+    contender, shape, count, seconds=0, latency=0, warm=False, replay=False, http=False, pure=False
+):
     """With `http`, the SDK makes a real client, and the environment says where the service is."""
     build = import_module(f"benchmarks.contenders.{contender}").build
+    if pure and contender == "ours":
+        build = partial(build, pure=True)
     if warm:
         invoke(build(shape, 16, seconds, spare := Service()), spare.event())
     service = Service(latency)

@@ -10,7 +10,8 @@ from benchmarks.contenders.ours import build
 from benchmarks.service import Service, invoke
 from benchmarks.work import checksum
 from durable_aws import LambdaClient
-from durable_core.extend import DEFAULT_SERDE, operation_id
+from durable_core._history.ids import operation_id
+from durable_core.extend.hosts import DEFAULT_SERDE
 from durable_runtime import durable
 
 

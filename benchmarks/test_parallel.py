@@ -4,7 +4,7 @@ import durable_parallel as dp
 from benchmarks.service import Service, invoke
 from benchmarks.work import checksum
 from durable_aws import LambdaClient
-from durable_parallel._processes.pool import pool
+from durable_parallel._workers.processes.pool import pool
 from durable_runtime import durable
 
 

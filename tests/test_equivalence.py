@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import durable_parallel as dp
-from durable_core.extend import operation_id
+from durable_core._history.ids import operation_id
 from durable_local import Faults, LocalRunner
 from support import Tally, answer_all, everything, programs, runner_for
 

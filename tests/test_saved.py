@@ -13,7 +13,7 @@ import pytest
 import durable_parallel as dp
 from durable_core._serde import instances, tags
 from durable_local import LocalRunner
-from durable_parallel._statuses import pack_statuses, unpack_statuses
+from durable_parallel._outcomes import pack_statuses, unpack_statuses
 from support import ROOT, answer_all, everything, formats
 from support.processes import python, write
 
@@ -27,6 +27,7 @@ JOB = """
     globals().update({name.replace("-", "_"): each for name, each in WORKFLOWS.items()})
 """
 CHANCE = {"random", "now", "timestamp", "uuid4", "key"}  # steps whose results differ by run
+PRIVATE_MODULE = re.compile(r"(?<=durable_parallel)\._[a-z_.]+(?=\.[A-Z])")
 
 every_workflow = pytest.mark.parametrize("name", FOLDERS)
 
@@ -67,8 +68,10 @@ def idempotency_key(operation):
 
 
 def without_frames(stored):
-    """Tracebacks name files and lines, which move. Only their last lines are compared."""
+    """Tracebacks name files, lines and private modules, which move. The rest is compared."""
     match stored:
+        case str() if PRIVATE_MODULE.search(stored):
+            return without_frames(PRIVATE_MODULE.sub("", stored))
         case str() if stored.startswith("Traceback"):
             return stored.splitlines()[-1]
         case str() if "Traceback" in stored:

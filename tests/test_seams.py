@@ -8,7 +8,8 @@ import durable_parallel as dp
 from durable_aws import LambdaClient
 from durable_core import DirectoryBlobs, Json, Offload, ServiceError
 from durable_core._serde import TEXT
-from durable_core.extend import DEFAULT_SERDE, PLAIN_JSON, STEP, scope_of
+from durable_core.extend.hosts import DEFAULT_SERDE, PLAIN_JSON
+from durable_core.extend.operations import StepSlot, scope_of
 from durable_local import LocalRunner
 from durable_local._service.connection import Connection
 from support import result_of, run
@@ -50,8 +51,9 @@ def test_service_client_lambda(monkeypatch):
 
 def journal_contract(ctx):
     scope = scope_of(ctx)
-    journal, slots = scope.strand.journal, [scope.reserve(STEP, None) for _ in range(200)]
-    ids = [slot.place.id for slot in slots]
+    journal = scope.strand.journal
+    slots = [StepSlot.reserve(scope, StepSlot.KIND, None) for _ in range(200)]
+    ids = [slot.identity.id for slot in slots]
     assert journal.get(ids[0]) is None
     before = journal.count()
 
@@ -59,13 +61,13 @@ def journal_contract(ctx):
     journal.commit()
     snapshot = journal.get(ids[0])
     for slot in slots[1:]:
-        journal.post(slot.update("START"), slot.update("SUCCEED", Payload=slot.place.id))
+        journal.post(slot.update("START"), slot.update("SUCCEED", Payload=slot.identity.id))
     journal.commit(slots[0].update("SUCCEED", Payload=ids[0]))
 
     assert [journal.get(id).result for id in ids] == ids
     assert snapshot.status == "STARTED"
     assert journal.count() >= before + 200
-    return type(journal).__name__
+    return type(vars(journal).get("_shared", journal)).__name__
 
 
 @pytest.mark.parametrize(

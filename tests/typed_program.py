@@ -44,6 +44,7 @@ def handler(order: Order, ctx: Context) -> None:
     assert_type(ctx.wait_for_condition(count, initial=0, poll=Poll(lambda n: n > 2)), int)
     assert_type(dp.map(ctx, label, [order]).results(), list[str])
     assert_type(dp.map_steps(ctx, count, [1]).results(), list[int])
+    assert_type(dp.map_steps(ctx, price, [order], timeout=1.5).results(), list[float])
     dp.parallel(ctx, {"a": lambda child: 1, "b": lambda child: ""})
 
     graph = dp.Flow()

@@ -64,12 +64,16 @@ def over_http(contender, latency=0, is_cold_start=False, **settings):
     return sample | {"seconds": stored_at[0] - began} if is_cold_start else sample
 
 
-def importing(contender, and_map=False):
+def importing(contender):
     clock = "__import__('time').perf_counter()"
-    # Only ours leaves the code of map to be loaded on first use.
-    also = "; durable_parallel.map" if and_map and contender == "ours" else ""
-    program = f"t = {clock}; import {MODULES[contender]}{also}; print({clock} - t)"
+    program = f"t = {clock}; import {MODULES[contender]}; print({clock} - t)"
     return {"seconds": python("-c", program)}
+
+
+def whole_program(tool, job):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "benchmarks.data_jobs", tool, job], cwd=ROOT, check=True)
+    return {"seconds": time.perf_counter() - began}
 
 
 class Workload(NamedTuple):
@@ -88,20 +92,24 @@ WIDE = {"count": 1000, "latency": LATENCY, "repeats": 2}
 SMALL = {"shape": "map_steps", "count": 1000, "seconds": 0.005, "latency": LATENCY, "bare": True}
 WORKLOADS = [
     workload("CPU map, cold", **CPU),
+    workload("CPU map, cold, pure", **CPU, pure=True),
     workload("CPU map, warm", **CPU, warm=True),
     workload("CPU map, cold, real boto3", over_http, **CPU),
+    workload("10 ms branches, warm", **CPU | {"count": 500, "seconds": 0.01}, warm=True),
     workload("5 ms items, warm", **SMALL, warm=True),
     workload("1,000 items, 64 threads", shape="threads", **WIDE),
+    workload("1,000 items, 64 threads, pure", shape="threads", **WIDE, pure=True),
     workload("1,000 items, leanest layout", shape="leanest", **WIDE),
     workload("Replay of 1,000 steps", shape="steps", count=1000, replay=True),
     workload("500 steps, no latency", shape="steps", count=500, repeats=3),
     workload("100 steps", shape="steps", count=100, latency=LATENCY, bare=True),
+    workload("100 steps, pure", shape="steps", count=100, latency=LATENCY, pure=True),
     workload("Import", importing, repeats=5),
-    workload("Import, with map loaded", importing, repeats=5, and_map=True),
     workload(
         "Cold start, real boto3", over_http, repeats=5, shape="steps", count=1, is_cold_start=True
     ),
 ]
+DATA_JOBS = {"64 SVDs of 500 x 500": "svd"}
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
@@ -194,6 +202,10 @@ def main():
             if only in title:
                 results[title] = take_turns(contenders, measure, rounds * repeats)
                 print(*speed_row(title, results[title]), sep=" | ", flush=True)
+        for title, job in DATA_JOBS.items():
+            if only in title:
+                samples = take_turns(("ours", "joblib"), partial(whole_program, job=job), rounds)
+                print(title, f"{ratio(samples['joblib'], samples['ours']):.2f}", sep=" | ")
         for title, settings in GROWTH.items():
             if only in title:
                 growth.append(growth_row(title, settings, rounds))

@@ -6,20 +6,20 @@ from durable_aws import LambdaClient
 from durable_runtime import durable
 
 
-def one_step(work, ctx, number):
-    return ctx.step(partial(work, number))
+def one_step(work, pure, ctx, number):
+    return ctx.step(partial(work, number), pure=pure)
 
 
-def build(shape, count, seconds, client):
+def build(shape, count, seconds, client, pure=False):
     numbers, work = range(count), partial(square, seconds)
 
     @durable(client=LambdaClient(client))
     def handler(event, ctx):
         if shape == "steps":
-            return sum(one_step(work, ctx, number) for number in numbers)
+            return sum(one_step(work, pure, ctx, number) for number in numbers)
         workers = dp.Threads(64) if shape in ("threads", "leanest") else dp.Processes()
         if shape in ("map_steps", "leanest"):
             return sum(dp.map_steps(ctx, work, numbers, workers=workers).results())
-        return sum(dp.map(ctx, partial(one_step, work), numbers, workers=workers).results())
+        return sum(dp.map(ctx, partial(one_step, work, pure), numbers, workers=workers).results())
 
     return handler

@@ -48,6 +48,7 @@ def handler(event: dict, ctx: Context) -> dict:
         name="parse",
         workers=dp.Processes(),
         batch_size=8,
+        timeout=60,  # for each file: a worker that is stuck on one is killed
         retry=Retry.never(),
         completion=dp.Completion.all_completed(),  # a file that fails does not stop the rest
     )

@@ -5,6 +5,7 @@ import select
 from collections import Counter
 from pathlib import Path
 
+import durable_parallel as dp
 from durable_core import Retry
 from durable_local import LocalRunner
 from durable_runtime import durable
@@ -13,6 +14,8 @@ ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
 PATIENCE = 60  # seconds; only a test that is failing waits this long
 NEVER = Retry.never()
+ALL = dp.Completion.all_completed()
+ONE = dp.Processes(1)
 
 
 def runner_for(body, **options):
@@ -36,6 +39,12 @@ def error_of(body, **options):
     finished = run(body, **options)
     assert finished.status == "FAILED", finished.tree()
     return finished.error
+
+
+def mapped(fn, items=(0,), workers=ONE, **options):
+    """The results of a `map_steps` that must succeed."""
+    options |= {"workers": workers, "retry": NEVER}
+    return result_of(lambda ctx: dp.map_steps(ctx, fn, items, **options).results())
 
 
 def answer_all(waiting, answer="yes"):

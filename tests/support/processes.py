@@ -51,3 +51,15 @@ def has_ended(pid):
             with suppress(psutil.TimeoutExpired):
                 process.wait(0.1)
     return True
+
+
+def script(folder, source):
+    """A script that has `mapped` and the other helpers at hand."""
+    preamble = "import os, durable_parallel as dp; from support import *; TWO = dp.Processes(2)\n"
+    return write(folder / "script.py", preamble + textwrap.dedent(source))
+
+
+def output_of(folder, source, *options):
+    done = python(*options, script(folder, source), cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

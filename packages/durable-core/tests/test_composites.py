@@ -87,3 +87,21 @@ def test_an_undo_added_inside_a_step_is_refused():
             ctx.step(lambda: undo.add(print))
 
     assert error_of(body).error_type == "UsageError"
+
+
+def test_an_undo_with_a_context_may_wait_and_invoke_and_fail():
+    def refund(ctx):
+        ctx.wait(60)
+        return ctx.invoke("refund", name="call") / 0
+
+    def body(ctx):
+        with ctx.compensating() as undo:
+            undo.add(int, name="release")
+            undo.add_child(refund, name="refund")
+            raise KeyError("sold out")
+
+    finished = run(body, functions={"refund": lambda event, context: 1})
+    assert finished.error.error_type == "KeyError"
+    assert "While undoing, refund failed: ZeroDivisionError" in finished.error.stack_trace
+    paths = [each.path for each in finished.operations]
+    assert paths == ["refund", "refund/wait#1", "refund/call", "release"]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from durable_core.extend import operation_id
+from durable_core._history.ids import operation_id
 from durable_local import Faults
 from support import NEVER, error_of, event_types, result_of, run, runner_for
 

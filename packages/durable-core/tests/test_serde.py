@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durable_core import Json, SerializationError
-from durable_core.extend import DEFAULT_SERDE
+from durable_core.extend.hosts import DEFAULT_SERDE
 from support import result_of
 
 dumps, loads = DEFAULT_SERDE.dumps, DEFAULT_SERDE.loads

@@ -15,12 +15,11 @@ import pytest
 
 import durable_parallel as dp
 from durable_core import StepInterruptedError
-from durable_parallel._settings import usable_cores
-from support import NEVER, result_of, run, throw
-from support.processes import has_ended, python, started, write
+from durable_parallel._workers.machine import usable_cores
+from support import ALL, NEVER, result_of, run, throw
+from support.processes import has_ended, python, script, started
 
 TWO = dp.Processes(2)
-ALL = dp.Completion.all_completed()
 LOCK = threading.Lock()
 
 
@@ -132,7 +131,7 @@ def test_an_exception_that_cannot_be_pickled_is_recorded():
     [
         (lambda n: LOCK.locked(), [1], "the variable `LOCK` (lock)"),
         (lambda n, held=LOCK: n, [1], "the variable `held`"),
-        (abs, [1, 2, [LOCK]], "m[2] cannot be sent to a worker process, because of a lock"),
+        (abs, [[LOCK], 1], "m[0] cannot be sent to a worker process, because of a lock"),
     ],
 )
 @pytest.mark.parametrize("form", ["steps", "nested"])
@@ -141,6 +140,13 @@ def test_what_cannot_be_pickled_is_named_before_any_checkpoint(form, fn, items, 
     assert finished.error.error_type == "SerializationError"
     assert culprit in finished.error.message
     assert finished.operations == []
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_a_later_item_that_cannot_be_pickled_is_named_when_it_starts(batch_size):
+    finished = run(mapping("steps", abs, [1, 2, 3, [LOCK]], batch_size=batch_size))
+    assert finished.error.error_type == "SerializationError"
+    assert "m[3] cannot be sent to a worker process, because of a lock" in finished.error.message
 
 
 def test_a_class_of_a_test_module_comes_back_as_itself():
@@ -199,13 +205,6 @@ def test_the_default_count_follows_lambdas_memory(monkeypatch, megabytes, cores)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(6), raising=False)
     monkeypatch.setenv("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", str(megabytes))
     assert usable_cores() == cores
-
-
-def script(tmp_path, source):
-    preamble = "import os, durable_parallel as dp; from support import *; TWO = dp.Processes(2)\n"
-    path = write(tmp_path / "script.py", source)
-    path.write_text(preamble + path.read_text())
-    return path
 
 
 def test_an_unguarded_script_works_with_no_shared_memory(tmp_path):

@@ -1,9 +1,9 @@
 """Checkpointed operations and replay for AWS Lambda Durable Functions."""
 
 from durable_core import replay_safe
-from durable_core._context import Context
-from durable_core._durations import Duration
-from durable_core._errors import (
+from durable_core._api.context import Compensation, Context
+from durable_core._basics.durations import Duration
+from durable_core._basics.errors import (
     CallbackError,
     CallbackFailedError,
     CallbackHeartbeatError,
@@ -18,13 +18,13 @@ from durable_core._errors import (
     ServiceError,
     StepError,
     StepInterruptedError,
+    StepTimeoutError,
     UsageError,
 )
-from durable_core._observers import InvocationInfo, Observer, OperationInfo, Progress
+from durable_core._basics.retry import Poll, Retry, RetryStrategy
+from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
+from durable_core._operations.attempt import StepInfo
 from durable_core._operations.callback import Callback
-from durable_core._operations.compensation import Compensation
-from durable_core._operations.step import StepInfo
-from durable_core._retry import Poll, Retry, RetryStrategy
 from durable_core._serde import Serde
 from durable_core._serde.offload import Blobs, DirectoryBlobs, Offload
 from durable_core._serde.typed import Json
@@ -61,6 +61,7 @@ __all__ = [
     "StepError",
     "StepInfo",
     "StepInterruptedError",
+    "StepTimeoutError",
     "UsageError",
     "replay_safe",
 ]

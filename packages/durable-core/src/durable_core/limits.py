@@ -18,6 +18,9 @@ NAME_LENGTH: Final = 256
 DELAY_SECONDS: Final = 31_622_400
 CALLBACK_SECONDS: Final = 99_999_999
 
+# A stored item takes at least four bytes, so no more than these could ever be stored.
+BATCH_ITEMS: Final = STORED_BYTES // 4
+
 # Together these stay within Python's default recursion limit.
 CONTEXT_DEPTH: Final = 64
 VALUE_DEPTH: Final = 100

@@ -11,8 +11,8 @@ from opentelemetry.sdk.trace import Tracer, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 
-from durable_core._errors import DurableError, UsageError
-from durable_core._observers import InvocationInfo, Observer, OperationInfo
+from durable_core._basics.errors import DurableError, UsageError
+from durable_core._history.observers import InvocationInfo, Observer, OperationInfo
 
 __all__ = ["OpenTelemetryObserver"]
 

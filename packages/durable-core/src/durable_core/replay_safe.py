@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from random import SystemRandom
 from typing import TYPE_CHECKING
 
-from durable_core._context import Context, scope_of
+from durable_core._api.context import Context, scope_of
 
 if TYPE_CHECKING:
     from uuid import UUID

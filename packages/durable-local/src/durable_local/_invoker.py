@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from durable_core import Observer
-from durable_core.extend import Failure, Host, Record
+from durable_core.extend.hosts import Failure, Host, Record
 from durable_core.limits import EXECUTION_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import RunnerError

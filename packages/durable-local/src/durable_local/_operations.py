@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from durable_core import DurableError, OperationInfo, SerializationError
-from durable_core.extend import DEFAULT_SERDE, Record, moment
+from durable_core.extend.hosts import DEFAULT_SERDE, Record, moment
 from durable_core.service import Status
 from durable_local._service.execution import Execution
 

@@ -1,12 +1,20 @@
 """Checks today's code against a saved history, and runs no step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
-from durable_core import DurableError
-from durable_core.extend import DEADLINE_WAIT, Host, Record, label_from_names
-from durable_core.service import CheckpointReply, Operation, OperationUpdate, Page
+from durable_core import DurableError, Observer
+from durable_core.extend.hosts import (
+    DEADLINE_WAIT,
+    DirectJournal,
+    Host,
+    Record,
+    Suspend,
+    label_from_names,
+)
+from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
 from durable_local._errors import RunnerError
 from durable_local._invoker import LambdaContext
 from durable_local._service.execution import Execution
@@ -23,6 +31,33 @@ class _Nowhere:
 
     def get_state(self, arn: str, token: str, marker: str) -> Page:
         return {}
+
+
+class _ReplayJournal(DirectJournal):
+    """Notes which records the code reaches, and suspends it where it would do anything new."""
+
+    def __init__(self, event: Event, visited: set[str]) -> None:
+        super().__init__(event, _Nowhere())
+        self._visited = visited
+
+    def get(self, id: str) -> Record | None:
+        if record := super().get(id):
+            self._visited.add(id)
+        return record
+
+    def check(self) -> None:
+        raise Suspend({})
+
+
+@dataclass(frozen=True)
+class _ReplayHost(Host):
+    visited: set[str] = field(default_factory=set)
+
+    def with_options(self, announce_steps: bool, observers: Sequence[Observer]) -> Self:
+        return self  # a check of a saved history is not a run to report
+
+    def open_journal(self, event: Event) -> DirectJournal:
+        return _ReplayJournal(event, self.visited)
 
 
 def read_history(saved: Any) -> Execution:
@@ -56,14 +91,18 @@ def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) ->
         "CheckpointToken": "replay",
         "InitialExecutionState": {"Operations": list(operations.values())},
     }
-    response = handler(event, LambdaContext("replay", Host(_Nowhere(), visited=visited)))
+    response = handler(event, LambdaContext("replay", _ReplayHost(_Nowhere(), visited=visited)))
     if response["Status"] == "FAILED":
         error = DurableError.as_raised(response["Error"])
         if error.error_type != (execution.error or {}).get("ErrorType"):
             return str(error)
     for id, operation in operations.items():
         parent = operations.get(operation.get("ParentId", ""))
-        is_sdks_own = id == execution.id or operation.get("Name") == DEADLINE_WAIT
+        is_sdks_own = (
+            id == execution.id
+            or operation.get("Name") == DEADLINE_WAIT
+            or operation.get("SubType") == "WorkerDied"
+        )
         if id not in visited and not is_sdks_own and _was_entered(parent, visited):
             path = label_from_names(operation, operations).path
             return f"{path}: the history has this operation, but the code never reaches it."

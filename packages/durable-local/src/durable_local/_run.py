@@ -4,7 +4,7 @@ import json
 from typing import Any, Self
 
 from durable_core import DurableError, Duration
-from durable_core.extend import in_seconds
+from durable_core.extend.hosts import in_seconds
 from durable_local._callbacks import OpenCallback, find_callback, open_callbacks
 from durable_local._driver import Driver
 from durable_local._errors import RunnerError

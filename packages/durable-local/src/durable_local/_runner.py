@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from durable_core import Duration, Observer
-from durable_core.extend import PLAIN_JSON, in_seconds, size_in_bytes, whole_seconds
+from durable_core.extend.hosts import PLAIN_JSON, in_seconds, size_in_bytes, whole_seconds
 from durable_core.limits import EXECUTION_BYTES, MIB
 from durable_local._driver import Driver
 from durable_local._errors import RunnerError

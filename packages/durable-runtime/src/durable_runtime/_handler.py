@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from durable_core import Context, Observer, UsageError
-from durable_core.extend import Host, run
+from durable_core.extend.hosts import Host, serve
 from durable_core.service import Response, ServiceClient
 from durable_runtime._input import input_reader
 
@@ -41,7 +41,7 @@ class DurableHandler:
                 "CheckpointToken. On Lambda, give the function a DurableConfig. In a test, use "
                 "durable_local.LocalRunner."
             )
-        return run(self._call_workflow, event, context, self._host(context))  # type: ignore[arg-type]
+        return serve(self._call_workflow, event, context, self._host(context))  # type: ignore[arg-type]
 
     def _call_workflow(self, input_text: str, ctx: Context) -> object:
         return self._workflow(self._read_input(input_text), ctx)
@@ -57,12 +57,7 @@ class DurableHandler:
         if not isinstance(host, Host):
             self._client = self._client or _lambda_client()
             host = Host(self._client)
-        if host.visited is not None:  # a check of a saved history is not a run to report
-            return host
-        return host._replace(
-            announce_steps=host.announce_steps or self._announce_steps,
-            observers=(*self._observers, *host.observers),
-        )
+        return host.with_options(self._announce_steps, self._observers)
 
 
 @overload

@@ -1,12 +1,11 @@
 """A callback is answered from outside, by whoever is given its id."""
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any, Generic, TypeVar
 
-from durable_core._calling import require_callable, takes_extra
-from durable_core._durations import Duration, whole_seconds
-from durable_core._errors import (
+from durable_core._basics.calling import accepts_argument, require_callable
+from durable_core._basics.durations import Duration, whole_seconds
+from durable_core._basics.errors import (
     CallbackError,
     CallbackFailedError,
     CallbackHeartbeatError,
@@ -15,15 +14,17 @@ from durable_core._errors import (
     ServiceError,
     UsageError,
 )
-from durable_core._failure import Failure
-from durable_core._operations.child import run_child
+from durable_core._basics.failure import Failure
+from durable_core._basics.retry import RetryStrategy
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import Kind
+from durable_core._history.records import Record
+from durable_core._operations.attempt import StepPlan
+from durable_core._operations.child import ContextSlot, run_child
 from durable_core._operations.step import step
-from durable_core._record import Record
-from durable_core._retry import RetryStrategy
-from durable_core._scope import Scope
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
-from durable_core._slot import Kind, Slot
 from durable_core.limits import CALLBACK_SECONDS
 from durable_core.service import Status
 
@@ -45,9 +46,9 @@ class Callback(Generic[T]):
         """Suspend until it is answered. An answer with no payload gives None."""
         slot, strand = self._slot, self._slot.strand
         # Which answer has arrived differs between invocations, so only its own strand may ask.
-        if strand.active is None or strand.thread != get_ident():
+        if strand.active is None or not strand.is_current:
             raise UsageError(
-                f"The result of {slot.place.path} cannot be awaited inside a step, or in "
+                f"The result of {slot.identity.path} cannot be awaited inside a step, or in "
                 "another branch than the one that created the callback."
             )
         if strand.signal is not None:
@@ -55,11 +56,12 @@ class Callback(Generic[T]):
         record = slot.reread()
         slot.await_end(record)
         if record.status != Status.SUCCEEDED:
-            raise _error(record, slot.place.path)
+            raise _error(record, slot.identity.path)
         return slot.decode(self._serde, record.result) if record.result else None
 
     def __reduce__(self) -> Any:
-        raise UsageError(f"{self._slot.place.path} cannot leave its process; pass its id instead")
+        path = self._slot.identity.path
+        raise UsageError(f"{path} cannot leave its process; pass its id instead")
 
 
 def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> dict[str, int]:
@@ -73,12 +75,12 @@ def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> di
 def create_callback(
     scope: Scope, name: str | None, options: dict[str, int], serde: Serde[T]
 ) -> Callback[T]:
-    slot = scope.reserve(CALLBACK, name)
+    slot = Slot.reserve(scope, CALLBACK, name)
     if slot.record:
         scope.strand.has_run_before = True  # as far as result(), which leaves no record
     record = slot.record or slot.start(CallbackOptions=options)
     if not (id := record.details.get("CallbackId")):
-        message = f"The service gave {slot.place.path} no callback id."
+        message = f"The service gave {slot.identity.path} no callback id."
         raise scope.strand.abort(ServiceError(message, retryable=False))
     return Callback(slot, id, serde)
 
@@ -98,17 +100,17 @@ def wait_for_callback(
         callback = create_callback(child, f"{prefix}create callback id", options, TEXT)
 
         def run_submit() -> None:
-            given = [callback.id] if takes_extra(submit, 0, if_optional=True) else []
+            given = [callback.id] if accepts_argument(submit) else []
             child.strand.call(None, lambda: submit(*given))  # its result is not stored
 
-        step(child, run_submit, f"{prefix}submitter", retry, False, DEFAULT)
+        step(child, StepPlan(run_submit, retry, DEFAULT), f"{prefix}submitter")
         try:
             return callback.result()
         except CallbackError as error:
-            raise type(error)(error.failure._replace(path=child.path)) from None
+            raise type(error)(error.failure._replace(path=child.identity.path)) from None
 
     # The context stores the answer's own text, so `serde` only ever has to read.
-    slot = scope.reserve(WAIT_FOR_CALLBACK, name)
+    slot = ContextSlot.reserve(scope, WAIT_FOR_CALLBACK, name)
     text: str | None = run_child(slot, body, DEFAULT, rebuild=DurableError.as_raised)
     return None if text is None else slot.decode(serde, text)
 

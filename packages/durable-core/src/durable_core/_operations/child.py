@@ -3,103 +3,132 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from durable_core._errors import ChildContextError, DurableError, NonDeterminismError, UsageError
-from durable_core._failure import Failure
-from durable_core._record import Outcome, Update
-from durable_core._scope import Scope
+from durable_core._basics.errors import (
+    ChildContextError,
+    DurableError,
+    LimitError,
+    NonDeterminismError,
+    UsageError,
+)
+from durable_core._basics.failure import Failure
+from durable_core._engine.scope import Scope, first_record
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import Kind
+from durable_core._history.records import Outcome, Update
 from durable_core._serde import Serde
-from durable_core._slot import Kind, Slot, size_in_bytes
-from durable_core.limits import PAYLOAD_BYTES
-from durable_core.service import ErrorObject, Status
+from durable_core._serde.text import size_in_bytes
+from durable_core.limits import CONTEXT_DEPTH, PAYLOAD_BYTES
+from durable_core.service import FINISHED, ErrorObject, Status
 
 T = TypeVar("T")
 
 CHILD = Kind("CONTEXT", "RunInChildContext", "context")
 
 
-def child_error(error: ErrorObject, path: str) -> DurableError:
-    return ChildContextError(Failure.from_wire(error, path))
+class ContextSlot(Slot):
+    """The acts of a context: recall it, or open it, run its body and close it."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def error(stored: ErrorObject, path: str = "") -> DurableError:
+        """What a context that failed raises."""
+        return ChildContextError(Failure.from_wire(stored, path))
+
+    @property
+    def only_rebuilds(self) -> bool:
+        """Whether the body runs only to rebuild a result that was too large to store."""
+        return self.record is not None and self.record.status == Status.SUCCEEDED
+
+    def has_history(self) -> bool:
+        """Whether it has begun. A virtual context shows that only by the operations in it."""
+        return first_record(self.strand.journal, self.identity.id) is not None
+
+    def recall(self) -> Outcome | None:
+        """How the context ended, or None if its body has to run."""
+        if (record := self.record) is None:
+            return None
+        match record.status:
+            case Status.SUCCEEDED:
+                return None if record.details.get("ReplayChildren") else Outcome(record.result)
+            case Status.FAILED:
+                return Outcome(error=record.error)
+            case Status.STARTED:
+                return None
+            case _:
+                raise self.unexpected(record)
+
+    def opening(self) -> list[Update]:
+        if self.record is None and self.identity.kind.type:
+            return [self.update("START")]
+        return []
+
+    def open(self) -> None:
+        if updates := self.opening():
+            self.strand.go_live()
+            self.strand.journal.post(*updates)
+
+    def enter(self) -> Scope:
+        identity = self.identity
+        if identity.depth > CONTEXT_DEPTH:
+            message = f"Contexts may nest {CONTEXT_DEPTH} deep, and {identity.path} is deeper."
+            raise self.strand.abort(LimitError(f"{message} Use a loop, or ctx.recurse."))
+        if self.record is not None and self.record.status in FINISHED:
+            identity = identity._replace(closed=True)
+        return Scope(self.strand, identity)
+
+    def run_body(self, body: Callable[[Scope], T], serde: Serde[T] | None) -> tuple[Outcome, Any]:
+        """Run the context's function, and return its outcome with the decoded result."""
+        scope, path = self.enter(), self.identity.path
+        try:
+            value = self.strand.call(scope, lambda: body(scope))
+        except Exception as error:
+            if self.only_rebuilds:
+                message = f"{path} once succeeded, but on replay it raised {error!r}."
+                raise self.strand.abort(NonDeterminismError(message)) from error
+            return Outcome(error=Failure.capture(error, path).to_wire()), None
+        text = self.encode(serde, value)
+        return Outcome(text), self.decode(serde, text)
+
+    def closing(self, outcome: Outcome, summary: Callable[[], str] | None = None) -> list[Update]:
+        if not self.identity.kind.type or self.only_rebuilds:
+            return []
+        if outcome.error is not None:
+            return [self.update("FAIL", Error=outcome.error)]
+        if size_in_bytes(outcome.text) <= PAYLOAD_BYTES:
+            return [self.update("SUCCEED", Payload=outcome.text)]
+        stored = {"Payload": self._summarize(summary)} if summary else {}
+        return [self.update("SUCCEED", ContextOptions={"ReplayChildren": True}, **stored)]
+
+    def close(self, outcome: Outcome, summary: Callable[[], str] | None = None) -> None:
+        if updates := self.closing(outcome, summary):
+            self.strand.commit(*updates)
+
+    def _summarize(self, summary: Callable[[], str]) -> str:
+        try:
+            text = self.strand.call(None, summary)
+            if not isinstance(text, str):
+                raise TypeError(f"it must return str, not {type(text).__name__}")
+        except Exception as error:
+            message = f"The summary of {self.identity.path} failed: {error!r}"
+            raise self.strand.abort(UsageError(message)) from error
+        return self.fit(text, "Return a shorter summary.")
 
 
 def run_child(
-    slot: Slot,
+    slot: ContextSlot,
     body: Callable[[Scope], T],
-    serde: Serde[T],
+    serde: Serde[T] | None,
     summary: Callable[[T], str] | None = None,
-    rebuild: Callable[[ErrorObject, str], DurableError] = child_error,
+    rebuild: Callable[[ErrorObject, str], DurableError] = ContextSlot.error,
 ) -> T:
-    outcome = recall_context(slot)
+    outcome = slot.recall()
     if outcome is None:
-        open_context(slot)
-        outcome, result = run_body(slot, body, serde)
-        if updates := closing_updates(slot, outcome, summary and (lambda: summary(result))):
-            slot.strand.journal.commit(*updates)
+        slot.open()
+        outcome, result = slot.run_body(body, serde)
+        slot.close(outcome, summary and (lambda: summary(result)))
         if outcome.error is None:
             return result  # type: ignore[no-any-return]
     if outcome.error is not None:
-        raise rebuild(outcome.error, slot.place.path)
+        raise rebuild(outcome.error, slot.identity.path)
     return slot.decode(serde, outcome.text)
-
-
-def recall_context(slot: Slot) -> Outcome | None:
-    """How the context ended, or None if its body has to run."""
-    if (record := slot.record) is None:
-        return None
-    match record.status:
-        case Status.SUCCEEDED:
-            return None if record.details.get("ReplayChildren") else Outcome(record.result)
-        case Status.FAILED:
-            return Outcome(error=record.error)
-        case Status.STARTED:
-            return None
-        case _:
-            raise slot.unexpected(record)
-
-
-def open_context(slot: Slot) -> None:
-    if slot.record is None and slot.place.kind.type:
-        slot.strand.go_live()
-        slot.strand.journal.post(slot.update("START"))
-
-
-def is_replay_of_children(slot: Slot) -> bool:
-    """Whether the body runs only to rebuild a result that was too large to store."""
-    return slot.record is not None and slot.record.status == Status.SUCCEEDED
-
-
-def run_body(slot: Slot, body: Callable[[Scope], T], serde: Serde[T]) -> tuple[Outcome, Any]:
-    """Run a context's function, and return its outcome with the decoded result."""
-    scope = Scope.inside(slot)
-    try:
-        value = slot.strand.call(scope, lambda: body(scope))
-    except Exception as error:
-        if is_replay_of_children(slot):
-            message = f"{slot.place.path} once succeeded, but on replay it raised {error!r}."
-            raise slot.strand.abort(NonDeterminismError(message)) from error
-        return Outcome(error=Failure.capture(error, slot.place.path).to_wire()), None
-    text = slot.encode(serde, value)
-    return Outcome(text), slot.decode(serde, text)
-
-
-def closing_updates(
-    slot: Slot, outcome: Outcome, summary: Callable[[], str] | None = None
-) -> list[Update]:
-    if not slot.place.kind.type or is_replay_of_children(slot):
-        return []
-    if outcome.error is not None:
-        return [slot.update("FAIL", Error=outcome.error)]
-    if size_in_bytes(outcome.text) <= PAYLOAD_BYTES:
-        return [slot.update("SUCCEED", Payload=outcome.text)]
-    stored = {"Payload": _summarize(slot, summary)} if summary else {}
-    return [slot.update("SUCCEED", ContextOptions={"ReplayChildren": True}, **stored)]
-
-
-def _summarize(slot: Slot, summary: Callable[[], str]) -> str:
-    try:
-        text = slot.strand.call(None, summary)
-        if not isinstance(text, str):
-            raise TypeError(f"it must return str, not {type(text).__name__}")
-    except Exception as error:
-        message = f"The summary of {slot.place.path} failed: {error!r}"
-        raise slot.strand.abort(UsageError(message)) from error
-    return slot.fit(text, "Return a shorter summary.")

@@ -1,14 +1,14 @@
 """Compensation undoes the finished part of a block that fails."""
 
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any, Self, overload
+from functools import partial
 
-from durable_core._calling import require_callable
-from durable_core._errors import FatalError, StepError
-from durable_core._operations.step import StepInfo, step
-from durable_core._retry import DEFAULT_RETRY, RetryStrategy
-from durable_core._scope import Scope
+from durable_core._basics.errors import ChildContextError, FatalError, StepError
+from durable_core._basics.retry import RetryStrategy
+from durable_core._engine.scope import Scope
+from durable_core._operations.attempt import StepPlan
+from durable_core._operations.child import CHILD, ContextSlot, run_child
+from durable_core._operations.step import step
 
 
 class _Discard:
@@ -21,48 +21,30 @@ class _Discard:
         return None
 
 
-class Compensation:
-    """The undo steps of a `with ctx.compensating()` block."""
-
+class UndoStack:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        self._undos: list[tuple[Callable[..., object], str | None, RetryStrategy]] = []
+        self._undos: list[Callable[[], object]] = []
 
-    @overload
-    def add(
-        self, fn: Callable[[], object], *, name: str | None = ..., retry: RetryStrategy = ...
-    ) -> None: ...
-    @overload
-    def add(
-        self,
-        fn: Callable[[StepInfo], object],
-        *,
-        name: str | None = ...,
-        retry: RetryStrategy = ...,
-    ) -> None: ...
-    def add(
-        self,
-        fn: Callable[..., Any],
-        *,
-        name: str | None = None,
-        retry: RetryStrategy = DEFAULT_RETRY,
-    ) -> None:
-        """Run `fn` as a step if the block fails, before the undo steps that were added earlier."""
-        require_callable(fn, "undo.add")
-        # An undo added inside a step or a child would be missing on replay, which skips them.
-        self._scope.check_usable()
-        self._undos.append((fn, name, retry))
+    def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
+        self._add(partial(step, self._scope, StepPlan(fn, retry, _Discard()), name))
 
-    def __enter__(self) -> Self:
-        return self
+    def add_child(self, body: Callable[[Scope], object], name: str | None) -> None:
+        self._add(
+            lambda: run_child(ContextSlot.reserve(self._scope, CHILD, name), body, _Discard())
+        )
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def unwind(self, error: BaseException | None) -> None:
+        """Run the undos, newest first, if `error` is a failure of the block's own."""
         if not isinstance(error, Exception) or isinstance(error, FatalError):
             return
-        for fn, name, retry in reversed(self._undos):
+        for undo in reversed(self._undos):
             try:
-                step(self._scope, fn, name, retry, False, _Discard())
-            except StepError as failed:
+                undo()
+            except (StepError, ChildContextError) as failed:
                 error.add_note(f"While undoing, {failed}")
+
+    def _add(self, undo: Callable[[], object]) -> None:
+        # An undo added inside a step or a child would be missing on replay, which skips them.
+        self._scope.check_usable()
+        self._undos.append(undo)

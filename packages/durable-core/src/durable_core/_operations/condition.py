@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from durable_core._calling import bind, require_callable
-from durable_core._durations import whole_seconds
-from durable_core._errors import ConditionError
-from durable_core._failure import Failure
-from durable_core._operations.step import next_attempt, recall_step, retry_update
-from durable_core._retry import PollStrategy
-from durable_core._scope import Scope
+from durable_core._basics.calling import bind, require_callable
+from durable_core._basics.durations import whole_seconds
+from durable_core._basics.errors import ConditionError
+from durable_core._basics.failure import Failure
+from durable_core._basics.retry import PollStrategy
+from durable_core._engine.scope import Scope
+from durable_core._history.ids import Kind
+from durable_core._history.records import Outcome
+from durable_core._operations.attempt import StepSlot
 from durable_core._serde import Serde
-from durable_core._slot import Kind
 from durable_core.service import Status
 
 S = TypeVar("S")
@@ -26,19 +27,20 @@ def wait_for_condition(
     initial: S,
     poll: PollStrategy[S],
     name: str | None,
-    serde: Serde[S],
+    serde: Serde[S] | None,
 ) -> S:
     require_callable(check, "wait_for_condition")
-    slot = scope.reserve(CONDITION, name)
-    strand, path = slot.strand, slot.place.path
-    if outcome := recall_step(slot):
+    slot = StepSlot.reserve(scope, CONDITION, name)
+    strand, path = slot.strand, slot.identity.path
+    if outcome := slot.recall():
         if outcome.error is not None:
             raise ConditionError(Failure.from_wire(outcome.error, path))
         return slot.decode(serde, outcome.text)
 
     strand.go_live()
+    strand.store_pure_results()
     # START erases the stored state, so it travels with the new one.
-    attempt, start = next_attempt(slot)
+    attempt, start = slot.attempt, slot.opening()
     state = slot.decode(serde, slot.record.result) if slot.record and attempt > 1 else initial
     try:
         text = slot.fit(slot.encode(serde, strand.call(None, bind(check, state, extra=attempt))))
@@ -46,10 +48,9 @@ def wait_for_condition(
         seconds = None if delay is None else whole_seconds(delay, "A polling delay")
     except Exception as error:
         wire = Failure.capture(error, path).to_wire()
-        strand.journal.commit(*start, slot.update("FAIL", Error=wire))
+        strand.commit(*start, slot.ending(Outcome(error=wire)))
         raise ConditionError(Failure.from_wire(wire)) from None
-    if seconds is None:
-        strand.journal.commit(*start, slot.update("SUCCEED", Payload=text))
-        return slot.decode(serde, text)
-    strand.journal.commit(*start, retry_update(slot, seconds, Payload=text))
-    raise slot.suspend(Status.PENDING)
+    strand.commit(*start, slot.ending(Outcome(text), seconds))
+    if seconds is not None:
+        raise slot.suspend(Status.PENDING)
+    return slot.decode(serde, text)

@@ -3,13 +3,14 @@
 import json
 from typing import Any, TypeVar
 
-from durable_core._errors import InvokeError
-from durable_core._failure import Failure
-from durable_core._invocation import LEVEL_KEY
-from durable_core._scope import Scope
+from durable_core._basics.errors import InvokeError
+from durable_core._basics.failure import Failure
+from durable_core._engine.invocation import LEVEL_KEY
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import Kind
 from durable_core._serde import Serde
 from durable_core._serde.plain import PLAIN
-from durable_core._slot import Kind
 from durable_core.limits import INVOKE_BYTES, NAME_LENGTH
 from durable_core.service import Status
 
@@ -31,7 +32,7 @@ def invoke(
     for key, text in options.items():
         if not isinstance(text, str) or not 0 < len(text) <= NAME_LENGTH:
             raise ValueError(f"An invoke's {key} must be 1-{NAME_LENGTH} characters: {text!r}")
-    slot = scope.reserve(INVOKE, name)
+    slot = Slot.reserve(scope, INVOKE, name)
     if (record := slot.record) is None:
         text = slot.encode(payload_serde, payload, "payload")
         slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
@@ -41,7 +42,7 @@ def invoke(
         return slot.decode(result_serde, record.result) if record.result else None
     failure = Failure.from_wire(record.error)
     message = failure.message or f"{function} ended as {record.status}."
-    raise InvokeError(failure._replace(message=message, path=slot.place.path))
+    raise InvokeError(failure._replace(message=message, path=slot.identity.path))
 
 
 def recurse(

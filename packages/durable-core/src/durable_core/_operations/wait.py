@@ -1,8 +1,9 @@
 """A wait suspends the invocation until a timer in the service ends."""
 
-from durable_core._durations import Duration, whole_seconds
-from durable_core._scope import Scope
-from durable_core._slot import Kind
+from durable_core._basics.durations import Duration, whole_seconds
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import Kind
 from durable_core.service import Status
 
 WAIT = Kind("WAIT", "Wait", "wait")
@@ -10,7 +11,7 @@ WAIT = Kind("WAIT", "Wait", "wait")
 
 def wait(scope: Scope, duration: Duration, name: str | None) -> None:
     seconds = whole_seconds(duration, f"The wait {name!r}" if name else "A wait")
-    slot = scope.reserve(WAIT, name)
+    slot = Slot.reserve(scope, WAIT, name)
     record = slot.record or slot.start(WaitOptions={"WaitSeconds": seconds})
     slot.await_end(record)
     if record.status != Status.SUCCEEDED:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from durable_core._operations.child import CHILD, run_child
+from durable_core._basics.retry import RetryStrategy
+from durable_core._engine.scope import Scope
+from durable_core._operations.attempt import retry_delay
+from durable_core._operations.child import CHILD, ContextSlot, run_child
 from durable_core._operations.wait import wait
-from durable_core._retry import RetryStrategy, retry_delay
-from durable_core._scope import Scope
 from durable_core._serde import Serde
 
 T = TypeVar("T")
@@ -18,9 +19,9 @@ def with_retry(
     body: Callable[[Scope, int], T],
     name: str | None,
     retry: RetryStrategy,
-    serde: Serde[T],
+    serde: Serde[T] | None,
 ) -> T:
-    slot = scope.reserve(CHILD, name)
+    slot = ContextSlot.reserve(scope, CHILD, name)
 
     def attempts(child: Scope) -> Any:
         attempt = 1

@@ -4,29 +4,12 @@ import json
 import math
 from typing import Any
 
-from durable_core._errors import SerializationError
 from durable_core._serde import Serde
+from durable_core._serde.text import compact_json, is_unicode, too_deep
 from durable_core.limits import VALUE_DEPTH
 
 TAG = "$t"
 _LONGEST_INT_BITS = 2000  # longer ones can pass Python's limit on decimal digits
-
-compact_json = json.JSONEncoder(
-    separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False
-).encode
-
-
-def too_deep() -> SerializationError:
-    return SerializationError(f"a value may nest {VALUE_DEPTH} deep, and may not contain itself.")
-
-
-def is_unicode(text: str) -> bool:
-    """False if it holds a lone surrogate, as an undecodable file name does."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
 
 
 def encode(value: Any, depth: int) -> Any:

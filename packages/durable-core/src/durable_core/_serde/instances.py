@@ -7,9 +7,9 @@ from enum import Enum, Flag
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from durable_core._classes import classes
-from durable_core._errors import DurableError, SerializationError, restore
-from durable_core._failure import Failure
+from durable_core._basics.classes import classes
+from durable_core._basics.errors import DurableError, SerializationError, restore
+from durable_core._basics.failure import Failure
 
 Encode = Callable[[Any], Any]
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any, Protocol
 
-from durable_core._errors import SerializationError, ServiceError
+from durable_core._basics.errors import SerializationError, ServiceError
 from durable_core._serde import Serde
 from durable_core._serde.default import DEFAULT
 from durable_core.limits import KIB, PAYLOAD_BYTES

@@ -9,9 +9,9 @@ from datetime import date, time, timedelta
 from enum import Enum
 from typing import Any
 
-from durable_core._errors import DurableError, SerializationError
+from durable_core._basics.errors import DurableError, SerializationError
 from durable_core._serde import Serde
-from durable_core._serde.default import compact_json, is_unicode, too_deep
+from durable_core._serde.text import compact_json, is_unicode, too_deep
 from durable_core.limits import VALUE_DEPTH
 
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
-from durable_core._errors import SerializationError
+from durable_core._basics.errors import SerializationError
 from durable_core._serde import instances
-from durable_core._serde.default import compact_json
 from durable_core._serde.instances import Encode
+from durable_core._serde.text import compact_json
 
 _FACTORIES: dict[str, Any] = {
     kind.__name__: kind for kind in (list, set, dict, int, float, str, Counter)

@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar, overload
 
-from durable_core._errors import SerializationError, UsageError
+from durable_core._basics.errors import SerializationError, UsageError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from durable_core import DurableError
-from durable_core.extend import moment
+from durable_core.extend.hosts import moment
 from durable_local._cli.shared import (
     BadUsage,
     existing_store,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Container
 
 from durable_core import Progress, ServiceError
-from durable_core.extend import Record
+from durable_core.extend.hosts import Record
 from durable_core.limits import MIB
 from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
 from durable_local._service.execution import Execution, RunStatus, event

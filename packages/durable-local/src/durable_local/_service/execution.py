@@ -10,8 +10,11 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
-from durable_core.extend import Label, Record, label_from_names
+from durable_core.extend.hosts import Label, Record, label_from_names, show_as_index
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
+
+# A saved history may hold maps, whether or not durable_parallel is installed.
+show_as_index("map-item-", "parallel-branch-")
 
 Entry = dict[str, Any]
 

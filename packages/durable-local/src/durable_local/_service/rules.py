@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from durable_core import ServiceError, limits
-from durable_core.extend import size_in_bytes
+from durable_core.extend.hosts import size_in_bytes
 from durable_core.service import FINISHED, OperationUpdate
 from durable_local._service.execution import Execution
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
-from durable_core.extend import size_in_bytes
+from durable_core.extend.hosts import size_in_bytes
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError

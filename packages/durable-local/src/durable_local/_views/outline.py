@@ -33,7 +33,7 @@ class Outline:
         """For a batch, how far it has come: `19/40 done, 1 failed`."""
         if operation.subtype not in _BATCHES:
             return None
-        children = self.children[operation.id]
+        children = [each for each in self.children[operation.id] if not _is_note(each)]
         noted = self._progress.get(operation.id)
         total, done, failed = noted or (len(children), 0, 0)
         # What was noted can be ahead of what was stored, so count where children are items.
@@ -45,3 +45,8 @@ class Outline:
 
 def _is_one_item(operation: Operation) -> bool:
     return operation.subtype in _BRANCHES or (operation.name or "").startswith("map-item-")
+
+
+def _is_note(operation: Operation) -> bool:
+    """The record of one death of a worker, which is no item."""
+    return operation.subtype == "WorkerDied" and "/death#" in operation.path

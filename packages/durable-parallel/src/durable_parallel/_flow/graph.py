@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from durable_core import Serde
-from durable_core.extend import DEFAULT_SERDE, require_callable
+from durable_core.extend.operations import require_callable
 from durable_parallel._flow.handles import (
     ALWAYS,
     Condition,
@@ -32,7 +32,7 @@ _COLOURS = {"SUCCEEDED": "#c8e6c9", "FAILED": "#ffcdd2", "SKIPPED": "#eeeeee"}
 class Definition:
     name: str
     fn: Callable[..., Any]
-    serde: Serde[Any]
+    serde: Serde[Any] | None
     condition: Group
 
 
@@ -74,8 +74,10 @@ class Flow:
         self._check_open(name)
         require_callable(fn, "A node")
         condition = ALWAYS if after is None else join(after, is_any=False)
-        node: Node[Any] = Node(name, self._id, self)
-        self._definitions[node] = Definition(name, fn, serde or DEFAULT_SERDE, condition)
+        if isinstance(name, str):
+            name = str.__str__(name)  # an enum's member would be shown by its Python name
+        node: Node[Any] = Node(name, self._id, self._add_condition)
+        self._definitions[node] = Definition(name, fn, serde, condition)
         return node
 
     def to_mermaid(self, result: FlowResult | None = None) -> str:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Self, TypeVar
-
-if TYPE_CHECKING:
-    from durable_parallel._flow.graph import Flow
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -52,10 +49,15 @@ ALWAYS = Group((), is_any=False)
 class Node(Condition, Generic[T_co]):
     """A handle on a node. As a condition it means `succeeded()`; as an output, its value."""
 
-    def __init__(self, name: str, flow_id: str, flow: Flow | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        flow_id: str,
+        add_condition: Callable[[Node[Any], Condition], None] | None = None,
+    ) -> None:
         self.name = name
         self._flow_id = flow_id
-        self._flow = flow
+        self._add_condition = add_condition
 
     def succeeded(self) -> Condition:
         return Edge(self, "succeeded")
@@ -70,9 +72,9 @@ class Node(Condition, Generic[T_co]):
 
     def depends_on(self, condition: Condition) -> Self:
         """Add a condition, as `after` does."""
-        if self._flow is None:
+        if self._add_condition is None:
             raise FlowDefinitionError(f"The flow is frozen, so {self.name!r} cannot change.")
-        self._flow._add_condition(self, condition)
+        self._add_condition(self, condition)
         return self
 
     def as_error(self) -> Output:

@@ -6,9 +6,9 @@ from enum import StrEnum
 from typing import Any, Generic, TypeVar, cast
 
 from durable_core import Context, DurableError, Serde
-from durable_core.extend import Outcome, Scope, Slot, child_error
+from durable_core.extend.operations import ContextSlot, Outcome, Scope
 from durable_parallel._flow.handles import Node
-from durable_parallel._results import summing_up
+from durable_parallel._values.results import summing_up
 
 T = TypeVar("T")
 
@@ -39,11 +39,13 @@ def status_of(outcome: Outcome | None) -> NodeStatus:
     return NodeStatus.SUCCEEDED if outcome.error is None else NodeStatus.FAILED
 
 
-def node_result(slot: Slot, outcome: Outcome | None, serde: Serde[T]) -> NodeResult[T]:
+def node_result(
+    slot: ContextSlot, outcome: Outcome | None, serde: Serde[T] | None
+) -> NodeResult[T]:
     if outcome is None:
         return NodeResult(NodeStatus.SKIPPED)
     if outcome.error is not None:
-        return NodeResult(NodeStatus.FAILED, error=child_error(outcome.error, ""))
+        return NodeResult(NodeStatus.FAILED, error=slot.error(outcome.error))
     return NodeResult(NodeStatus.SUCCEEDED, slot.decode(serde, outcome.text))
 
 
@@ -83,10 +85,10 @@ class NodeContext(Context, _Lookups):
     def __init__(
         self,
         scope: Scope,
-        slot: Slot,
+        slot: ContextSlot,
         flow_id: str,
         matched: Mapping[str, Outcome | None],
-        serdes: Mapping[str, Serde[Any]],
+        serdes: Mapping[str, Serde[Any] | None],
     ) -> None:
         super().__init__(scope)
         self._slot = slot
@@ -98,7 +100,7 @@ class NodeContext(Context, _Lookups):
         """The result of a dependency that this node's condition matched."""
         if not self.matched(node):
             raise LookupError(
-                f"{self._slot.place.path} cannot see {node.name!r}. A node sees only the "
+                f"{self._slot.identity.path} cannot see {node.name!r}. A node sees only the "
                 f"dependencies that its condition matched: {list(self._matched)}."
             )
         return node_result(self._slot, self._matched[node.name], self._serdes[node.name])

@@ -6,20 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from durable_core import Context
-from durable_core.extend import (
-    Kind,
-    Outcome,
-    Scope,
-    Slot,
-    Update,
-    bind,
-    child_error,
-    closing_updates,
-    compact_json,
-    recall_context,
-    scope_of,
-)
-from durable_parallel._branches import Branch, run_branch
+from durable_core.extend.operations import ContextSlot, Identity, Kind, Outcome, StepSlot, scope_of
+from durable_parallel._branches.base import Branch
+from durable_parallel._flow.branch import NodeBranch, NodeBrief, NodeItem, run_node
 from durable_parallel._flow.gates import Gate
 from durable_parallel._flow.graph import Definition, Flow
 from durable_parallel._flow.handles import (
@@ -34,15 +23,15 @@ from durable_parallel._flow.handles import (
 from durable_parallel._flow.results import (
     FlowError,
     FlowResult,
-    NodeContext,
     NodeStatus,
     node_result,
     status_of,
 )
-from durable_parallel._results import summing_up
-from durable_parallel._running import check_settings, run_branches, tell_progress
-from durable_parallel._scheduler import Scheduler
-from durable_parallel._settings import DEFAULT_WORKERS, Processes, Threads
+from durable_parallel._outcomes import compact_json, pack_flow, unpack_flow
+from durable_parallel._schedule.running import run_branches, tell_progress
+from durable_parallel._schedule.scheduler import Scheduler
+from durable_parallel._values.results import summing_up
+from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_settings
 
 FLOW = Kind("CONTEXT", "Flow", "flow")
 NODE = Kind("CONTEXT", "FlowNode", "node")
@@ -68,31 +57,27 @@ def flow(
     if not selected or not all(isinstance(each, Output) for each in selected):
         raise FlowDefinitionError("outputs must list nodes, as_error() or as_result() selections.")
     needed = graph._freeze(selected)
-    slot = scope.reserve(FLOW, name)
-    if stored := recall_context(slot):
+    slot = ContextSlot.reserve(scope, FLOW, name)
+    if stored := slot.recall():
         outcomes = _restore(slot, stored, needed)
     else:
         outcomes = _FlowRun(slot, graph, needed, max_concurrency).run(workers)
-        cells = {name: each and (each.error or each.text) for name, each in outcomes.items()}
-        text = compact_json({"nodes": {each.name: cells[each.name] for each in needed}})
-        if updates := closing_updates(slot, Outcome(text)):
-            slot.strand.journal.commit(*updates)
+        slot.close(Outcome(pack_flow({each.name: outcomes[each.name] for each in needed})))
     return _conclude(slot, graph, selected, outcomes)
 
 
-def _restore(slot: Slot, stored: Outcome, needed: Sequence[Definition]) -> Outcomes:
+def _restore(slot: ContextSlot, stored: Outcome, needed: Sequence[Definition]) -> Outcomes:
     if stored.error is not None:
-        raise child_error(stored.error, slot.place.path)
-    cells = json.loads(stored.text)["nodes"]
-    if differing := cells.keys() ^ {each.name for each in needed}:
+        raise slot.error(stored.error, slot.identity.path)
+    outcomes = unpack_flow(stored.text)
+    if differing := outcomes.keys() ^ {each.name for each in needed}:
         raise slot.mismatch("one set of nodes", f"another, which differs in {min(differing)!r}")
-    return {
-        name: Outcome(cell) if isinstance(cell, str) else cell and Outcome(error=cell)
-        for name, cell in cells.items()
-    }
+    return outcomes
 
 
-def _conclude(slot: Slot, graph: Flow, selected: list[Output], outcomes: Outcomes) -> FlowResult:
+def _conclude(
+    slot: ContextSlot, graph: Flow, selected: list[Output], outcomes: Outcomes
+) -> FlowResult:
     definitions = graph._definitions
     nodes = {
         each.name: node_result(slot, outcomes.get(each.name), each.serde)
@@ -114,7 +99,7 @@ def _conclude(slot: Slot, graph: Flow, selected: list[Output], outcomes: Outcome
         if errors := [
             each.error for name, each in nodes.items() if each.error and name not in handled
         ]:
-            message = f"No route of {slot.place.path} handles this failure: {errors[0]}"
+            message = f"No route of {slot.identity.path} handles this failure: {errors[0]}"
             raise FlowError(summing_up(FlowError, message, errors))
         for output in selected:
             if output.projection == "value":
@@ -127,26 +112,26 @@ def _conclude(slot: Slot, graph: Flow, selected: list[Output], outcomes: Outcome
 
 class _FlowRun:
     def __init__(
-        self, slot: Slot, graph: Flow, needed: list[Definition], max_concurrency: int | None
+        self, slot: ContextSlot, graph: Flow, needed: list[Definition], max_concurrency: int | None
     ) -> None:
         self._slot = slot
-        self._scope = scope = Scope.inside(slot)
+        self._scope = scope = slot.enter()
         self._needed = needed
-        self._scheduler = Scheduler(slot.strand, max_concurrency, self._ended)
+        self._scheduler = Scheduler(slot.strand.invocation, max_concurrency, self._ended)
         self._outcomes: Outcomes = {}
         self._tally: Counter[NodeStatus] = Counter()
         self._settled: deque[tuple[str, Outcome | None]] = deque()
-        self._branches: list[Branch] = []
+        self._branches: list[NodeBranch] = []
         self._gates: dict[int, Gate] = {}
-        self._unrecorded: dict[int, Slot] = {}
+        self._unrecorded: dict[int, StepSlot] = {}
+        self._unstored: set[str] = set()  # nodes whose end rests on a pure step of this invocation
         self._dependents: defaultdict[str, list[tuple[int, Edge]]] = defaultdict(list)
         for index, definition in enumerate(needed):
             needs = (edge.node for edge in edges(definition.condition))
             serdes = {node.name: graph._definitions[node].serde for node in needs}
-            item = definition.fn, definition.serde, serdes, graph._id
-            place = scope.place(NODE, index, definition.name, f"{scope.path}/{definition.name}")
-            # A skipped node has no record, even in a finished flow, so `closed` is checked later.
-            branch = Branch(slot.strand, place._replace(closed=False), index, item, not slot.record)
+            item = NodeItem(definition.fn, definition.serde, serdes, graph._id)
+            identity = self._identity(NODE, index, definition.name)
+            branch = NodeBranch(scope, identity, index, item, is_new=not slot.record)
             self._branches.append(branch)
             condition = self._condition(index, definition)
             self._gates[index] = Gate(condition)
@@ -157,18 +142,21 @@ class _FlowRun:
         for index in list(self._gates):
             self._consider(index)
         self._propagate()
-        unfinished = [branch for branch in self._branches if not branch.recall()]
-        run_branches(self._slot, self._scope, self._scheduler, workers, _run_node, unfinished)
+        run_branches(self._slot, self._scope, self._scheduler, workers, run_node)
         return self._outcomes
+
+    def _identity(self, kind: Kind, position: int | str, name: str) -> Identity:
+        own = self._scope.identity
+        # A skipped node has no record, even in a finished flow, so `closed` is checked later.
+        return own.child(kind, position, name, f"{own.path}/{name}")._replace(closed=False)
 
     def _condition(self, index: int, definition: Definition) -> Group:
         """The node's condition or, if a `|` in it has been decided, the recorded decision."""
         condition = definition.condition
         if not any(isinstance(part, Group) and part.is_any for part, _ in walk(condition)):
             return condition
-        name = f"{definition.name} choice"
-        place = self._scope.place(CHOICE, f"{index}-choice", name, f"{self._scope.path}/{name}")
-        choice = Slot.claim(self._slot.strand, place._replace(closed=False))
+        identity = self._identity(CHOICE, f"{index}-choice", f"{definition.name} choice")
+        choice = StepSlot.claim(self._slot.strand, identity)
         if choice.record is None:
             self._unrecorded[index] = choice
             return condition
@@ -178,8 +166,11 @@ class _FlowRun:
             raise choice.mismatch(f"a choice of {chosen}", f"a condition on {list(by_name)}")
         return Group(tuple(by_name[name] for name in chosen), is_any=False)
 
-    def _ended(self, branch: Branch, outcome: Outcome) -> None:
-        self._settled.append((self._needed[branch.index].name, outcome))
+    def _ended(self, branch: Branch[Any], outcome: Outcome, has_unstored: bool) -> None:
+        name = self._needed[branch.index].name
+        if has_unstored:
+            self._unstored.add(name)
+        self._settled.append((name, outcome))
         self._propagate()
 
     def _propagate(self) -> None:
@@ -204,31 +195,24 @@ class _FlowRun:
         if (gate := self._gates.get(index)) is None or gate.verdict is None:
             return
         del self._gates[index]
-        branch = self._branches[index]
+        branch, definition = self._branches[index], self._needed[index]
+        sees_unstored = any(
+            edge.node.name in self._unstored for edge in edges(definition.condition)
+        )
         if not gate.verdict:
             if branch.has_begun:
                 raise branch.slot.mismatch("a node that ran", "a condition that skips it")
-            self._settled.append((self._needed[index].name, None))
+            if sees_unstored:
+                self._unstored.add(definition.name)
+            self._settled.append((definition.name, None))
         elif outcome := branch.recall():
-            self._settled.append((self._needed[index].name, outcome))
-        elif self._scope.closed and not branch.has_begun:
+            self._settled.append((definition.name, outcome))
+        elif self._scope.identity.closed and not branch.has_begun:
             raise branch.slot.mismatch("a node that was skipped")
         else:
-            matched = gate.matched()
-            if choice := self._unrecorded.get(index):
-                decision = choice.update("SUCCEED", Payload=compact_json(matched))
-                self._slot.strand.journal.post(choice.update("START"), decision)
-            branch.notes = {name: self._outcomes[name] for name in matched}, choice is not None
+            names, choice = gate.matched(), []
+            if slot := self._unrecorded.get(index):
+                choice = [*slot.opening(), slot.ending(Outcome(compact_json(names)))]
+            matched = {name: self._outcomes[name] for name in names}
+            branch.release(NodeBrief(matched, must_wait=sees_unstored or bool(choice)), choice)
             self._scheduler.add(branch)
-
-
-def _run_node(slot: Slot, item: Any, notes: Any) -> tuple[Sequence[Update], Outcome]:
-    fn, serde, serdes, flow_id = item
-    matched, awaits_choice = notes
-    if awaits_choice:
-        slot.strand.journal.commit()  # the node's code must not act on a choice that may be lost
-
-    def body(scope: Scope) -> Any:
-        return bind(fn, extra=NodeContext(scope, slot, flow_id, matched, serdes))()
-
-    return run_branch(slot, body, serde)

@@ -1,0 +1,37 @@
+"""What an invocation is given by whatever runs it: Lambda or the local runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from durable_core._history.journal import DirectJournal
+from durable_core._history.labels import Label
+from durable_core._history.notifier import Notifier
+from durable_core._history.observers import Observer
+from durable_core.service import Event, ServiceClient
+
+
+@dataclass(frozen=True)
+class Host:
+    client: ServiceClient
+    announce_steps: bool = False
+    observers: Sequence[Observer] = ()
+    clock_skew: float = 0
+    """How many seconds the service's clock is ahead of this machine's."""
+    labels: dict[str, Label] | None = None
+    """If given, it learns each operation's label, by id, before the service hears of it."""
+
+    def with_options(self, announce_steps: bool, observers: Sequence[Observer]) -> Self:
+        """Add what the handler itself asks for."""
+        return replace(
+            self,
+            announce_steps=self.announce_steps or announce_steps,
+            observers=(*observers, *self.observers),
+        )
+
+    def open_journal(self, event: Event) -> DirectJournal:
+        labels = self.labels
+        if labels is None and self.observers:
+            labels = {}
+        notifier = Notifier(self.observers, event["DurableExecutionArn"], labels)
+        return DirectJournal(event, self.client, notifier)

@@ -1,0 +1,152 @@
+"""One invocation: load the history, run the handler, and map its end to Lambda's response."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+from durable_core._api.context import Context
+from durable_core._api.host import Host
+from durable_core._basics.errors import DurableError, LimitError, SerializationError, ServiceError
+from durable_core._basics.failure import Failure
+from durable_core._basics.signals import Abort, Suspend
+from durable_core._engine.invocation import Invocation
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._engine.strand import Strand
+from durable_core._history.ids import HANDLER, Identity, operation_id
+from durable_core._history.journal import DirectJournal
+from durable_core._history.observers import InvocationInfo
+from durable_core._history.records import Record, Update, moment
+from durable_core._operations.wait import WAIT
+from durable_core._serde.plain import PLAIN
+from durable_core._serde.text import size_in_bytes
+from durable_core.limits import EXECUTION_BYTES, MIB
+from durable_core.service import FINISHED, Event, Operation, Response, Status
+
+DEADLINE_WAIT = "continue in a new invocation"
+
+Handler = Callable[[str, Context], Any]
+"""Takes the execution's input as JSON text."""
+
+
+def serve(handler: Handler, event: Event, lambda_context: object, host: Host) -> Response:
+    """Serve one invocation. It raises if, and only if, Lambda should invoke again."""
+    arn = event["DurableExecutionArn"]
+    journal = host.open_journal(event)
+    notifier = journal.notifier
+    try:
+        journal.load(event.get("InitialExecutionState") or {})
+        execution = _find_execution(journal)
+    except Abort as abort:
+        return _aborted(abort)
+
+    remaining = getattr(lambda_context, "get_remaining_time_in_millis", lambda: math.inf)()
+    invocation = Invocation(
+        execution_arn=arn,
+        input_text=(Record(execution).details.get("InputPayload") or "").strip() or "{}",
+        lambda_context=lambda_context,
+        announce_steps=host.announce_steps,
+        clock_skew=host.clock_skew,
+        deadline=time.monotonic() + remaining / 1000,
+        notifier=notifier,
+    )
+    request_id = getattr(lambda_context, "aws_request_id", None)
+    info = InvocationInfo(arn, request_id, moment(execution.get("StartTimestamp")))
+    notifier.tell("invocation_started", info)
+    notifier.resumed(event.get("UpdatedOperationIds") or (), journal.history)
+    info = replace(info, status="RETRY")
+    try:
+        try:
+            response = _drive(handler, invocation, journal, execution)
+        except Abort as abort:
+            response = _aborted(abort)
+        error = DurableError.as_raised(response["Error"]) if "Error" in response else None
+        info = replace(info, status=response["Status"], error=error)
+        return response
+    finally:
+        notifier.tell("invocation_ended", info)
+
+
+def _find_execution(journal: DirectJournal) -> Operation:
+    for operation in journal.history.values():
+        if operation.get("Type") == "EXECUTION":
+            return operation
+    raise Abort(ServiceError("The history holds no EXECUTION operation.", retryable=False))
+
+
+def _drive(
+    handler: Handler, invocation: Invocation, journal: DirectJournal, execution: Operation
+) -> Response:
+    while True:
+        strand = Strand(invocation, journal)
+        scope = Scope(strand, HANDLER._replace(closed=execution["Status"] in FINISHED))
+        try:
+            value = strand.call(scope, partial(handler, invocation.input_text, Context(scope)))
+        except Suspend as suspend:
+            awaits = suspend.awaits
+            if suspend.out_of_time:
+                awaits = _wait_out_deadline(strand)
+                # If the wait is over before we return, what follows counts as a new invocation.
+                invocation = replace(invocation, has_run_step=False)
+            journal.commit()
+            # The service invokes us again only for changes that we have not seen.
+            # If a reply already showed one, replay now.
+            if not journal.has_changed(awaits):
+                return {"Status": "PENDING"}
+        except Abort:
+            with suppress(Abort):
+                strand.store_pure_results()  # keeps the results of pure steps
+            raise
+        except Exception as error:
+            journal.commit()
+            return _failed(error)
+        else:
+            journal.commit()
+            return _succeeded(value, journal, execution)
+
+
+def _wait_out_deadline(strand: Strand) -> dict[str, str]:
+    """Start a short wait, outside the program's own ids, whose end brings a new invocation."""
+    ids = (operation_id("deadline", number) for number in count(1))
+    id = next(id for id in ids if strand.journal.get(id) is None)
+    slot = Slot(strand, Identity(WAIT, id, None, DEADLINE_WAIT, DEADLINE_WAIT))
+    slot.start(WaitOptions={"WaitSeconds": 1})
+    return {id: Status.STARTED}
+
+
+def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Response:
+    try:
+        text = PLAIN.dumps(value)
+    except Exception as error:
+        return _failed(SerializationError(f"The handler's result cannot be returned: {error}"))
+    response: Response = {"Status": "SUCCEEDED", "Result": text}
+    # The response escapes the result a second time, and a checkpoint does not.
+    if len(json.dumps(response)) <= EXECUTION_BYTES:
+        return response
+    if (size := size_in_bytes(text)) > EXECUTION_BYTES:
+        message = (
+            f"The handler returned {size / MIB:.1f} MiB; the limit is {EXECUTION_BYTES // MIB} "
+            "MiB. Store the result elsewhere, and return a reference to it."
+        )
+        return _failed(LimitError(message))
+    id = execution["Id"]
+    journal.commit(Update({"Id": id, "Type": "EXECUTION", "Action": "SUCCEED", "Payload": text}))
+    return {"Status": "SUCCEEDED", "Result": ""}
+
+
+def _failed(error: Exception) -> Response:
+    return {"Status": "FAILED", "Error": Failure.capture(error).to_wire()}
+
+
+def _aborted(abort: Abort) -> Response:
+    if abort.error is None:
+        return {"Status": "PENDING"}
+    if isinstance(abort.error, ServiceError) and abort.error.retryable:
+        raise abort.error from abort.error.__cause__
+    return _failed(abort.error)

@@ -1,0 +1,1 @@
+"""Errors, durations, retry rules, and how users' functions are called."""

@@ -1,0 +1,124 @@
+"""An exception as plain data, which is the same on first run and on replay."""
+
+import json
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+from durable_core._basics.classes import class_name
+from durable_core.limits import ERROR_BYTES
+from durable_core.service import ErrorObject
+
+_SDK_MODULES = ("durable_core.", "durable_parallel.", "durable_runtime.")
+_CUT = " [...] "
+_TRACE_LINES = 120
+
+
+class Failure(NamedTuple):
+    error_type: str
+    message: str
+    stack_trace: str = ""
+    path: str = ""
+    """The operation in which the exception was first raised."""
+    lineage: tuple[str, ...] = ()
+    """The names of its class, its base classes and the errors that have wrapped it."""
+    raised_as: str = ""
+    """The name of the `DurableError` that last carried it."""
+    data: str = ""
+    """The ErrorData of an error that came from outside."""
+
+    @classmethod
+    def capture(cls, error: BaseException, path: str = "") -> Self:
+        lineage = tuple(class_name(base) for base in type(error).__mro__[:-1])
+        carried = getattr(error, "failure", None)
+        if not isinstance(carried, cls):
+            return cls(type(error).__name__, _message(error), _trace(error), path, lineage)
+        return carried._replace(  # A DurableError's first note is its original trace.
+            stack_trace="\n".join(error.__notes__) if carried.stack_trace else _trace(error),
+            path=carried.path or path,
+            lineage=tuple(dict.fromkeys(carried.lineage + lineage)),
+            raised_as=lineage[0],
+        )
+
+    def to_wire(self, budget: int = ERROR_BYTES) -> ErrorObject:
+        """The service's error object, shortened to about `budget` bytes of JSON."""
+        facts: dict[str, Any] = {"durable": 1, "path": _shorten(self.path, 1024)}
+        facts["lineage"] = _prefix(self.lineage, budget // 4)
+        if self.raised_as:
+            facts["raised_as"] = self.raised_as
+        if self.data:
+            facts["data"] = _shorten(self.data, budget // 16)
+        lines = _shorten(self.stack_trace, budget // 4).split("\n") if self.stack_trace else []
+        if len(lines) > _TRACE_LINES:
+            lines[_TRACE_LINES // 2 : -_TRACE_LINES // 2] = [_CUT]
+        return {
+            "ErrorType": _shorten(self.error_type, 256),
+            "ErrorMessage": _shorten(self.message, budget // 4),
+            "ErrorData": json.dumps(facts, separators=(",", ":")),
+            "StackTrace": lines,
+        }
+
+    @classmethod
+    def from_wire(cls, error: ErrorObject, path: str = "") -> Self:
+        failure = cls(
+            error.get("ErrorType") or "",
+            error.get("ErrorMessage") or "",
+            "\n".join(error.get("StackTrace") or ()),
+            path,
+            data=error.get("ErrorData") or "",
+        )
+        # Callbacks and other functions may put anything in ErrorData.
+        with suppress(ValueError, RecursionError):
+            match json.loads(failure.data):
+                case {"durable": 1, "path": str(origin), "lineage": list(lineage), **rest}:
+                    return failure._replace(
+                        path=origin or path,
+                        lineage=tuple(map(str, lineage)),
+                        raised_as=str(rest.get("raised_as", "")),
+                        data=str(rest.get("data", "")),
+                    )
+        return failure
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return f"<{type(error).__name__} whose __str__ failed>"
+
+
+def _trace(error: BaseException) -> str:
+    """The user's frames alone, so that a trace is the same on threads and in processes."""
+    import traceback
+
+    kept = None
+    entries = []
+    entry = error.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        if not str(entry.tb_frame.f_globals.get("__name__")).startswith(_SDK_MODULES):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return "".join(traceback.format_exception(type(error), error, kept)).rstrip("\n")
+
+
+def _prefix(names: tuple[str, ...], budget: int) -> list[str]:
+    kept: list[str] = []
+    for name in names:
+        budget -= len(json.dumps(name)) + 3
+        if budget < 0 and kept:
+            break
+        kept.append(name)
+    return kept
+
+
+def _shorten(text: str, budget: int) -> str:
+    """Cut the middle out of `text` until its JSON fits `budget` bytes."""
+    keep = budget // 2
+    while True:
+        short = text if len(text) <= 2 * keep else text[:keep] + _CUT + text[len(text) - keep :]
+        short = short.encode(errors="backslashreplace").decode()
+        if len(json.dumps(short)) <= budget + len(_CUT) + 2 or not keep:
+            return short
+        keep //= 2

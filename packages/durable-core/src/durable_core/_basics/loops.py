@@ -1,0 +1,71 @@
+"""Runs async steps for sequential code. Importing this imports asyncio, so do it late.
+
+Each thread keeps one event loop, so that a client made in one step works in the next.
+"""
+
+import asyncio
+import contextvars
+import os
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+
+class _LastingLoop:
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        # With a factory, the runner leaves the thread's current event loop as it is.
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+
+    @cached_property
+    def helper(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(1, "durable-loop")
+
+    def run(self, awaitable: Awaitable[Any], timeout: float | None) -> Any:
+        try:
+            return self._runner.run(_await(awaitable, timeout), context=contextvars.copy_context())
+        finally:
+            if left_behind := asyncio.all_tasks(self._loop):
+                for task in left_behind:
+                    task.cancel()
+                self._loop.run_until_complete(asyncio.wait(left_behind))
+
+    def __del__(self) -> None:
+        # A forked child shares the selector, and closing would take the parent's sockets off it.
+        if self.process == os.getpid() and not self._loop.is_running():
+            self._loop.close()
+
+
+_threads = threading.local()
+_inherited: list[_LastingLoop] = []  # kept, since a loop that is collected closes itself
+
+
+def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None) -> Any:
+    """Await on this thread's loop, and cancel the awaitable after `timeout` seconds."""
+    mine: _LastingLoop | None = getattr(_threads, "loop", None)
+    if mine and mine.process != os.getpid():
+        _inherited.append(mine)
+        mine = None
+    if mine is None:
+        mine = _threads.loop = _LastingLoop()
+    if not _has_running_loop():
+        return mine.run(awaitable, timeout)
+    # A notebook or an async test already has a loop on this thread, and loops do not nest.
+    variables = contextvars.copy_context()
+    return mine.helper.submit(variables.run, run_to_end, awaitable, timeout).result()
+
+
+async def _await(awaitable: Awaitable[Any], timeout: float | None) -> Any:
+    async with asyncio.timeout(timeout):
+        return await awaitable
+
+
+def _has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

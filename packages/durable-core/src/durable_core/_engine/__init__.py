@@ -1,0 +1,1 @@
+"""What every operation stands on: the invocation, its strands, their scopes, and slots."""

@@ -1,0 +1,66 @@
+"""What all the operations of one invocation share."""
+
+import json
+import math
+import time
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from durable_core._history.notifier import Notifier
+
+LEVEL_KEY = "__recursive_level"
+_CONTEXT_FIELDS = (
+    "aws_request_id",
+    "function_name",
+    "function_version",
+    "invoked_function_arn",
+    "log_group_name",
+    "log_stream_name",
+    "memory_limit_in_mb",
+    "tenant_id",
+)
+
+
+class LambdaContextCopy:
+    """The Lambda context as another process sees it."""
+
+    def __init__(self, context: object, deadline: float) -> None:
+        vars(self).update({name: getattr(context, name, None) for name in _CONTEXT_FIELDS})
+        self._deadline = deadline
+
+    def get_remaining_time_in_millis(self) -> int:
+        return int(min(max(0, self._deadline - time.monotonic()) * 1000, 2**31))
+
+
+@dataclass(eq=False, repr=False)
+class Invocation:
+    execution_arn: str
+    input_text: str
+    lambda_context: Any
+    announce_steps: bool = False
+    clock_skew: float = 0
+    deadline: float = math.inf
+    """On the monotonic clock, which all of a machine's processes share."""
+    notifier: Notifier = field(default_factory=Notifier)
+    has_run_step: bool = False
+    """Whether the handler itself, outside any branch, has run a step."""
+
+    def now(self) -> float:
+        """The service's time, in epoch seconds."""
+        return time.time() + self.clock_skew
+
+    @cached_property
+    def input(self) -> Any:
+        """A copy of the input that the handler cannot have changed."""
+        return json.loads(self.input_text)
+
+    @property
+    def recursive_level(self) -> int:
+        level = self.input.get(LEVEL_KEY) if isinstance(self.input, dict) else None
+        return level if type(level) is int else 0
+
+    def portable(self) -> Self:
+        """A copy that can be pickled."""
+        context = LambdaContextCopy(self.lambda_context, self.deadline)
+        return replace(self, lambda_context=context, notifier=Notifier())

@@ -1,0 +1,35 @@
+"""The logger that a context and a step hand out."""
+
+import logging
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from durable_core._engine.invocation import Invocation
+
+
+class ReplayLogger(logging.LoggerAdapter[logging.Logger]):
+    """Silent during replay. Its `logger` is the plain one, which always speaks."""
+
+    def __init__(
+        self,
+        invocation: Invocation,
+        is_replaying: Callable[[], bool] = lambda: False,
+        **operation: object,
+    ) -> None:
+        fields = {
+            "execution_arn": invocation.execution_arn,
+            "request_id": getattr(invocation.lambda_context, "aws_request_id", None),
+            **operation,
+        }
+        super().__init__(logging.getLogger("durable"), fields)
+        self._is_replaying = is_replaying
+
+    def isEnabledFor(self, level: int) -> bool:
+        return self.logger.isEnabledFor(level) and not self._is_replaying()
+
+    def process(
+        self, msg: Any, kwargs: MutableMapping[str, Any]
+    ) -> tuple[Any, MutableMapping[str, Any]]:
+        # The standard adapter would drop the caller's own `extra`.
+        kwargs["extra"] = {**(self.extra or {}), **(kwargs.get("extra") or {})}
+        return msg, kwargs

@@ -1,0 +1,166 @@
+"""A slot is one operation's place in the history, and its means of writing there."""
+
+from typing import Any, Self, TypeVar
+
+from durable_core._basics.errors import NonDeterminismError, SerializationError, ServiceError
+from durable_core._basics.signals import Suspend
+from durable_core._engine.scope import Scope, first_record
+from durable_core._engine.strand import Strand
+from durable_core._history.ids import Identity, Kind, operation_id
+from durable_core._history.names import typed_name, wire_name
+from durable_core._history.records import Record, Update
+from durable_core._serde import Serde
+from durable_core._serde.default import DEFAULT
+from durable_core._serde.text import size_in_bytes
+from durable_core.limits import KIB, PAYLOAD_BYTES
+from durable_core.service import FINISHED, Action, Status
+
+T = TypeVar("T")
+
+_SAME_ORDER = "A handler must make the same operations, in the same order, in every invocation."
+
+
+class Slot:
+    __slots__ = ("identity", "record", "strand")
+
+    def __init__(self, strand: Strand, identity: Identity, record: Record | None = None) -> None:
+        self.strand = strand
+        self.identity = identity
+        self.record = record
+
+    @classmethod
+    def reserve(cls, scope: Scope, kind: Kind, name: str | None) -> Self:
+        """Take the scope's next position."""
+        return cls.claim(scope.strand, scope.next_identity(kind, name))
+
+    @classmethod
+    def claim(cls, strand: Strand, identity: Identity) -> Self:
+        """Look the operation up, and check that the history holds this operation or none."""
+        record = strand.journal.get(identity.id)
+        slot = cls(strand, identity, record)
+        kind = identity.kind
+        if record is not None:
+            recorded = record.operation
+            if (
+                recorded["Type"] != kind.type
+                or recorded.get("SubType") != kind.subtype
+                or (recorded.get("ParentId") or None) != identity.parent_id
+                or (recorded.get("Name") or None) != wire_name(identity.name)
+            ):
+                raise slot.mismatch(_describe(record, identity))
+        elif kind.type:
+            if identity.closed:
+                raise slot.mismatch("nothing here, in a context that has finished")
+            if not strand.is_live and first_record(strand.journal, operation_id(identity.id, 1)):
+                raise slot.mismatch("a virtual context or flat branch")
+        return slot
+
+    def update(self, action: Action, **fields: Any) -> Update:
+        identity = self.identity
+        wire: Any = {
+            "Id": identity.id,
+            "Type": identity.kind.type,
+            "SubType": identity.kind.subtype,
+            "Action": action,
+            **fields,
+        }
+        if identity.name:
+            wire["Name"] = wire_name(identity.name)
+        if identity.parent_id:
+            wire["ParentId"] = identity.parent_id
+        return Update(wire, identity.path, identity.name)
+
+    def start(self, **fields: Any) -> Record:
+        """Hand the operation to the service, which may already have ended it in its reply."""
+        self.strand.go_live()
+        self.strand.commit(self.update("START", **fields))
+        return self.reread()
+
+    def reread(self) -> Record:
+        self.record = self.strand.journal.get(self.identity.id)
+        if self.record is None:
+            raise self.strand.abort(
+                ServiceError(f"The service did not return {self.identity.path}.")
+            )
+        return self.record
+
+    def suspend(self, status: str) -> BaseException:
+        """The signal that waits for the record to leave `status`."""
+        return self.strand.halt(Suspend({self.identity.id: str(status)}))
+
+    def await_end(self, record: Record) -> None:
+        """Suspend unless the service has ended this wait, callback or invoke."""
+        if record.status == Status.STARTED:
+            raise self.suspend(Status.STARTED)
+        if record.status not in FINISHED:
+            raise self.unexpected(record)
+        self.strand.has_run_before = False
+
+    def encode(self, serde: Serde[T] | None, value: T, what: str = "result") -> str:
+        """Here and in `decode`, no serde means the default one."""
+        try:
+            text = (serde or DEFAULT).dumps(value)
+            if not isinstance(text, str):
+                raise TypeError(f"dumps must return str, not {type(text).__name__}")
+            size_in_bytes(text)  # raises on a lone surrogate, which no call could carry
+        except Exception as error:
+            raise self._serde_failed(f"store its {what}", error) from error
+        return text
+
+    def decode(self, serde: Serde[T] | None, text: str) -> T:
+        try:
+            return (serde or DEFAULT).loads(text)
+        except Exception as error:
+            raise self._serde_failed("read its result", error) from error
+
+    def fit(
+        self,
+        text: str,
+        remedy: str = "Return less, or pass serde=Offload(...).",
+        limit: int = PAYLOAD_BYTES,
+    ) -> str:
+        """Return `text` if a checkpoint can hold it."""
+        if (size := size_in_bytes(text)) > limit:
+            message = (
+                f"{self.identity.path} needs to store {-(-size // KIB):,} KiB ({size:,} bytes); "
+                f"the limit is {limit // KIB:,} KiB. {remedy}"
+            )
+            raise self.strand.abort(SerializationError(message))
+        return text
+
+    def mismatch(self, recorded: str, found: str = "") -> BaseException:
+        identity = self.identity
+        what = identity.kind.subtype or "virtual context or flat branch"
+        found = found or _title(what, identity.name)
+        message = f"{identity.path}: the history has {recorded}, but the code has {found}. "
+        return self.strand.abort(NonDeterminismError(message + _SAME_ORDER))
+
+    def unexpected(self, record: Record) -> BaseException:
+        message = (
+            f"{self.identity.path} has the status {record.status}, which this version of the SDK "
+            "cannot safely go on from."
+        )
+        return self.strand.abort(NonDeterminismError(message))
+
+    def _serde_failed(self, doing: str, error: Exception) -> BaseException:
+        path = self.identity.path
+        if isinstance(error, ServiceError):
+            message = f"{path} cannot {doing}: {error}"
+            return self.strand.abort(ServiceError(message, error.retryable))
+        if isinstance(error, SerializationError):
+            return self.strand.abort(SerializationError(f"{path} cannot {doing}: {error}"))
+        failure = SerializationError(f"{path} cannot {doing}: {error!r}")
+        failure.__cause__ = error
+        return self.strand.abort(failure)
+
+
+def _title(what: str, name: str | None) -> str:
+    return f"a {what} named {name!r}" if name else f"an unnamed {what}"
+
+
+def _describe(record: Record, identity: Identity) -> str:
+    operation = record.operation
+    kind = f"{operation.get('SubType') or 'operation'} ({operation['Type']})"
+    moved = (operation.get("ParentId") or None) != identity.parent_id
+    where = " under another parent, as when `virtual` or `flat` changes" if moved else ""
+    return _title(kind, typed_name(operation.get("Name"))) + where

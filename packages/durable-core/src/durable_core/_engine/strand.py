@@ -1,0 +1,127 @@
+"""A strand is one line of control: the handler itself, or one branch.
+
+It runs users' code, latches the signal that ends it, and keeps the rule for pure steps:
+nothing that has an effect starts until all that it could depend on is stored.
+"""
+
+import time
+from collections.abc import Awaitable, Callable
+from inspect import iscoroutine
+from threading import get_ident
+from typing import Any
+
+from durable_core._basics.errors import FatalError, UsageError
+from durable_core._basics.signals import Abort
+from durable_core._engine import forks
+from durable_core._engine.invocation import Invocation
+from durable_core._engine.timeouts import Watchdog
+from durable_core._history.journal import Journal
+from durable_core._history.records import Update
+
+_MOST_UNSTORED_SECONDS = 1.0
+
+
+class Strand:
+    def __init__(
+        self,
+        invocation: Invocation,
+        journal: Journal,
+        *,
+        is_branch: bool = False,
+        has_run_before: bool = False,
+        watchdog: Watchdog | None = None,
+    ) -> None:
+        self.invocation = invocation
+        self.journal = journal
+        self.is_branch = is_branch
+        """A branch's journal sends what is posted without being asked."""
+        self.watchdog = watchdog
+        self.active: object = None
+        """The one scope that may start operations now. Inside a step there is none."""
+        self.signal: BaseException | None = None
+        """Latched, so that code which swallows a signal cannot go on to record anything."""
+        self.is_live = False
+        """Whether it has passed the end of its history."""
+        self.has_run_before = has_run_before
+        """Whether the code ahead is known to have run, though no later record proves it."""
+        self.has_unstored = False
+        """Whether its code may have seen the result of a pure step that is not stored yet."""
+        self._unstored_since = 0.0
+        self._thread = get_ident()
+        self._process = forks.process
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is on the thread, and in the process, that it runs on."""
+        return self._thread == get_ident() and self._process is forks.process
+
+    def halt(self, signal: BaseException) -> BaseException:
+        """Latch a signal, unless one is latched already, and return the one to raise."""
+        self.signal = self.signal or signal
+        return self.signal
+
+    def abort(self, error: Exception) -> BaseException:
+        return self.halt(Abort(error))
+
+    def go_live(self) -> None:
+        """Call this before doing anything that the history does not hold."""
+        try:
+            self.journal.check()
+        except BaseException as signal:
+            self.halt(signal)
+            raise
+        self.is_live = True
+
+    def commit(self, *updates: Update) -> None:
+        self.journal.commit(*updates)
+        self.has_unstored = False
+
+    def post_pure(self, *updates: Update, began: float) -> None:
+        """Record the end of a pure step that `began` then, and do not wait."""
+        self.journal.post(*updates)
+        if not self.has_unstored:
+            self.has_unstored = True
+            self._unstored_since = began
+        if not self.is_branch and time.monotonic() > self._unstored_since + _MOST_UNSTORED_SECONDS:
+            self.commit()
+
+    def store_pure_results(self) -> None:
+        if self.has_unstored:
+            self.commit()
+
+    def call(self, scope: object, fn: Callable[[], Any]) -> Any:
+        """Run user code in `scope`, or in none for a step.
+
+        An `Exception` from here is the user's own failure. Anything else is latched.
+        """
+        outer, self.active = self.active, scope
+        try:
+            value = fn()
+            if scope is None and isinstance(value, Awaitable):
+                from durable_core._basics.loops import run_to_end
+
+                value = run_to_end(value)
+            elif iscoroutine(value):
+                value.close()
+                raise UsageError(
+                    f"{value.__qualname__} is async, but only a step's function may be. "
+                    "Make it a plain def, and move what it awaits into steps."
+                )
+        except BaseException as error:
+            if self._process is not forks.process:
+                forks.exit_at_once(error)
+            if isinstance(error, FatalError):
+                self.abort(error)
+            elif isinstance(error, KeyboardInterrupt | SystemExit):
+                self.signal = error
+            elif not isinstance(error, Exception):
+                self.halt(error)
+            elif self.signal is None:
+                raise
+        finally:
+            self.active = outer
+        if self._process is not forks.process:
+            forks.exit_at_once(None)
+        if self.signal is not None:
+            raise self.signal
+        return value

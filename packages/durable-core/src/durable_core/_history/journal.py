@@ -1,0 +1,165 @@
+"""The journal: how operations read the history and add to it."""
+
+import json
+from collections import deque
+from collections.abc import Mapping
+from typing import Protocol
+
+from durable_core._basics.errors import ServiceError
+from durable_core._basics.signals import Abort
+from durable_core._history.notifier import Notifier
+from durable_core._history.records import Record, Update
+from durable_core.limits import CALL_BYTES, CALL_UPDATES
+from durable_core.service import Event, Operation, Page, ServiceClient
+
+_UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
+_as_json = json.JSONEncoder().encode
+
+
+class Journal(Protocol):
+    """Updates are stored in order, and those given together are never split across calls.
+
+    Once storing has failed, every `check`, `post` and `commit` raises that `Abort`.
+    """
+
+    def get(self, id: str) -> Record | None:
+        """The stored record. Updates that are only posted do not show."""
+
+    def count(self) -> int:
+        """How many operations this invocation can see."""
+
+    def check(self) -> None:
+        """Raise a signal if no new work may begin, because its result could never be stored."""
+
+    def post(self, *updates: Update) -> None:
+        """Queue the updates, without waiting."""
+
+    def commit(self, *updates: Update) -> None:
+        """Return once the updates, and all that were posted before them, are stored."""
+
+
+class DirectJournal:
+    """The journal of sequential code: it calls the service on the caller's thread.
+
+    It is not thread-safe. A journal for many threads can wrap `post`, `take` and `send`.
+    """
+
+    def __init__(
+        self, event: Event, client: ServiceClient, notifier: Notifier | None = None
+    ) -> None:
+        self.notifier = notifier or Notifier()
+        self.history: dict[str, Operation] = {}
+        self.queued_bytes = 0
+        self.failure: BaseException | None = None
+        self._queue: deque[tuple[tuple[Update, ...], int]] = deque()
+        self._arn = event["DurableExecutionArn"]
+        self._token = event["CheckpointToken"]
+        self._client = client
+
+    def load(self, first: Page) -> None:
+        try:
+            self.history.update(self._read(first))
+        except Exception as error:
+            raise _abort(error) from error
+
+    def get(self, id: str) -> Record | None:
+        operation = self.history.get(id)
+        return None if operation is None else Record(operation)
+
+    def count(self) -> int:
+        return len(self.history)
+
+    def has_changed(self, awaits: Mapping[str, str]) -> bool:
+        """Whether any of these operations has left the status in which it was seen."""
+        return any((record := self.get(id)) and record.status != awaits[id] for id in awaits)
+
+    @property
+    def queued(self) -> int:
+        """How many groups of updates wait to be sent."""
+        return len(self._queue)
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def poison(self, signal: BaseException) -> BaseException:
+        """Refuse all further writes. Returns the signal that they will raise: the first given."""
+        self.failure = self.failure or signal
+        return self.failure
+
+    def post(self, *updates: Update) -> None:
+        if self.failure:
+            raise self.failure
+        if updates:
+            size = sum(map(_size, updates))
+            self._queue.append((updates, size))
+            self.queued_bytes += size
+
+    def commit(self, *updates: Update) -> None:
+        self.post(*updates)
+        while self._queue:
+            self.send(self.take())
+
+    def take(self) -> list[Update]:
+        """Remove as many whole groups from the queue as one call may carry, and at least one."""
+        taken: list[Update] = []
+        size = 0
+        while self._queue:
+            group, group_size = self._queue[0]
+            size += group_size
+            if taken and (size > CALL_BYTES or len(taken) + len(group) > CALL_UPDATES):
+                break
+            self._queue.popleft()
+            self.queued_bytes -= group_size
+            taken += group
+        return taken
+
+    def send(self, updates: list[Update]) -> Mapping[str, Operation]:
+        """Make one call, which with no updates is a refresh, and return what changed."""
+        if self.failure:
+            raise self.failure
+        try:
+            return self._call(updates)
+        except BaseException as error:
+            # Whether the updates were stored is unknown, so nothing may follow them.
+            signal = _abort(error) if isinstance(error, Exception) else error
+        raise self.poison(signal)
+
+    def _call(self, updates: list[Update]) -> dict[str, Operation]:
+        self.notifier.sending(updates)
+        wires = [each.wire for each in updates]
+        reply = self._client.checkpoint(self._arn, self._token, wires)
+        if not reply.get("CheckpointToken"):
+            if wires and wires[-1]["Type"] == "EXECUTION":
+                return {}
+            unpaged = (reply.get("NewExecutionState") or {}).get("Operations") or ()
+            self.notifier.stored(updates, self.history, {each["Id"]: each for each in unpaged})
+            raise Abort(None)
+        self._token = reply["CheckpointToken"]
+        changed = self._read(reply.get("NewExecutionState") or {})
+        self.notifier.stored(updates, self.history, changed)
+        self.history.update(changed)
+        return changed
+
+    def _read(self, page: Page) -> dict[str, Operation]:
+        operations: dict[str, Operation] = {}
+        while True:
+            operations.update({each["Id"]: each for each in page.get("Operations") or ()})
+            if not (marker := page.get("NextMarker")):
+                return operations
+            page = self._client.get_state(self._arn, self._token, marker)
+
+
+def _abort(error: Exception) -> Abort:
+    if isinstance(error, ServiceError):
+        return Abort(error)
+    unexpected = ServiceError(f"The checkpoint client raised {error!r}.")
+    unexpected.__cause__ = error
+    return Abort(unexpected)
+
+
+def _size(update: Update) -> int:
+    """An upper bound on the update's JSON, in which a payload is escaped once more."""
+    wire = update.wire
+    body = wire.get("Payload") or wire.get("Error")
+    return _UPDATE_OVERHEAD + (len(_as_json(body)) if body else 0)

@@ -1,0 +1,170 @@
+"""One attempt at a step: call the function, and judge what comes of it. Nothing is stored here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from durable_core._basics.calling import takes_info
+from durable_core._basics.classes import class_name
+from durable_core._basics.durations import Duration, in_seconds, whole_seconds
+from durable_core._basics.errors import StepError, UsageError
+from durable_core._basics.failure import Failure
+from durable_core._basics.retry import RetryStrategy
+from durable_core._engine.slot import Slot
+from durable_core._engine.timeouts import TimeLimit, call_within
+from durable_core._history.ids import Kind, operation_id
+from durable_core._history.records import Outcome, Update
+from durable_core._serde import Serde
+from durable_core.service import FINISHED, Status
+
+if TYPE_CHECKING:
+    from durable_core._engine.logger import ReplayLogger
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    attempt: int
+    """Counted from 1. An interrupted at-least-once attempt keeps its number."""
+    logger: "ReplayLogger"
+    idempotency_key: str
+    """The same for every attempt of this step, and for no other step or execution."""
+
+
+class StepPlan:
+    """A step's function, and the options that govern each attempt at it."""
+
+    __slots__ = ("_takes_info", "fn", "retry", "serde", "timeout")
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        retry: RetryStrategy,
+        serde: Serde[Any] | None = None,
+        timeout: Duration | None = None,
+    ) -> None:
+        self.fn = fn
+        self.retry = retry
+        self.serde = serde
+        self.timeout = None if timeout is None else float(in_seconds(timeout, "A timeout"))
+        if self.timeout == 0:
+            raise ValueError("A timeout must be above 0 seconds. For no limit, pass None.")
+        self._takes_info: bool | None = None
+
+    def takes_info(self, given: int) -> bool:
+        if self._takes_info is None:  # not sooner, since replay never needs to know
+            self._takes_info = takes_info(self.fn, given)
+        return self._takes_info
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    delay: int | None = None
+    """The seconds until the next attempt, or None if this one was the last."""
+
+
+class StepSlot(Slot):
+    """The acts of a step: recall it, or run an attempt and make the updates that record it."""
+
+    __slots__ = ()
+
+    KIND = Kind("STEP", "Step", "step")
+
+    @property
+    def attempt(self) -> int:
+        """The number of the attempt that is due."""
+        return (self.record.attempts if self.record else 0) + 1
+
+    @property
+    def has_ended(self) -> bool:
+        return self.record is not None and self.record.status in FINISHED
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether the attempt that is due has its START already."""
+        return self.record is not None and self.record.status == Status.STARTED
+
+    def recall(self) -> Outcome | None:
+        """How the step ended, or None if an attempt is due. Suspends during a retry delay."""
+        if (record := self.record) is None:
+            return None
+        match record.status:
+            case Status.SUCCEEDED:
+                return Outcome(record.result)
+            case Status.FAILED:
+                return Outcome(error=record.error)
+            case Status.PENDING:
+                raise self.suspend(Status.PENDING)
+            case Status.STARTED | Status.READY:
+                return None
+            case _:
+                raise self.unexpected(record)
+
+    def opening(self) -> list[Update]:
+        return [] if self.was_interrupted else [self.update("START")]
+
+    def ending(self, outcome: Outcome, delay: int | None = None) -> Update:
+        """The update that ends the step or, with a `delay`, only this attempt."""
+        fields: dict[str, Any]
+        if outcome.error is None:
+            fields = {"Payload": self.fit(outcome.text)}
+        else:
+            fields = {"Error": outcome.error}
+        if delay is not None:
+            return self.update("RETRY", StepOptions={"NextAttemptDelaySeconds": delay}, **fields)
+        return self.update("SUCCEED" if outcome.error is None else "FAIL", **fields)
+
+    def run_attempt(self, plan: StepPlan, *arguments: Any) -> tuple[Verdict, Any]:
+        """Returns the verdict, with the decoded result if there is one."""
+        strand = self.strand
+        if plan.takes_info(len(arguments)):
+            arguments += (self._info(),)
+        call: Callable[[], Any] = partial(plan.fn, *arguments)
+        if plan.timeout is not None:
+            limit = self._time_limit(plan.timeout)
+            if self.was_killed(plan):
+                return self.judge(limit.error(), plan), None
+            call = partial(call_within, limit, call, strand.watchdog)
+        try:
+            value = strand.call(None, call)
+        except Exception as error:
+            return self.judge(error, plan), None
+        text = self.encode(plan.serde, value)
+        # Decoded now, so that an unreadable result is never stored.
+        return Verdict(Outcome(text)), self.decode(plan.serde, text)
+
+    def was_killed(self, plan: StepPlan) -> bool:
+        """Whether the attempt that is due has already run out of time, in another process."""
+        if plan.timeout is None or self.strand.watchdog is None:
+            return False
+        return self.strand.watchdog.has_killed(self._time_limit(plan.timeout).key)
+
+    def judge(self, error: Exception, plan: StepPlan) -> Verdict:
+        path = self.identity.path
+        failure = Failure.capture(error, path)
+        if failure.path != path:  # the function raised another operation's error
+            failure = failure._replace(raised_as=class_name(StepError))
+        delay = retry_delay(self, plan.retry, error, self.attempt)
+        return Verdict(Outcome(error=failure.to_wire()), delay)
+
+    def _time_limit(self, seconds: float) -> TimeLimit:
+        identity, attempt = self.identity, self.attempt
+        return TimeLimit(f"{identity.id}/{attempt}", seconds, identity.path, attempt)
+
+    def _info(self) -> StepInfo:
+        from durable_core._engine.logger import ReplayLogger  # logging is slow to import
+
+        id, attempt, invocation = self.identity.id, self.attempt, self.strand.invocation
+        path = self.identity.path
+        logger = ReplayLogger(invocation, operation=path, operation_id=id, attempt=attempt)
+        return StepInfo(attempt, logger, operation_id(invocation.execution_arn, id))
+
+
+def retry_delay(slot: Slot, retry: RetryStrategy, error: Exception, attempt: int) -> int | None:
+    try:
+        delay = retry(error, attempt)
+        return None if delay is None else whole_seconds(delay, "A retry delay")
+    except Exception as broken:
+        usage = UsageError(f"The retry strategy of {slot.identity.path} raised {broken!r}.")
+        usage.__cause__ = broken
+        raise slot.strand.abort(usage) from broken

@@ -1,0 +1,27 @@
+"""What the serdes share about JSON text."""
+
+import json
+
+from durable_core._basics.errors import SerializationError
+from durable_core.limits import VALUE_DEPTH
+
+compact_json = json.JSONEncoder(
+    separators=(",", ":"), ensure_ascii=False, allow_nan=False, check_circular=False
+).encode
+
+
+def too_deep() -> SerializationError:
+    return SerializationError(f"a value may nest {VALUE_DEPTH} deep, and may not contain itself.")
+
+
+def is_unicode(text: str) -> bool:
+    """False if it holds a lone surrogate, as an undecodable file name does."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def size_in_bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())

@@ -1,0 +1,47 @@
+"""For operations of one's own.
+
+Take the caller's scope with `scope_of`, and reserve a `ContextSlot` or a `StepSlot` in it. A slot
+offers whole acts: recall the operation, or run it and make the updates that record it. To run
+code elsewhere, send its `Identity` there, and give it a `Strand` and a `Journal` of its own.
+"""
+
+from durable_core._api.context import scope_of
+from durable_core._basics.calling import bind, require_callable
+from durable_core._basics.classes import classes
+from durable_core._basics.failure import Failure
+from durable_core._basics.signals import Abort, Suspend
+from durable_core._engine.forks import exit_at_once
+from durable_core._engine.invocation import Invocation
+from durable_core._engine.scope import Scope
+from durable_core._engine.strand import Strand
+from durable_core._history.ids import Identity, Kind
+from durable_core._history.journal import DirectJournal
+from durable_core._history.labels import show_as_index
+from durable_core._history.records import Outcome, Record, Update
+from durable_core._operations.attempt import StepPlan, StepSlot, Verdict
+from durable_core._operations.child import ContextSlot
+
+__all__ = [
+    "Abort",
+    "ContextSlot",
+    "DirectJournal",
+    "Failure",
+    "Identity",
+    "Invocation",
+    "Kind",
+    "Outcome",
+    "Record",
+    "Scope",
+    "StepPlan",
+    "StepSlot",
+    "Strand",
+    "Suspend",
+    "Update",
+    "Verdict",
+    "bind",
+    "classes",
+    "exit_at_once",
+    "require_callable",
+    "scope_of",
+    "show_as_index",
+]

@@ -1,0 +1,1 @@
+"""The kinds of branch. Each module holds the parent's half and the half that a worker runs."""

@@ -1,0 +1,121 @@
+"""What the parent keeps about any branch: how it is recalled, begun and given up."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from durable_core.extend.operations import (
+    Failure,
+    Identity,
+    Kind,
+    Outcome,
+    Record,
+    Scope,
+    StepSlot,
+    Update,
+    Verdict,
+)
+from durable_core.service import ErrorObject
+from durable_parallel._tasks.task import Closing, Task
+from durable_parallel._values.results import WorkerDiedError
+
+B = TypeVar("B")
+
+WORKER_DIED = Kind("STEP", "WorkerDied", "step")
+
+
+class Branch(ABC, Generic[B]):
+    """`B` is the brief that this half gives the half that a worker runs."""
+
+    size = 1
+    """How many items it stands for, from `index` on."""
+    only_rebuilds = False
+    """Whether it has ended, and runs only because its result was too large to store."""
+
+    def __init__(self, scope: Scope, identity: Identity, index: int, item: Any) -> None:
+        """`scope` is that of the batch or flow."""
+        self.scope = scope
+        self.identity = identity
+        self.index = index
+        self.item = item
+        self.has_begun = False
+        self.deaths = 0
+        self._stored_deaths: int | None = None
+        self._killed_attempts: frozenset[str] = frozenset()
+        self._verdicts: Mapping[int, Verdict] = {}
+
+    @abstractmethod
+    def recall(self) -> Outcome | None:
+        """How it ended, or None if it has to run."""
+
+    @abstractmethod
+    def begin(self) -> tuple[Sequence[Update], Task[B]]:
+        """The updates to post first, and the task that runs it, or runs it again."""
+
+    @abstractmethod
+    def fail(self, error: ErrorObject) -> Closing:
+        """End it from outside."""
+
+    def split(self, outcome: Outcome) -> Sequence[Outcome]:
+        """The outcome of each of its items."""
+        return (outcome,)
+
+    def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
+        self._killed_attempts |= {attempt}
+        self._verdicts = {**self._verdicts, **verdicts}
+
+    def note_death(self, verdicts: Mapping[int, Verdict]) -> None:
+        self._verdicts = {**self._verdicts, **verdicts}
+        if self._stored_deaths is None:  # looked up only now, since nearly no branch has any
+            self._stored_deaths = 0
+            while self.scope.strand.journal.get(self._death(self._stored_deaths + 1).identity.id):
+                self._stored_deaths += 1
+        self.deaths = max(self.deaths, self._stored_deaths) + 1
+
+    def note_suspension(self) -> None:
+        """It got as far as a wait or a retry, and has stored all that it knew."""
+        self.deaths = 0
+        self._verdicts = {}
+
+    def record_deaths(self) -> list[Sequence[Update]]:
+        """The updates by which a later invocation goes on counting."""
+        error = Failure(WorkerDiedError.__name__, "Its worker died.", path=self.identity.path)
+        first = (self._stored_deaths or 0) + 1
+        slots = map(self._death, range(first, self.deaths + 1))
+        return [[*each.opening(), each.ending(Outcome(error=error.to_wire()))] for each in slots]
+
+    def give_up(self, cause: str, stack: str) -> Closing:
+        path = self.identity.path
+        message = (
+            f"{path} was tried {self.deaths} times, and each time its worker died ({cause}). "
+            "Look for a crash in native code, a call to exit, or a lack of memory."
+        )
+        failure = Failure.capture(WorkerDiedError(message), path)
+        if stack:
+            failure = failure._replace(stack_trace=f"{stack}\n{failure.stack_trace}")
+        return self.fail(failure.to_wire())
+
+    def _task(
+        self, record: Record | None, is_fresh: bool, brief: B, has_run_before: bool = False
+    ) -> Task[B]:
+        self.has_begun = True
+        return Task(
+            self.index,
+            self.size,
+            self.identity,
+            record,
+            is_fresh,
+            has_run_before,
+            self._killed_attempts,
+            self._verdicts,
+            brief,
+        )
+
+    def _death(self, number: int) -> StepSlot:
+        position = f"{self.index}-death-{number}"
+        name, path = (
+            f"death {number} of branch {self.index}",
+            f"{self.identity.path}/death#{number}",
+        )
+        identity = self.scope.identity.child(WORKER_DIED, position, name, path)
+        return StepSlot(self.scope.strand, identity)

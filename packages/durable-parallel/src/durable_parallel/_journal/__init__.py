@@ -1,0 +1,1 @@
+"""Journals that many branches can write to at once."""

@@ -1,0 +1,184 @@
+"""The flat-combining journal: one lock, one queue, and one call in flight for everyone."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from durable_core.extend.operations import DirectJournal, Record, Update
+from durable_core.limits import CALL_BYTES
+from durable_parallel._journal.watches import Watches
+
+_POST_DELAY = 0.05  # the longest that an update waits for company when nobody waits for it
+_POLL_GAP = 0.1
+_MOST_QUEUED_BYTES = 4 * CALL_BYTES
+
+
+class CombiningJournal:
+    """A committer that finds no call in flight sends what everyone has queued.
+
+    A thread of its own does the same for those who cannot block: posts, workers and timers.
+    """
+
+    is_in_worker = False
+
+    def __init__(self, direct: DirectJournal, clock: Callable[[], float]) -> None:
+        self._direct = direct
+        self._watches = Watches(direct, clock)
+        self._lock = threading.Lock()
+        self._call_ended = threading.Condition(self._lock)
+        self._gathered = threading.Condition(self._lock)
+        self._work_arrived = threading.Condition(self._lock)
+        # Groups of updates are numbered in order, and a waiter holds the number that it awaits.
+        self._posted = direct.queued
+        self._stored = 0
+        self._waiters: deque[tuple[int, Callable[[], None] | None]] = deque()
+        self._send_by = time.monotonic() + _POST_DELAY if direct.queued else math.inf
+        self._is_calling = False
+        self._is_closed = False
+        self._returning = 0
+        self._latency = 0.0
+        self._last_call = 0.0
+        self._thread = threading.Thread(target=self._serve, name="durable-journal", daemon=True)
+        self._thread.start()
+
+    def get(self, id: str) -> Record | None:
+        return self._direct.get(id)
+
+    def count(self) -> int:
+        return self._direct.count()
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._direct.failure
+
+    def check(self) -> None:
+        self._direct.check()
+
+    def post(self, *updates: Update) -> None:
+        with self._lock:
+            self._enqueue(updates)
+            is_full = self._direct.queued_bytes >= CALL_BYTES
+            self._send_within(0 if is_full else _POST_DELAY)
+            # Work that outruns the service is held back here, which bounds what a crash loses.
+            while self._direct.queued_bytes > _MOST_QUEUED_BYTES:
+                self._await_call()
+
+    def commit(self, *updates: Update) -> None:
+        with self._lock:
+            self._enqueue(updates)
+            if (number := self._posted) > self._stored:
+                self._add_waiter(None)
+            while number > self._stored:
+                self._await_call()
+
+    def commit_then(self, updates: tuple[Update, ...], done: Callable[[], None]) -> None:
+        """Commit without blocking. `done` is called under the lock, also if storing fails."""
+        with self._lock:
+            if not self.failure:
+                self._enqueue(updates)
+            if self.failure or self._posted == self._stored:
+                done()
+            else:
+                self._add_waiter(done)
+                self._send_within(0)
+
+    def watch(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
+        def begin() -> None:
+            self._watches.add(awaits, wake)
+            self._work_arrived.notify()
+
+        self.commit_then((), begin)
+
+    def poison(self, signal: BaseException) -> None:
+        with self._lock:
+            self._direct.poison(signal)
+            self._release_waiters()
+
+    def close(self) -> None:
+        """Stop. What is still queued goes with the direct journal's next call."""
+        with self._lock:
+            self._is_closed = True
+            self._work_arrived.notify()
+        self._thread.join()
+
+    def _enqueue(self, updates: tuple[Update, ...]) -> None:
+        self._direct.post(*updates)
+        if updates:
+            self._posted += 1
+
+    def _add_waiter(self, done: Callable[[], None] | None) -> None:
+        self._waiters.append((self._posted, done))
+        self._returning -= 1
+        if self._returning == 0:
+            self._gathered.notify()
+
+    def _send_within(self, seconds: float) -> None:
+        if self._direct.queued and (when := time.monotonic() + seconds) < self._send_by:
+            self._send_by = when
+            self._work_arrived.notify()
+
+    def _await_call(self) -> None:
+        if self.failure:
+            raise self.failure
+        if self._is_calling:
+            self._call_ended.wait()
+        else:
+            self._call()
+
+    def _serve(self) -> None:
+        with self._lock:
+            while not (self._is_closed or self.failure):
+                poll = max(self._watches.next_poll(), self._last_call + _POLL_GAP)
+                delay = min(self._send_by, poll) - time.monotonic()
+                if self._is_calling or delay > 0:
+                    self._work_arrived.wait(None if self._is_calling else min(delay, 3600))
+                else:
+                    self._call()
+
+    def _call(self) -> None:
+        """Make one call. The lock is held on entry and on return, but not during the call."""
+        self._is_calling = True
+        try:
+            self._linger()
+            groups = self._direct.queued
+            updates = self._direct.take()
+            groups -= self._direct.queued
+            self._send_by = 0 if self._direct.queued else math.inf
+            began = time.monotonic()
+            self._lock.release()
+            try:
+                changed = self._direct.send(updates)
+            finally:
+                self._lock.acquire()
+            self._last_call = time.monotonic()
+            self._latency = self._last_call - began
+            self._stored += groups
+            self._watches.notice(changed, began)
+        except BaseException as signal:
+            self._direct.poison(signal)
+        self._is_calling = False
+        self._release_waiters()
+
+    def _linger(self) -> None:
+        """Give those whom the last call released a moment to come back, while they keep coming.
+
+        Otherwise committers split into two alternating groups, and the calls double.
+        """
+        give_up = time.monotonic() + self._latency
+        seen = -1
+        while self._returning > 0 and seen != self._posted and time.monotonic() < give_up:
+            if self._direct.queued_bytes >= CALL_BYTES:
+                return
+            seen = self._posted
+            self._gathered.wait(self._latency / 8)
+
+    def _release_waiters(self) -> None:
+        self._returning = 0
+        while self._waiters and (self.failure or self._waiters[0][0] <= self._stored):
+            self._returning += 1
+            if done := self._waiters.popleft()[1]:
+                done()
+        self._call_ended.notify_all()
+        self._work_arrived.notify()

@@ -1,0 +1,1 @@
+"""Decides which branch runs when, and when a batch has ended."""

@@ -1,0 +1,203 @@
+"""A batch is a map or a parallel: run its items, decide its end, and store that."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from durable_core import DurableError, LimitError, NonDeterminismError, Progress, Serde, UsageError
+from durable_core.extend.operations import ContextSlot, Identity, Outcome, Scope
+from durable_core.limits import BATCH_ITEMS, OPERATIONS
+from durable_core.service import ErrorObject
+from durable_parallel._branches.base import Branch
+from durable_parallel._outcomes import ENDED, Outcomes, StoredBatch, pack_batch, unpack_batch
+from durable_parallel._schedule.running import run_branches, tell_progress
+from durable_parallel._schedule.scheduler import Scheduler
+from durable_parallel._tasks.task import Body
+from durable_parallel._values.completion import Completion, reason_to_end
+from durable_parallel._values.results import BatchItem, BatchResult, CompletionReason, ItemStatus
+from durable_parallel._values.settings import Processes, Threads, check_settings
+
+
+class Layout(NamedTuple):
+    """How a batch's items lie in the history."""
+
+    name: str
+    """It is stored: "nested", "flat", or "steps of N"."""
+    rebuild_error: Callable[[ErrorObject], DurableError]
+    branch_size: int = 1
+
+    def operations(self, items: int) -> int:
+        """How many the items need at least. A flat branch may record nothing."""
+        return 0 if self.name == "flat" else -(-items // self.branch_size)
+
+    @property
+    def most_items(self) -> int:
+        if self.name == "flat":
+            return BATCH_ITEMS
+        return min(BATCH_ITEMS, OPERATIONS * self.branch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    count: int
+    layout: Layout
+    make_branch: Callable[[Scope, int, bool], Branch[Any]]
+    """Takes the batch's scope, the index of the branch's first item, and whether all is new."""
+    make_body: Callable[[Identity], Body]
+    workers: Threads | Processes
+    max_concurrency: int | None
+    completion: Completion
+    item_serde: Serde[Any] | None
+    serde: Serde[Any] | None
+
+    def __post_init__(self) -> None:
+        check_settings(self.workers, self.max_concurrency)
+        if not isinstance(self.completion, Completion):
+            raise TypeError(f"completion must be a Completion, not {self.completion!r}.")
+
+
+class Batch:
+    def __init__(self, slot: ContextSlot, job: Job) -> None:
+        _check_size(slot, job)
+        self._slot = slot
+        self._job = job
+        self._statuses = [ItemStatus.CANCELLED] * job.count
+        self._outcomes: Outcomes = [None] * job.count
+        self._successes = self._failures = 0
+        self._reason: CompletionReason | None = None
+        self._scheduler = Scheduler(slot.strand.invocation, job.max_concurrency, self._ended)
+
+    def run(self) -> BatchResult[Any]:
+        slot, job = self._slot, self._job
+        if stored := slot.recall():
+            return self._restore(stored)
+        if slot.record and slot.only_rebuilds:
+            return self._rebuild(slot.record.result)
+        self._run_items(range(0, job.count, job.layout.branch_size))
+        reason = self._reason or CompletionReason.ALL_COMPLETED
+        summary = StoredBatch(job.layout.name, reason, self._statuses)
+        result = self._result(reason)
+        if job.serde:
+            text = slot.encode(job.serde, result)
+            result = slot.decode(job.serde, text)
+        else:
+            text = pack_batch(summary._replace(outcomes=self._outcomes))
+        slot.close(Outcome(text), lambda: pack_batch(summary))
+        return result
+
+    def _run_items(self, starts: Iterable[int]) -> None:
+        slot, job = self._slot, self._job
+        scope = slot.enter()
+        branches = [job.make_branch(scope, index, slot.record is None) for index in starts]
+        unfinished = []
+        for branch in branches:
+            if outcome := branch.recall():
+                self._settle(branch, outcome)
+            else:
+                unfinished.append(branch)
+        self._tell_progress()
+        # Ended branches count first, so that a decision which they imply starts nothing new.
+        for branch in sorted(unfinished, key=lambda branch: not branch.only_rebuilds):
+            self._scheduler.add(branch)
+        run_branches(slot, scope, self._scheduler, job.workers, job.make_body(slot.identity))
+        for branch in unfinished:
+            if branch.has_begun and self._outcomes[branch.index] is None:
+                for index in range(branch.index, branch.index + branch.size):
+                    self._statuses[index] = ItemStatus.STARTED
+
+    def _ended(self, branch: Branch[Any], outcome: Outcome, has_unstored: bool) -> None:
+        self._settle(branch, outcome)
+        self._tell_progress()
+
+    def _settle(self, branch: Branch[Any], outcome: Outcome) -> None:
+        for index, each in enumerate(branch.split(outcome), branch.index):
+            self._outcomes[index] = each
+            if each.error is None:
+                self._statuses[index] = ItemStatus.SUCCEEDED
+                self._successes += 1
+            else:
+                self._statuses[index] = ItemStatus.FAILED
+                self._failures += 1
+        if self._reason is None:
+            own, job = self._slot.identity, self._job
+            progress = Progress(own.id, own.path, job.count, self._successes, self._failures)
+            try:
+                self._reason = reason_to_end(job.completion, progress)
+            except Exception as error:
+                message = f"The decide function of {progress.path} raised {error!r}."
+                raise self._slot.strand.abort(UsageError(message)) from error
+            if self._reason:
+                self._scheduler.stop(job.completion.cancel_running)
+
+    def _tell_progress(self) -> None:
+        tell_progress(self._slot, self._job.count, self._successes, self._failures)
+
+    def _result(self, reason: CompletionReason) -> BatchResult[Any]:
+        job = self._job
+        items: list[BatchItem[Any]] = []
+        for index, (status, outcome) in enumerate(zip(self._statuses, self._outcomes, strict=True)):
+            if outcome is None:
+                item: BatchItem[Any] = BatchItem(index, status)
+            elif outcome.error is None:
+                item = BatchItem(index, status, self._slot.decode(job.item_serde, outcome.text))
+            else:
+                item = BatchItem(index, status, error=job.layout.rebuild_error(outcome.error))
+            items.append(item)
+        return BatchResult(items, reason)
+
+    def _adopt(self, stored: StoredBatch) -> None:
+        job = self._job
+        if (stored.layout, len(stored.statuses)) != (job.layout.name, job.count):
+            recorded = f"{len(stored.statuses)} items ({stored.layout})"
+            raise self._slot.mismatch(recorded, f"{job.count} items ({job.layout.name})")
+        self._statuses = list(stored.statuses)
+        self._reason = stored.reason
+
+    def _restore(self, outcome: Outcome) -> BatchResult[Any]:
+        slot = self._slot
+        if outcome.error is not None:
+            raise slot.error(outcome.error, slot.identity.path)
+        if serde := self._job.serde:
+            return slot.decode(serde, outcome.text)  # type: ignore[no-any-return]
+        stored = unpack_batch(outcome.text)
+        if stored is None or stored.outcomes is None:
+            raise slot.mismatch("a result that another serde wrote", "no serde")
+        self._adopt(stored)
+        self._outcomes = stored.outcomes
+        return self._result(stored.reason)
+
+    def _rebuild(self, text: str) -> BatchResult[Any]:
+        """Collect again the items that the summary lists as ended, and enter no other."""
+        slot, job = self._slot, self._job
+        if (stored := unpack_batch(text)) is None:  # a check of a history enters every context
+            return self._restore(Outcome(text))
+        self._adopt(stored)
+        starts = range(0, job.count, job.layout.branch_size)
+        self._run_items(index for index in starts if stored.statuses[index] in ENDED)
+        for index, (then, now) in enumerate(zip(stored.statuses, self._statuses, strict=True)):
+            if then != now:
+                path = f"{slot.identity.path}[{index}]"
+                message = f"{path} was recorded as {then}, but replays as {now}."
+                raise slot.strand.abort(NonDeterminismError(message))
+        result = self._result(stored.reason)
+        return slot.decode(job.serde, slot.encode(job.serde, result)) if job.serde else result
+
+
+def _check_size(slot: ContextSlot, job: Job) -> None:
+    path, count = slot.identity.path, job.count
+    if slot.record and count <= job.layout.most_items:
+        return
+    if count > BATCH_ITEMS:
+        message = (
+            f"{path} has at least {count:,} items, but a batch may have {BATCH_ITEMS:,}. "
+            "Make each item a range of the work, or split the work with ctx.recurse."
+        )
+        raise slot.strand.abort(LimitError(message))
+    left = max(0, OPERATIONS - slot.strand.journal.count() - 1)
+    if (needed := job.layout.operations(count)) > left:
+        message = (
+            f"{path} needs {needed:,} operations for {count:,} items, but an execution may have "
+            f"{OPERATIONS:,} and {left:,} are left. Use map_steps with "
+            f"batch_size={-(-count // max(left, 1))} or more, or split the work with ctx.recurse."
+        )
+        raise slot.strand.abort(LimitError(message))

@@ -1,0 +1,1 @@
+"""A task is one run of a branch: what it is given, and how it reports."""

@@ -1,0 +1,1 @@
+"""The plain values that users pass in and get back."""

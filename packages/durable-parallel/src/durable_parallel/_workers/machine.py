@@ -1,0 +1,101 @@
+"""How many cores and how much memory this process may use, which is often less than it sees."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from durable_core.limits import KIB, MIB
+
+PROC = "/proc"
+CGROUPS = "/sys/fs/cgroup"
+
+_MEGABYTES_PER_CORE = 1769
+
+
+def is_on_lambda() -> bool:
+    return "AWS_LAMBDA_FUNCTION_NAME" in os.environ
+
+
+def usable_cores() -> int:
+    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = min([float(seen or 1), *_cpu_quotas()])
+    # Lambda shows a small function more cores than it gives it time on.
+    if megabytes := os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE"):
+        cores = min(cores, int(megabytes) / _MEGABYTES_PER_CORE)
+    return max(1, math.ceil(cores / _runtimes()))
+
+
+def peak_memory(pid: int) -> int | None:
+    """In bytes, or None if the system does not say."""
+    return _kilobytes(f"{PROC}/{pid}/status", "VmHWM:")
+
+
+def read_umask() -> int | None:
+    """os.umask can read it only by changing it, which other threads would notice."""
+    found = _field(f"{PROC}/self/status", "Umask:")
+    return None if found is None else int(found, 8)
+
+
+def free_memory(workers: Iterable[int]) -> int:
+    """The bytes that this process and its `workers` could still take. Unknown counts as none."""
+    free = min([_kilobytes(f"{PROC}/meminfo", "MemAvailable:") or 0, *_free_in_cgroups()])
+    free //= _runtimes()
+    if megabytes := os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE"):
+        used = sum(peak_memory(pid) or 0 for pid in (os.getpid(), *workers))
+        free = min(free, int(megabytes) * MIB // _runtimes() - used)
+    return free
+
+
+def _runtimes() -> int:
+    """Lambda Managed Instances run this many Python runtimes side by side."""
+    return max(1, int(os.environ.get("AWS_LAMBDA_MAX_CONCURRENCY") or 1))
+
+
+def _cpu_quotas() -> Iterator[float]:
+    for folder in _cgroup_folders("cpu"):
+        text = _read(f"{folder}/cpu.max")
+        if not text:  # version 1
+            text = _read(f"{folder}/cpu.cfs_quota_us") + " " + _read(f"{folder}/cpu.cfs_period_us")
+        with suppress(ValueError):  # no file, or "max"
+            quota, period = map(int, text.split())
+            if quota > 0:
+                yield quota / period
+
+
+def _free_in_cgroups() -> Iterator[int]:
+    for folder in _cgroup_folders("memory"):
+        for limit, used in (("max", "current"), ("limit_in_bytes", "usage_in_bytes")):
+            with suppress(ValueError):
+                yield int(_read(f"{folder}/memory.{limit}")) - int(_read(f"{folder}/memory.{used}"))
+
+
+def _cgroup_folders(controller: str) -> Iterator[str]:
+    """This process's control group and those above it, since each may set a limit."""
+    for line in _read(f"{PROC}/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            root = f"{CGROUPS}/{controller}" if controllers else CGROUPS
+            parts = [part for part in path.split("/") if part]
+            for depth in range(len(parts) + 1):
+                yield "/".join([root, *parts[:depth]])
+
+
+def _kilobytes(file: str, label: str) -> int | None:
+    found = _field(file, label)
+    return None if found is None else int(found) * KIB
+
+
+def _field(file: str, label: str) -> str | None:
+    for line in _read(file).splitlines():
+        if line.startswith(label):
+            return line.split()[1]
+    return None
+
+
+def _read(file: str) -> str:
+    try:
+        with open(file, encoding="utf-8", errors="replace") as opened:
+            return opened.read()
+    except OSError:
+        return ""

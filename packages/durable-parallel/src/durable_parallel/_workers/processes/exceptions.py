@@ -1,0 +1,115 @@
+"""Takes an exception to the parent with its class, its causes and a real traceback.
+
+Log formatters and error trackers walk those themselves, so formatted text would not do.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType, TracebackType
+from typing import NamedTuple
+
+import cloudpickle
+
+_MOST_LINKS = 20  # a chain of causes may be a circle
+
+
+class _Frame(NamedTuple):
+    module: str
+    file: str
+    function: str
+    first_line: int
+    line_table: bytes
+    instruction: int
+    line: int
+
+
+class SentError(NamedTuple):
+    pickled: bytes
+    module: str
+    name: str
+    text: str
+    is_exception: bool
+    notes: list[str]
+    frames: list[_Frame]
+    cause: "SentError | None"
+    context: "SentError | None"
+    members: "list[SentError]"
+
+
+def send_error(error: BaseException, links: int = _MOST_LINKS) -> SentError:
+    def linked(other: BaseException | None) -> SentError | None:
+        return send_error(other, links - 1) if other is not None and links else None
+
+    pickled, text, members = b"", "", []
+    with suppress(Exception):
+        pickled = cloudpickle.dumps(error)
+    with suppress(Exception):
+        text = str(error)
+    if isinstance(error, BaseExceptionGroup):
+        members = [send_error(each, links // 2) for each in error.exceptions]
+    return SentError(
+        pickled=pickled,
+        module=type(error).__module__,
+        name=type(error).__qualname__,
+        text=text,
+        is_exception=isinstance(error, Exception),
+        notes=[str(note) for note in getattr(error, "__notes__", ())],
+        frames=list(_frames(error.__traceback__)),
+        cause=linked(error.__cause__),
+        context=None if error.__suppress_context__ else linked(error.__context__),
+        members=members,
+    )
+
+
+def receive_error(sent: SentError) -> BaseException:
+    error = _load(sent)
+    if isinstance(error, BaseExceptionGroup):
+        error = error.derive([receive_error(each) for each in sent.members])
+    traceback = None
+    for frame in reversed(sent.frames):
+        traceback = _entry(frame, traceback)
+    assign = BaseException.__setattr__  # the class's own may refuse
+    assign(error, "__traceback__", traceback)
+    if sent.notes:
+        assign(error, "__notes__", sent.notes)
+    if sent.context:
+        assign(error, "__context__", receive_error(sent.context))
+    if sent.cause:
+        assign(error, "__cause__", receive_error(sent.cause))
+    return error
+
+
+def _load(sent: SentError) -> BaseException:
+    """The exception itself or, if pickling loses or changes it, one that reads the same."""
+    with suppress(Exception):
+        error = cloudpickle.loads(sent.pickled)
+        if isinstance(error, BaseException) and str(error) == sent.text:
+            return error
+    base = Exception if sent.is_exception else BaseException
+    names = {"__module__": sent.module, "__qualname__": sent.name}
+    stand_in: type[BaseException] = type(sent.name.rpartition(".")[2], (base,), names)
+    return stand_in(sent.text)
+
+
+def _frames(entry: TracebackType | None) -> Iterator[_Frame]:
+    while entry:
+        code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
+        place = code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable
+        yield _Frame(module, *place, entry.tb_lasti, entry.tb_lineno)
+        entry = entry.tb_next
+
+
+def _blank() -> Iterator[None]:
+    yield
+
+
+def _entry(frame: _Frame, deeper: TracebackType | None) -> TracebackType:
+    """A generator has a frame before it runs. With the line table, even the carets are right."""
+    code = _blank.__code__.replace(
+        co_filename=frame.file,
+        co_name=frame.function,
+        co_firstlineno=frame.first_line,
+        co_linetable=frame.line_table,
+    )
+    generator = FunctionType(code, {"__name__": frame.module})()
+    return TracebackType(deeper, generator.gi_frame, frame.instruction, frame.line)

@@ -1,0 +1,95 @@
+"""One selector loop over the sockets of a batch's workers. It never blocks on any of them."""
+
+import selectors
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from durable_parallel._workers.processes.messages import READ_SIZE, ToParent
+from durable_parallel._workers.processes.process import Process
+
+_READING = selectors.EVENT_READ
+_BOTH = selectors.EVENT_READ | selectors.EVENT_WRITE
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._selector = selectors.DefaultSelector()
+        self._actions: deque[Callable[[], object]] = deque()
+        self._wakeup, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._selector.register(self._wakeup, _READING)
+        self._writing: set[Process] = set()
+
+    def add(self, process: Process) -> None:
+        self._selector.register(process.socket, _READING, process)
+
+    def remove(self, process: Process) -> None:
+        self._selector.unregister(process.socket)
+        self._writing.discard(process)
+
+    def soon(self, action: Callable[[], object]) -> None:
+        """Have the loop's thread call `action`. Any thread may ask."""
+        self._actions.append(action)
+        self.wake()
+
+    def wake(self) -> None:
+        with suppress(OSError):  # it has been woken already, or is closed
+            self._waker.send(b"!")
+
+    def send(self, process: Process, data: bytes) -> None:
+        process.unsent.append(memoryview(data))
+        self._write(process)
+
+    def poll(self, seconds: float) -> list[Process]:
+        """Wait for anything to happen, and return the processes that have something to read."""
+        readable = []
+        for key, events in self._selector.select(seconds):
+            if key.data is None:
+                self._wakeup.recv(READ_SIZE)
+                continue
+            if events & selectors.EVENT_WRITE:
+                self._write(key.data)
+            if events & selectors.EVENT_READ:
+                readable.append(key.data)
+        while self._actions:
+            self._actions.popleft()()
+        return readable
+
+    def read(self, process: Process, reads: int = 1) -> Iterator[ToParent]:
+        """The messages that have arrived. Raises EOFError after the last of all."""
+        for _ in range(reads):
+            try:
+                data = process.socket.recv(READ_SIZE)
+            except BlockingIOError:
+                return
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise EOFError
+            yield from process.reader.feed(data)
+
+    def close(self) -> None:
+        self._selector.close()
+        self._wakeup.close()
+        self._waker.close()
+
+    def _write(self, process: Process) -> None:
+        unsent = process.unsent
+        try:
+            while unsent:
+                if rest := unsent[0][process.socket.send(unsent[0]) :]:
+                    unsent[0] = rest
+                else:
+                    unsent.popleft()
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # reading will find it dead
+            unsent.clear()
+        if unsent and process not in self._writing:
+            self._writing.add(process)
+            self._selector.modify(process.socket, _BOTH, process)
+        elif not unsent and process in self._writing:
+            self._writing.remove(process)
+            self._selector.modify(process.socket, _READING, process)

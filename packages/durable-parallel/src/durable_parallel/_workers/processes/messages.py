@@ -1,0 +1,164 @@
+"""What a worker and its parent say to each other: a length, then one pickled message.
+
+Messages hold the SDK's own data only. Users' objects travel inside them as bytes, so that one
+which cannot be loaded spoils a task and not the stream.
+"""
+
+import io
+import pickle
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from durable_core.extend.operations import Invocation, Suspend, Update, Verdict
+from durable_parallel._tasks.pace import Pace
+from durable_parallel._tasks.reports import Ended, Suspended
+from durable_parallel._tasks.task import Task
+from durable_parallel._workers.processes.exceptions import SentError
+from durable_parallel._workers.processes.logs import SentRecord
+from durable_parallel._workers.processes.surroundings import Surroundings
+
+READ_SIZE = 64 * 1024  # larger buffers are mapped afresh for each read, which is slow
+_LENGTH = struct.Struct("!Q")
+
+# From the parent.
+
+
+class Setup(NamedTuple):
+    """Sent before a worker's first task of a batch."""
+
+    invocation: Invocation
+    body: bytes
+    surroundings: Surroundings
+    idle_seconds: float | None
+
+
+class Start(NamedTuple):
+    task: Task[Any]
+    item: bytes
+    pace: Pace
+    refusal: Suspend | None
+    """What to raise instead of doing anything new, when a history is only being checked."""
+
+
+class Answer(NamedTuple):
+    number: int
+    value: Any
+
+
+# From a worker: questions, each of which gets an answer.
+
+
+class Commit(NamedTuple):
+    """Answered with whether the updates are stored."""
+
+    updates: Sequence[Update]
+
+
+class Get(NamedTuple):
+    id: str
+
+
+class Count(NamedTuple):
+    pass
+
+
+class Watch(NamedTuple):
+    awaits: Mapping[str, str]
+
+
+class FindClass(NamedTuple):
+    name: str
+
+
+Question = Commit | Get | Count | Watch | FindClass
+
+
+class Ask(NamedTuple):
+    number: int
+    question: Question
+
+
+# From a worker: news.
+
+
+class Raised(NamedTuple):
+    """A `Halted` report, with its exception made fit to travel."""
+
+    error: SentError | None
+    is_abort: bool
+
+
+class Finished(NamedTuple):
+    report: Ended | Suspended | Raised
+    seconds: float
+    seconds_storing: float
+    is_spoiled: bool
+    """Whether the task has left a thread running that nothing but an exit will stop."""
+
+
+class Post(NamedTuple):
+    updates: Sequence[Update]
+
+
+class ClockSet(NamedTuple):
+    attempt: str
+    ends: float
+    """On the monotonic clock, which all of a machine's processes share."""
+
+
+class ClockStopped(NamedTuple):
+    pass
+
+
+class ItemEnded(NamedTuple):
+    item: int
+    verdict: Verdict
+
+
+class Warned(NamedTuple):
+    warning: SentError
+    file: str
+    line: int
+
+
+class Leaving(NamedTuple):
+    """It has been idle for long, and will begin no more tasks."""
+
+
+ToWorker = Setup | Start | Answer
+ToParent = (
+    Ask | Finished | Post | ClockSet | ClockStopped | ItemEnded | SentRecord | Warned | Leaving
+)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A name or a payload may be of a user's subclass, which the other side need not have.
+        if isinstance(value, str):
+            return str, (str.__str__(value),)
+        return NotImplemented
+
+
+def frame(message: ToWorker | ToParent) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
+    return _LENGTH.pack(file.tell()) + file.getvalue()
+
+
+class FrameReader:
+    """Finds whole messages in a stream. Half of one, from a worker that died, is never seen."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Any]:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+            if len(buffer) < end:
+                return
+            message = pickle.loads(buffer[_LENGTH.size : end])
+            del buffer[:end]
+            yield message

@@ -1,0 +1,153 @@
+"""Pickles users' functions and objects so that a fresh interpreter can load them.
+
+cloudpickle does most of that. This adds what scripts, notebooks and tests need besides.
+"""
+
+import functools
+import io
+import linecache
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from durable_core.extend.operations import classes
+
+_PLAIN = (int, float, str, bytes, bool, type(None))
+_CACHED_FUNCTION = type(functools.cache(abs))
+
+loaded_caches: dict[int, Callable[..., Any]] = {}
+"""In a worker, the cached functions of this batch, so that every item finds the same cache."""
+
+
+class Pickling:
+    """The pickling of one batch."""
+
+    def __init__(self) -> None:
+        self._modules_seen: set[str] = set()
+        self._caches: dict[int, object] = {}  # held, so that no id is used twice
+
+    def dumps(self, value: Any) -> bytes:
+        if type(value) in _PLAIN:
+            return pickle.dumps(value)
+        file = io.BytesIO()
+        _Pickler(file, self).dump(value)
+        return file.getvalue()
+
+    def try_dumps(self, value: Any) -> bytes | None:
+        try:
+            return self.dumps(value)
+        except Exception:
+            return None
+
+    def reduce(self, value: Any) -> Any:
+        """How to pickle what cloudpickle would lose or refuse, or else None."""
+        if isinstance(value, ModuleType):
+            self._note_module(value.__name__)
+        elif isinstance(value, type | FunctionType | _CACHED_FUNCTION):
+            self._note_module(value.__module__)
+        if isinstance(value, type):
+            classes.remember(value)  # a result may hold it, and its module need not be registered
+        elif isinstance(value, CodeType):
+            return _load_code, (marshal.dumps(value), _lines_in_memory(value.co_filename))
+        elif type(value) is functools.cached_property:  # it holds a lock
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        elif isinstance(value, _CACHED_FUNCTION) and not _is_found_by_name(value):
+            self._caches[id(value)] = value
+            return _load_cache, (id(value), value.__wrapped__, value.cache_parameters())
+        elif _is_dispatcher(value) and not _is_found_by_name(value):
+            return _load_dispatcher, (dict(value.registry),)
+        return None
+
+    def _note_module(self, name: str) -> None:
+        """Have a module's contents pickled by value, if a worker could not import it."""
+        module = sys.modules.get(name)
+        if name in self._modules_seen or module is None:
+            return
+        self._modules_seen.add(name)
+        file = getattr(module, "__file__", None)
+        is_python = file.endswith(".py") if file else "." not in name
+        if name == "__main__" or name.partition(".")[0] in sys.stdlib_module_names or not is_python:
+            return
+        if not _is_importable(name):
+            cloudpickle.register_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, pickling: Pickling) -> None:
+        super().__init__(file)
+        self._pickling = pickling
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = self._pickling.reduce(obj) or super().reducer_override(obj)
+        match obj, reduced:
+            # cloudpickle drops a nested class's qualified name, by which histories know it.
+            case type(), (_, _, (dict(attributes), _), *_):
+                attributes["__qualname__"] = obj.__qualname__
+        return reduced
+
+
+def _lines_in_memory(file: str) -> list[str] | None:
+    """The source of a notebook's cell, which has no file for a traceback to quote."""
+    match linecache.cache.get(file):
+        case (_, None, list(lines), _):
+            return lines
+    return None
+
+
+def _load_code(marshalled: bytes, lines: list[str] | None) -> CodeType:
+    """cloudpickle's own way leaves out the file's name, which tracebacks and coverage need."""
+    code: CodeType = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = 0, None, lines, code.co_filename
+    return code
+
+
+def _load_cache(key: int, fn: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    return loaded_caches.setdefault(key, functools.lru_cache(**options)(fn))
+
+
+def _is_dispatcher(value: object) -> bool:
+    return (
+        isinstance(value, FunctionType)
+        and value.__globals__ is vars(functools)
+        and hasattr(value, "registry")
+    )
+
+
+def _load_dispatcher(registry: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+    dispatcher = functools.singledispatch(registry[object])
+    for kind, fn in registry.items():
+        dispatcher.register(kind, fn)
+    return dispatcher
+
+
+def _is_found_by_name(value: Any) -> bool:
+    """Whether a worker that imports its module would get it."""
+    module = getattr(value, "__module__", "__main__")
+    if module == "__main__" or module in cloudpickle.list_registry_pickle_by_value():
+        return False
+    found = sys.modules.get(module)
+    for part in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is value
+
+
+def _is_importable(name: str) -> bool:
+    """Whether importing `name` afresh would find the module that is loaded under that name."""
+    parent = name.rpartition(".")[0]
+    if parent and not (hasattr(sys.modules.get(parent), "__path__") and _is_importable(parent)):
+        return False
+    path = sys.modules[parent].__path__ if parent else None
+    for finder in sys.meta_path:
+        if spec := finder.find_spec(name, path):
+            file = getattr(sys.modules[name], "__file__", None)
+            if file and spec.origin:
+                return os.path.realpath(spec.origin) == os.path.realpath(str(file))
+            return not file and not spec.has_location
+    return False

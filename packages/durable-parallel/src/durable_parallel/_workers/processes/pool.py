@@ -1,0 +1,145 @@
+"""The worker processes of this interpreter, started on first use and then kept warm.
+
+Batches that run side by side share them. A batch first reserves a seat, then borrows a process
+for it, and gives both back together. What must stay true:
+
+- No more seats are taken than there are cores, or than the widest open batch asks for.
+- Seats go to the batches that wait in turn, so that none starves.
+- Every process is in `_all` until it has been killed and closed, so that none outlives us.
+"""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from durable_parallel._workers.processes.launch import Launch
+from durable_parallel._workers.processes.process import Process
+
+EXIT_SECONDS = 5.0  # for a worker's exit hooks
+
+
+@dataclass(eq=False)
+class Borrower:
+    limit: int
+    wake: Callable[[], None]
+    """Called, on any thread, when it may be this one's turn."""
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._all: set[Process] = set()
+        self._idle: list[Process] = []
+        self._leaving: set[Process] = set()
+        self._borrowers: set[Borrower] = set()
+        self._queue: deque[Borrower] = deque()
+        self._seats_taken = 0
+
+    def reserve(self, borrower: Borrower) -> bool:
+        """Take a seat, or else a place in the queue."""
+        with self._lock:
+            self._borrowers.add(borrower)
+            if borrower not in self._queue:
+                self._queue.append(borrower)
+            if self._queue[0] is not borrower or self._seats_taken >= self._limit():
+                return False
+            self._queue.popleft()
+            self._seats_taken += 1
+            self._wake_next()
+            return True
+
+    def stop_waiting(self, borrower: Borrower) -> None:
+        with self._lock:
+            if borrower in self._queue:
+                self._queue.remove(borrower)
+                self._wake_next()
+
+    def leave(self, borrower: Borrower) -> None:
+        self.stop_waiting(borrower)
+        with self._lock:
+            self._borrowers.discard(borrower)
+
+    def has_others_waiting(self, borrower: Borrower) -> bool:
+        with self._lock:
+            return any(each is not borrower for each in self._queue)
+
+    def borrow(self, launch: Launch, max_items: float) -> Process:
+        """A process for a seat that is reserved."""
+        with self._lock:
+            for process in reversed(self._idle.copy()):
+                if process.launch.code_version != launch.code_version or not process.is_alive():
+                    self._idle.remove(process)
+                    self._retire(process)
+                elif process.launch == launch and process.items_run < max_items:
+                    self._idle.remove(process)
+                    return process
+            if self._idle and len(self._all) - len(self._leaving) >= self._limit():
+                self._retire(self._idle.pop(0))
+            self._all.add(process := Process(launch))
+            return process
+
+    def free_seat(self) -> None:
+        with self._lock:
+            self._seats_taken -= 1
+            self._wake_next()
+
+    def take_back(self, process: Process) -> None:
+        with self._lock:
+            self._idle.append(process)
+
+    def retire(self, process: Process) -> None:
+        """Let it exit cleanly, and do not wait for that."""
+        with self._lock:
+            self._retire(process)
+
+    def discard(self, process: Process, patience: float = 0) -> None:
+        if patience > 0:
+            process.await_exit(patience)
+        process.kill()
+        with self._lock:
+            self._all.discard(process)
+            self._leaving.discard(process)
+            process.close()
+
+    def shut_down(self) -> None:
+        """Idle workers get time to run their exit hooks. Busy ones are killed."""
+        with self._lock:
+            self._leaving.update(self._idle)
+            self._idle.clear()
+            leaving, busy = set(self._leaving), self._all - self._leaving
+        for process in leaving:
+            process.ask_to_exit()
+        for process in busy:
+            process.kill()
+        give_up = time.monotonic() + EXIT_SECONDS
+        for process in leaving:
+            self.discard(process, give_up - time.monotonic())
+
+    def forget(self) -> None:
+        """In a forked child: its copies of the lifelines would keep the workers alive."""
+        for process in self._all:
+            process.close()
+        Pool.__init__(self)
+
+    def _limit(self) -> int:
+        return max((each.limit for each in self._borrowers), default=1)
+
+    def _wake_next(self) -> None:
+        if self._queue and self._seats_taken < self._limit():
+            self._queue[0].wake()
+
+    def _retire(self, process: Process) -> None:
+        self._leaving.add(process)
+        process.ask_to_exit()
+        threading.Thread(
+            target=self.discard, args=(process, EXIT_SECONDS), name="durable-exit", daemon=True
+        ).start()
+
+
+pool = Pool()
+atexit.register(pool.shut_down)
+os.register_at_fork(after_in_child=pool.forget)

@@ -1,0 +1,140 @@
+"""The program that a worker process runs: one task at a time, on its main thread."""
+
+import faulthandler
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import warnings
+from contextlib import suppress
+from contextvars import copy_context
+from importlib import invalidate_caches
+from typing import Any
+
+from durable_core import SerializationError
+from durable_core.extend.operations import Abort, classes, exit_at_once
+from durable_parallel._journal.gate import GatedJournal
+from durable_parallel._tasks.pace import pace_of
+from durable_parallel._tasks.reports import Ended, Halted, Suspended
+from durable_parallel._tasks.task import Body, run_task
+from durable_parallel._workers.processes import logs, messages
+from durable_parallel._workers.processes.exceptions import send_error
+from durable_parallel._workers.processes.lifeline import die_with_parent
+from durable_parallel._workers.processes.pickling import loaded_caches
+from durable_parallel._workers.processes.pipe import Parent, PipeJournal, PipeSupervisor
+from durable_parallel._workers.processes.surroundings import follow
+
+_ABANDONED_THREADS = ("durable-step", "durable-branch")
+
+
+class Worker:
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+        self._body: Body | None = None
+
+    def serve(self) -> None:
+        idle_seconds = None
+        while order := self._parent.next_order(idle_seconds):
+            if isinstance(order, messages.Setup):
+                self._set_up(order)
+                idle_seconds = order.idle_seconds
+            else:
+                self._parent.tell(self._run(order))
+        self._parent.tell(messages.Leaving())
+
+    def _set_up(self, setup: messages.Setup) -> None:
+        self._setup, self._body = setup, None
+        invalidate_caches()
+        loaded_caches.clear()
+        classes.reset(self._fetch_class)
+        follow(setup.surroundings)
+
+    def _fetch_class(self, name: str) -> type | None:
+        pickled = self._parent.ask(messages.FindClass(name))
+        return pickle.loads(pickled) if pickled else None
+
+    def _run(self, start: messages.Start) -> messages.Finished:
+        task, invocation = start.task, self._setup.invocation
+        if start.pace.has_progressed:
+            pace_of(invocation).note_progress(start.pace.longest)
+        journal = PipeJournal(self._parent, start)
+        gate = GatedJournal(journal)
+        report: Ended | Suspended | Halted
+        began = time.monotonic()
+        try:
+            body, item = self._load_body(), pickle.loads(start.item)
+        except Exception as error:
+            path = task.identity.path
+            message = f"A worker cannot load the function or item of {path}: {error!r}"
+            report = Halted(task.key, Abort(SerializationError(message)))
+        else:
+            began = time.monotonic()  # imports say nothing of the items
+            supervisor = PipeSupervisor(self._parent, task.killed_attempts)
+            report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
+        gate.cancel()
+        _flush()
+        is_spoiled = threading.active_count() > 1 and any(
+            thread.name in _ABANDONED_THREADS for thread in threading.enumerate()
+        )
+        seconds = time.monotonic() - began
+        return messages.Finished(_portable(report), seconds, journal.seconds_storing, is_spoiled)
+
+    def _load_body(self) -> Body:
+        if self._body is None:
+            modules = len(sys.modules)
+            with warnings.catch_warnings(action="ignore"):  # the parent has imported the same
+                self._body = pickle.loads(self._setup.body)
+            if len(sys.modules) != modules:  # an import may set what the parent has changed since
+                follow(self._setup.surroundings)
+        return self._body
+
+
+def _portable(report: Ended | Suspended | Halted) -> Ended | Suspended | messages.Raised:
+    if not isinstance(report, Halted):
+        return report
+    signal = report.signal
+    if isinstance(signal, SystemExit | KeyboardInterrupt):
+        exit_at_once(signal)  # the item ends its own process, not the parent
+    if not isinstance(signal, Abort):
+        return messages.Raised(send_error(signal), is_abort=False)
+    error = None if signal.error is None else send_error(signal.error)
+    return messages.Raised(error, is_abort=True)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+def _forward_warnings(parent: Parent) -> None:
+    show_here = warnings.showwarning
+
+    def forward(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        warning = message if isinstance(message, Warning) else category(message)
+        if not parent.tell(messages.Warned(send_error(warning), *place[:2])):
+            show_here(message, category, *place)
+
+    warnings.showwarning = forward  # type: ignore[assignment]
+    os.register_at_fork(after_in_child=lambda: setattr(warnings, "showwarning", show_here))
+
+
+def main() -> None:
+    connection, lifeline, crash_report = descriptors = list(map(int, sys.argv[1:4]))
+    die_with_parent(lifeline)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(crash_report, all_threads=False)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # whole lines, so that workers do not garble them
+            stream.reconfigure(line_buffering=True, write_through=False)
+    # select takes only low numbers, and the one that we inherit may be high.
+    parent = Parent(socket.socket(fileno=os.dup(connection)))
+    os.close(connection)
+    os.register_at_fork(after_in_child=parent.disown)
+    logs.forward_records(parent.tell)
+    _forward_warnings(parent)
+    Worker(parent).serve()

@@ -1,0 +1,278 @@
+"""The parent's side of a batch on processes: it starts tasks, serves them, and sees them end."""
+
+import math
+import time
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+
+from durable_core.extend.operations import Abort, Invocation, Suspend, Verdict, classes
+from durable_parallel._journal.shared import SharedJournal
+from durable_parallel._tasks.pace import pace_of
+from durable_parallel._tasks.reports import Declined, Died, Halted, Killed, Report
+from durable_parallel._tasks.task import Task
+from durable_parallel._values.settings import Processes
+from durable_parallel._workers.base import Advance
+from durable_parallel._workers.machine import is_on_lambda, usable_cores
+from durable_parallel._workers.processes import logs, messages
+from durable_parallel._workers.processes.exceptions import receive_error
+from durable_parallel._workers.processes.launch import plan_launch
+from durable_parallel._workers.processes.loop import Loop
+from durable_parallel._workers.processes.packing import Packer
+from durable_parallel._workers.processes.pool import Borrower, pool
+from durable_parallel._workers.processes.process import Process
+from durable_parallel._workers.processes.spares import Spares
+from durable_parallel._workers.processes.surroundings import read_surroundings
+
+IDLE_SECONDS = 300.0
+_CHECK_EVERY = 0.1  # a dead worker's socket stays open if a child of its own holds it
+_GRACE = 0.25
+_TURN = 0.25  # how long a batch keeps a worker that another wants, since changing over costs
+_READS_TO_EMPTY = 256  # more than a socket holds, but an end if its writer never pauses
+
+
+@dataclass(eq=False)
+class _Lease:
+    process: Process
+    since: float = field(default_factory=time.monotonic)
+    key: int | None = None
+    """That of its task, if it has one."""
+    clock: messages.ClockSet | None = None
+    verdicts: dict[int, Verdict] = field(default_factory=dict)
+    is_spoiled: bool = False
+    is_leaving: bool = False
+
+
+class ProcessWorkers:
+    def __init__(
+        self, settings: Processes, invocation: Invocation, packer: Packer, journal: SharedJournal
+    ) -> None:
+        cores = usable_cores()
+        self._count = settings.count or cores
+        self._spares = None if settings.count else Spares(cores)
+        self._max_items = settings.max_items or math.inf
+        self._pace = pace_of(invocation)
+        self._packer = packer
+        self._journal = journal
+        self._launch = plan_launch(self._count)
+        surroundings = read_surroundings(self._launch.thread_variables)
+        idle_seconds = None if is_on_lambda() else IDLE_SECONDS
+        setup = messages.Setup(invocation.portable(), packer.body, surroundings, idle_seconds)
+        self._setup = messages.frame(setup)
+        self._batch = object()
+        self._leases: dict[Process, _Lease] = {}
+        self._free: list[_Lease] = []
+        self._reports: list[Report] = []
+        self._loop = Loop()
+        self._borrower = Borrower(max(cores, self._count), self._loop.wake)
+        self._has_seat = False
+        self._wants_seat = False
+        self._check_at = time.monotonic() + _CHECK_EVERY
+
+    def has_room(self) -> bool:
+        if self._free or self._has_seat:
+            return True
+        if len(self._leases) < self._count:
+            self._has_seat = pool.reserve(self._borrower)
+            self._wants_seat = not self._has_seat
+        return self._has_seat
+
+    def start(self, task: Task[Any], item: Any) -> None:
+        packed = self._packer.pack(task.key, task.identity.path, item)
+        refusal = None
+        try:
+            self._journal.check()
+        except Suspend as suspend:
+            refusal = suspend
+        lease = self._free.pop() if self._free else self._borrow()
+        lease.key = task.key
+        lease.process.items_run += task.size
+        start = messages.Start(task, packed, self._pace, refusal)
+        self._loop.send(lease.process, messages.frame(start))
+
+    def cancel(self, key: int) -> None:
+        for lease in list(self._leases.values()):
+            if lease.key == key:
+                self._let_go(lease)
+
+    def report(self, report: Report) -> None:
+        self._loop.soon(lambda: self._reports.append(report))
+
+    def drive(self, advance: Advance) -> None:
+        while True:
+            reports, self._reports = self._reports, []
+            was_waiting, self._wants_seat = self._wants_seat, False
+            if advance(reports):
+                return
+            if was_waiting and not self._wants_seat:
+                pool.stop_waiting(self._borrower)
+            while self._free:
+                self._let_go(self._free.pop())
+            self._poll(_CHECK_EVERY)
+            if failure := self._journal.failure:
+                raise failure
+
+    def close(self, at_once: bool) -> None:
+        pool.leave(self._borrower)
+        try:
+            # After an abort, a worker that stops soon stays warm. The rest are killed.
+            give_up = time.monotonic() + (0 if at_once else _GRACE)
+            while len(self._leases) > len(self._free) and time.monotonic() < give_up:
+                self._poll(give_up - time.monotonic())
+        finally:
+            if self._has_seat:
+                pool.free_seat()
+            for lease in list(self._leases.values()):
+                self._let_go(lease)
+            self._loop.close()
+
+    def _borrow(self) -> _Lease:
+        process = pool.borrow(self._launch, self._max_items)
+        self._has_seat = False
+        lease = self._leases[process] = _Lease(process)
+        self._loop.add(process)
+        if process.batch is not self._batch:
+            process.batch = self._batch
+            self._loop.send(process, self._setup)
+        return lease
+
+    def _let_go(self, lease: _Lease) -> None:
+        process = lease.process
+        del self._leases[process]
+        self._loop.remove(process)
+        try:
+            if lease.key is not None or process.unsent:
+                pool.discard(process)
+            elif lease.is_spoiled or process.items_run >= self._max_items:
+                pool.retire(process)
+            else:
+                pool.take_back(process)
+        finally:
+            pool.free_seat()
+
+    def _poll(self, seconds: float) -> None:
+        timed = [lease for lease in self._leases.values() if lease.clock]
+        for lease in timed:
+            seconds = min(seconds, _time_left(lease))
+        for process in self._loop.poll(max(0, seconds)):
+            self._read(self._leases[process])
+        for lease in timed:
+            if _time_left(lease) <= 0:
+                self._read(lease, _READS_TO_EMPTY)  # it may have ended while we were busy
+            if _time_left(lease) <= 0:
+                self._end(lease, lease.clock)
+        if time.monotonic() >= self._check_at:
+            self._check_at = time.monotonic() + _CHECK_EVERY
+            for lease in [each for each in self._leases.values() if not each.process.is_alive()]:
+                self._end(lease)
+
+    def _read(self, lease: _Lease, reads: int = 1) -> None:
+        try:
+            for message in self._loop.read(lease.process, reads):
+                self._serve(lease, message)
+        except EOFError:
+            self._end(lease)
+            return
+        if lease.is_leaving and lease.key is not None:
+            self._reports.append(Declined(lease.key))
+            lease.key, lease.is_spoiled = None, True
+        if lease.key is None and lease not in self._free:
+            if self._may_keep(lease):
+                self._free.append(lease)
+            else:
+                self._let_go(lease)
+
+    def _may_keep(self, lease: _Lease) -> bool:
+        if lease.is_spoiled or lease.process.items_run >= self._max_items:
+            return False
+        if len(self._leases) > self._count:
+            return False
+        has_had_turn = time.monotonic() > lease.since + _TURN
+        return not (has_had_turn and pool.has_others_waiting(self._borrower))
+
+    def _end(self, lease: _Lease, expired: messages.ClockSet | None = None) -> None:
+        """Its process has died, or must be killed because its clock has `expired`."""
+        death = lease.process.kill()
+        with suppress(EOFError):
+            for message in self._loop.read(lease.process, _READS_TO_EMPTY):
+                self._serve(lease, message)
+        if lease.key is None:
+            pass
+        elif lease.is_leaving:
+            self._reports.append(Declined(lease.key))
+        elif expired:
+            self._reports.append(Killed(lease.key, expired.attempt, lease.verdicts))
+        else:
+            self._reports.append(Died(lease.key, death.cause, death.stack, lease.verdicts))
+        lease.clock, lease.is_spoiled = None, True
+        if lease in self._free:
+            self._free.remove(lease)
+        self._let_go(lease)
+
+    def _serve(self, lease: _Lease, message: messages.ToParent) -> None:
+        match message:
+            case messages.Finished():
+                self._finish(lease, message)
+            case messages.Ask(number, question):
+                self._consider(question, partial(self._answer, lease, number))
+            case messages.Post(updates) if not self._journal.failure:
+                self._journal.post(*updates)
+            case messages.ClockSet():
+                lease.clock = message
+            case messages.ClockStopped():
+                lease.clock = None
+            case messages.ItemEnded(index, verdict):
+                lease.verdicts[index] = verdict
+            case logs.SentRecord():
+                logs.handle_forwarded(message)
+            case messages.Warned(sent, file, line):
+                warning = cast(Warning, receive_error(sent))
+                warnings.showwarning(warning, type(warning), file, line)
+            case messages.Leaving():
+                lease.is_leaving = True
+
+    def _finish(self, lease: _Lease, finished: messages.Finished) -> None:
+        assert lease.key is not None
+        report = finished.report
+        if isinstance(report, messages.Raised):
+            self._reports.append(Halted(lease.key, _signal(report)))
+        else:
+            self._reports.append(report)
+        lease.key, lease.verdicts, lease.is_spoiled = None, {}, finished.is_spoiled
+        spares = self._spares
+        if spares and spares.note_task(finished.seconds, finished.seconds_storing):
+            spares.judge([process.pid for process in self._leases])
+            self._count = self._borrower.limit = spares.wanted
+
+    def _consider(self, question: messages.Question, answer: "partial[None]") -> None:
+        journal, soon = self._journal, self._loop.soon
+        match question:
+            case messages.Commit(updates):
+                done = partial(soon, lambda: answer(journal.failure is None))
+                journal.commit_then(tuple(updates), done)
+            case messages.Watch(awaits):
+                journal.watch(awaits, partial(soon, lambda: answer(None)))
+            case messages.Get(id):
+                answer(journal.get(id))
+            case messages.Count():
+                answer(journal.count())
+            case messages.FindClass(name):
+                found = classes.find(name)
+                answer(None if found is None else self._packer.pickling.try_dumps(found))
+
+    def _answer(self, lease: _Lease, number: int, value: Any) -> None:
+        if self._leases.get(lease.process) is lease:
+            self._loop.send(lease.process, messages.frame(messages.Answer(number, value)))
+
+
+def _time_left(lease: _Lease) -> float:
+    return lease.clock.ends - time.monotonic() if lease.clock else math.inf
+
+
+def _signal(raised: messages.Raised) -> BaseException:
+    if raised.error is None:
+        return Abort(None)
+    error = receive_error(raised.error)
+    return Abort(cast(Exception, error)) if raised.is_abort else error

@@ -1,0 +1,93 @@
+"""Workers that are threads of this process."""
+
+import contextvars
+import threading
+from queue import SimpleQueue
+from typing import Any
+
+from durable_core.extend.operations import Invocation
+from durable_parallel._journal.gate import GatedJournal
+from durable_parallel._journal.shared import SharedJournal
+from durable_parallel._tasks.reports import Report
+from durable_parallel._tasks.task import Body, Task, run_task
+from durable_parallel._workers.base import Advance
+
+
+class ThreadWorkers:
+    """A thread that ends a task advances the scheduler itself, and so finds its own next task.
+
+    Going through the caller's thread would cost two more thread switches for each item.
+    """
+
+    def __init__(
+        self, count: int, invocation: Invocation, journal: SharedJournal, body: Body
+    ) -> None:
+        self._count = count
+        self._invocation = invocation
+        self._journal = journal
+        self._body = body
+        self._variables = contextvars.copy_context()
+        self._threads: list[threading.Thread] = []
+        self._running: dict[int, GatedJournal] = {}
+        self._has_cancelled = False
+        self._is_over = False
+        self._advancing = threading.Lock()
+        self._tasks: SimpleQueue[tuple[GatedJournal, Task[Any], Any] | None] = SimpleQueue()
+        self._for_caller: SimpleQueue[Report | BaseException | None] = SimpleQueue()
+
+    def has_room(self) -> bool:
+        return len(self._running) < self._count
+
+    def start(self, task: Task[Any], item: Any) -> None:
+        journal = self._running[task.key] = GatedJournal(self._journal)
+        self._tasks.put((journal, task, item))
+        if len(self._running) > len(self._threads):
+            thread = threading.Thread(target=self._serve, name="durable-branch", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def cancel(self, key: int) -> None:
+        self._has_cancelled = True
+        self._running[key].cancel()
+
+    def report(self, report: Report) -> None:
+        self._for_caller.put(report)
+
+    def drive(self, advance: Advance) -> None:
+        self._advance = advance
+        self._hand_in()
+        while (news := self._for_caller.get()) is not None:
+            if isinstance(news, BaseException):
+                raise news
+            self._hand_in(news)
+
+    def close(self, at_once: bool) -> None:
+        with self._advancing:
+            self._is_over = True
+        for _ in self._threads:
+            self._tasks.put(None)
+        # A thread cannot be killed. Its journal stops it at its next operation.
+        if not (at_once or self._has_cancelled):
+            for thread in self._threads:
+                thread.join()
+
+    def _hand_in(self, *reports: Report, ended: int | None = None) -> None:
+        with self._advancing:
+            if self._is_over:
+                return
+            if ended is not None:
+                del self._running[ended]
+            try:
+                if not self._advance(reports):
+                    return
+                self._for_caller.put(None)
+            except BaseException as signal:
+                self._for_caller.put(signal)
+            self._is_over = True
+
+    def _serve(self) -> None:
+        while job := self._tasks.get():
+            journal, task, item = job
+            variables = self._variables.copy()
+            report = variables.run(run_task, self._invocation, journal, self._body, task, item)
+            self._hand_in(report, ended=task.key)

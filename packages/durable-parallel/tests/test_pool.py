@@ -1,0 +1,130 @@
+"""The pool's seats and processes, and the spare workers."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import durable_parallel as dp
+from durable_local._service.connection import Connection
+from durable_parallel._workers.machine import usable_cores
+from durable_parallel._workers.processes import pool as pool_module
+from durable_parallel._workers.processes import spares
+from durable_parallel._workers.processes.launch import plan_launch
+from durable_parallel._workers.processes.pool import Borrower, Pool
+from support import PATIENCE, mapped, result_of, run
+from support.processes import has_ended, output_of
+
+
+@pytest.fixture
+def pool():
+    yield (made := Pool())
+    made.shut_down()
+
+
+def test_seats_are_limited_and_go_to_those_who_wait_in_turn(pool):
+    woken = []
+    a, b, c = (Borrower(2, lambda name=name: woken.append(name)) for name in "abc")
+    assert [pool.reserve(each) for each in (a, a, b, c)] == [True, True, False, False]
+    pool.free_seat()
+    assert woken == ["b"]
+    assert [pool.reserve(each) for each in (a, c, b)] == [False, False, True]
+    pool.free_seat()
+    pool.leave(c)
+    assert (woken, pool.reserve(a)) == (["b", "c", "a"], True)
+
+
+def test_a_warm_process_serves_only_its_like_and_the_rest_exit(pool):
+    launch = plan_launch(1)
+    pool.reserve(Borrower(1, int))
+    pool.take_back(first := pool.borrow(launch, 1))
+    assert pool.borrow(launch, 1) is first
+    pool.take_back(first)
+    pool.take_back(second := pool.borrow(launch._replace(options=["-O"]), 1))
+    assert second is not first
+    assert has_ended(first.pid)
+
+
+def test_a_process_that_died_while_idle_is_not_lent(pool):
+    pool.take_back(first := pool.borrow(launch := plan_launch(1), 1))
+    os.kill(first.pid, signal.SIGKILL)
+    first.await_exit(PATIENCE)
+    pool.take_back(second := pool.borrow(launch, 1))
+    assert second.is_alive()
+
+
+def test_a_worker_whose_exit_hangs_is_killed(monkeypatch):
+    def hang_at_exit(_):
+        __import__("atexit").register(signal.pause)
+        return os.getpid()
+
+    monkeypatch.setattr(pool_module, "EXIT_SECONDS", 0.1)
+    assert has_ended(*mapped(hang_at_exit, workers=dp.Processes(1, max_items=1)))
+
+
+def test_a_short_map_gets_a_turn_while_a_long_one_runs(new_flag, tmp_path):
+    running, done = new_flag(), tmp_path / "done"
+
+    def busy(_):
+        running.set()
+        return done.exists() or bool(time.sleep(0.02))  # the work itself
+
+    results, every_core = [], dp.Processes(usable_cores())
+    items = range(500 * usable_cores())
+    long = threading.Thread(target=lambda: results.extend(mapped(busy, items, every_core)))
+    long.start()
+    running.wait()
+    mapped(lambda _: done.touch(), workers=every_core)
+    long.join()
+    assert results.count(True) > len(items) // 2
+
+
+def test_an_abort_kills_a_worker_that_does_not_stop(new_flag, tally):
+    running = new_flag()
+    branches = [
+        lambda ctx: (tally(os.getpid()), running.set(), signal.pause()),
+        lambda ctx: running.wait() or object(),
+    ]
+    assert run(lambda ctx: dp.parallel(ctx, branches, workers=dp.Processes(2))).status == "FAILED"
+    assert has_ended(*tally.marks)
+
+
+def test_a_forked_child_does_not_keep_its_parents_workers_alive(tmp_path):
+    source = """
+        from support.processes import has_ended
+        (worker,) = mapped(lambda _: os.getpid())
+        if os.fork() == 0:
+            print(has_ended(worker), flush=True)
+        os._exit(0)
+    """
+    assert output_of(tmp_path, source) == "True"
+
+
+@pytest.mark.parametrize(("free", "most"), [(10**12, 4), (0, 2)])
+def test_spares_come_while_workers_wait_and_memory_allows(monkeypatch, free, most):
+    monkeypatch.setattr(spares, "free_memory", lambda pids: free)
+    monkeypatch.setattr(spares, "peak_memory", lambda pid: 10**8)
+    judge, wanted = spares.Spares(2), []
+    for waited in (0.09, 0.3, 0.3, 0.3, 0.07, 0.01):
+        assert judge.note_task(2, 2 * waited)
+        judge.judge(range(judge.wanted))
+        wanted.append(judge.wanted)
+    assert wanted == [2, min(3, most), most, most, most, 2]
+
+
+@pytest.mark.parametrize(("count", "has_spares"), [(None, True), (1, False)])
+def test_only_the_default_count_gets_spares(monkeypatch, count, has_spares):
+    def slow_call(*arguments, call=Connection.checkpoint):
+        time.sleep(0.02)  # the service's latency
+        return call(*arguments)
+
+    def body(ctx):
+        item = lambda c, _: c.step(os.getpid)  # noqa: E731
+        return dp.map(ctx, item, range(20), workers=dp.Processes(count)).results()
+
+    monkeypatch.setattr(Connection, "checkpoint", slow_call)
+    monkeypatch.setattr(spares, "_room_for", lambda pids: 9)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [0], raising=False)
+    assert len(set(result_of(body))) == 1 + has_spares
