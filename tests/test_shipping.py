@@ -237,3 +237,38 @@ def test_the_lock_filter_keeps_versions_and_drops_addresses():
     neutral = subprocess.check_output(command, input=lock, text=True)
     assert "://" not in neutral
     assert neutral.count("\nversion = ") == lock.count("\nversion = ") > 50
+
+
+FAILING = """
+    import sys
+
+    import durable_parallel as dp
+    from durable_runtime import durable
+
+    def has_boto3(_):
+        return "boto3" in sys.modules
+
+    @durable
+    def handler(event, ctx):
+        ctx.step(lambda info: info.logger.info("in a step"), name="s")
+        in_worker = dp.map_steps(ctx, has_boto3, [0], workers=dp.Processes(1)).results()
+        raise ValueError(at_init, *in_worker)
+
+    at_init = has_boto3(0)
+"""
+
+
+@on_linux
+def test_the_console_finds_our_lines_and_a_failure_is_among_them(tmp_path, monkeypatch):
+    write(tmp_path / "job.py", FAILING)
+    with (
+        emulating({MAIN: None}, monkeypatch) as emulator,
+        lambda_runtime(tmp_path, "job.handler", tmp_path / "log") as emulator.functions[MAIN],
+    ):
+        state, _ = emulator.execute({})
+    assert state["Error"]["ErrorMessage"] == "(True, False)"  # where boto3 was loaded
+    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    step, failure = (line for line in lines if "executionArn" in line)
+    assert (step["operationName"], step["attempt"], len(step["operationId"])) == ("s", 1, 64)
+    assert (failure["level"], failure["executionArn"]) == ("ERROR", state["DurableExecutionArn"])
+    assert "raise ValueError(at_init" in failure["message"]

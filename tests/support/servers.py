@@ -21,7 +21,7 @@ def serving(respond):
                 self.close_connection = True
                 return
             status, body, headers = reply
-            data = json.dumps(body).encode()
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
             with suppress(ConnectionError):
                 self.send_response(status)
                 for name, value in {"Content-Length": len(data), **headers}.items():
@@ -29,12 +29,15 @@ def serving(respond):
                 self.end_headers()
                 self.wfile.write(data)
 
-        do_GET = do_POST = serve
+        do_GET = do_POST = do_PUT = serve
 
         def log_message(self, *ignored):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 128
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -1,12 +1,15 @@
+import threading
 import time
 import uuid
 
+import boto3
 import pytest
+from botocore.stub import Stubber
 
 import durable_parallel as dp
 from durable_aws import S3Blobs
 from durable_core import Offload, ServiceError
-from support import run, runner_for
+from support import PATIENCE, mapped, run, runner_for
 from support.s3 import s3_bucket
 from support.servers import serving
 
@@ -64,3 +67,28 @@ def test_an_outage_is_worth_another_invocation(monkeypatch):
         with pytest.raises(ServiceError) as raised:
             S3Blobs("bucket").get("key")
     assert raised.value.retryable
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "is_passing"),
+    [
+        (400, "KMS.ThrottlingException", True),
+        (403, "SlowDown", True),
+        (408, "", True),
+        (403, "AccessDenied", False),
+    ],
+)
+def test_throttling_and_timeouts_pass_whatever_their_status(status, code, is_passing):
+    client = boto3.client("s3")
+    with Stubber(client) as stubber, pytest.raises(ServiceError) as raised:  # noqa: PT012
+        stubber.add_client_error("put_object", code, http_status_code=status)
+        S3Blobs("bucket", client=client).put("key", b"")
+    assert raised.value.retryable is is_passing
+
+
+def test_32_threads_upload_without_running_out_of_connections(monkeypatch, caplog):
+    together = threading.Barrier(32, timeout=PATIENCE)
+    with serving(lambda request: (200, b"" * together.wait(), {})) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        mapped(lambda n: S3Blobs("bucket").put(str(n), b""), range(32), dp.Threads(32))
+    assert "pool is full" not in caplog.text

@@ -171,7 +171,7 @@ def test_recurse_counts_levels_and_passes_on_the_tenant():
             {"invoked_function_arn": "arn:aws:lambda:r:1:function:f"},
             "arn:aws:lambda:r:1:function:f:3",
         ),
-        ({"invoked_function_arn": "arn:aws:lambda:r:1:function:f:live"}, "function:f:live"),
+        ({"invoked_function_arn": "arn:aws:lambda:r:1:function:f:live"}, "function:f:3"),
         ({"function_name": "f"}, "f:3"),
     ],
 )

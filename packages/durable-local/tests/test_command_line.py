@@ -10,16 +10,11 @@ from html.parser import HTMLParser
 import pytest
 
 from support import EXAMPLES
-from support.processes import has_ended, python, started, write
+from support.commands import HEADER
+from support.commands import cli as durable
+from support.processes import has_ended, started, write
 
 ORDER = EXAMPLES / "order_approval.py", "--input", '{"id": "A7", "total": "250.00"}'
-HEADER = """
-    import os, sys, time
-    import durable_parallel as dp
-    from durable_core import Retry
-    from durable_runtime import durable
-    from support import Flag, Tally
-"""
 # Items from the 20th on wait for the flag, so the job is halfway when two of them say so.
 HALFWAY_JOB = """
     def item(n):
@@ -51,12 +46,6 @@ def echo(job):
     return job(
         "\n    handler = durable(lambda event, ctx: print('noise') or ctx.step(lambda: event))"
     )
-
-
-def durable(*arguments, code=0, **options):
-    done = python("-m", "durable_local", *arguments, **options)
-    assert done.returncode == code, done.stderr
-    return done
 
 
 def as_json(*arguments):

@@ -38,7 +38,7 @@ def die_mid_message():
 
 def die_leaving_a_child():
     """The child holds the worker's socket open, so the parent sees no end of file."""
-    if os.fork() == 0:
+    if ctypes.PyDLL(None).fork() == 0:  # os.fork would close it
         signal.pause()
     os._exit(1)
 

@@ -118,8 +118,9 @@ def test_blas_really_runs_with_that_share(tmp_path):
 
 def test_a_worker_exits_cleanly_with_its_parent(tmp_path):
     source = """
-        import atexit, pathlib
-        mapped(lambda _: atexit.register(pathlib.Path("hook ran").touch) and None)
+        import atexit, pathlib, time
+        slow_hook = lambda: time.sleep(0.5) or pathlib.Path("hook ran").touch()
+        mapped(lambda _: atexit.register(slow_hook) and None)
     """
     output_of(tmp_path, source)
     assert (tmp_path / "hook ran").exists()

@@ -27,6 +27,9 @@ class Branch:
     def note_kill(self, attempt, verdicts):
         pass
 
+    def still_awaits(self):
+        return None
+
     def note_suspension(self):
         pass
 

@@ -7,6 +7,8 @@ from datetime import date
 import pydantic
 import pytest
 
+from benchmarks.service import LAMBDA_CONTEXT, Service
+from durable_aws import LambdaClient
 from durable_core import ServiceError, UsageError
 from durable_local import LocalRunner
 from durable_runtime import durable
@@ -155,3 +157,13 @@ def test_importing_a_handler_loads_nothing_heavy():
         "print({'boto3', 'botocore', 'pydantic', 'cloudpickle', 'asyncio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "target", ["210987654321:function:f", "arn:aws:lambda:eu-west-1:123456789012:function:f"]
+)
+def test_an_invoke_into_another_account_or_region_is_an_ordinary_error(target):
+    service = Service()
+    handler = durable(client=LambdaClient(service))(lambda event, ctx: ctx.invoke(target))
+    error = handler(service.event(), LAMBDA_CONTEXT)["Error"]
+    assert (error["ErrorType"], service.calls) == ("ValueError", 0)

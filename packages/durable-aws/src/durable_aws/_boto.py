@@ -16,7 +16,23 @@ _LASTING_ERRORS = {
     "NoRegionError",
     "ParamValidationError",
 }
-_PASSING_CODES = {"RequestTimeout", "ExpiredToken", "ExpiredTokenException"}
+# S3, and the services behind it, report these with a 4xx status.
+_PASSING_WORDS = (
+    "Throttl",
+    "SlowDown",
+    "TooManyRequests",
+    "RequestLimitExceeded",
+    "BandwidthLimitExceeded",
+    "Timeout",
+    "RequestTimeTooSkewed",
+    "ExpiredToken",
+    "TokenRefreshRequired",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+    "PriorRequestNotComplete",
+    "IncompleteBody",
+)
+_CONNECTIONS = 256  # each thread of a map may upload at once; they are opened only as needed
 
 
 def make_client(service: str) -> Any:
@@ -25,10 +41,11 @@ def make_client(service: str) -> Any:
 
     # Stated in full, because boto3's defaults differ between its versions.
     retries = {"mode": "standard", "total_max_attempts": 3}
+    config = Config(
+        connect_timeout=5, read_timeout=50, retries=retries, max_pool_connections=_CONNECTIONS
+    )
     with _creating:
-        return boto3.client(
-            service, config=Config(connect_timeout=5, read_timeout=50, retries=retries)
-        )
+        return boto3.client(service, config=config)
 
 
 def error_code(error: Exception) -> str:
@@ -47,7 +64,9 @@ def _is_passing(error: Exception) -> bool:
     message = str(_reply(error, "Error").get("Message")).lower()
     if status == 400 and message.startswith("invalid checkpoint token"):
         return True
-    return status == 429 or code in _PASSING_CODES or not 400 <= status < 500
+    if any(word in code for word in _PASSING_WORDS):
+        return True
+    return status in (408, 429) or not 400 <= status < 500
 
 
 def _reply(error: Exception, part: str) -> dict[str, Any]:

@@ -43,10 +43,14 @@ class LambdaClient:
             )
         )
 
+    def _connect(self) -> None:
+        """`@durable` calls this too, during Lambda's init."""
+        if self._client is None:
+            self._client = make_client("lambda")
+
     def _call(self, method: str, **request: Any) -> Any:
         try:
-            if self._client is None:
-                self._client = make_client("lambda")
+            self._connect()
             if hasattr(self._client, method):
                 return getattr(self._client, method)(**request)
         except Exception as error:

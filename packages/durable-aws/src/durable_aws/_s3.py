@@ -2,9 +2,12 @@
 
 import functools
 import os
+import threading
 from typing import Any
 
 from durable_aws._boto import error_code, make_client, service_error
+
+_sharing = threading.Lock()
 
 
 @functools.lru_cache(maxsize=1)
@@ -40,9 +43,12 @@ class S3Blobs:
             raise service_error(f"Reading from {self}", error) from error
 
     def _s3(self) -> Any:
+        if self._client:
+            return self._client
         # A warm worker is sent its parent's environment, and must follow changes to it.
         settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        return self._client or _shared_client(settings)
+        with _sharing:  # or each thread that arrives first would make its own
+            return _shared_client(settings)
 
     def __repr__(self) -> str:
         return f"s3://{self._bucket}/{self._prefix}"

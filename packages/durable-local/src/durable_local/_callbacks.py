@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from durable_core.limits import ERROR_BYTES, PAYLOAD_BYTES
+from durable_core.limits import ANSWER_BYTES, ERROR_BYTES
 from durable_local._errors import RunnerError
 from durable_local._service.execution import Execution, RunStatus, event, payload
 from durable_local._service.world import World
@@ -13,22 +13,22 @@ class OpenCallback:
 
     def __init__(self, world: World, execution: Execution, operation_id: str) -> None:
         self._world = world
-        self._execution = execution
+        self._index = execution.index
         self._operation_id = operation_id
         operation = execution.operations[operation_id]
         self.id: str = operation["CallbackDetails"]["CallbackId"]
         # The name that the user gave to wait_for_callback is on the context around the callback.
         parent = next(execution.ancestors(operation_id), None)
         named = parent if parent and parent.get("SubType") == "WaitForCallback" else operation
-        self.path, self.name = execution.label(named["Id"])
+        self.path, self.name, _ = execution.label(named["Id"])
 
     def succeed(self, result: str | bytes | None = None) -> None:
         """Answer with text, which the handler gets as it is, or with nothing."""
         text = result.decode() if isinstance(result, bytes) else result
         if text is not None and not isinstance(text, str):
             raise TypeError("A callback's result is text. Pass json.dumps(value) for a structure.")
-        if len((text or "").encode()) > PAYLOAD_BYTES:
-            raise ValueError(f"A callback's result may be at most {PAYLOAD_BYTES:,} bytes.")
+        if len((text or "").encode()) > ANSWER_BYTES:
+            raise ValueError(f"A callback's result may be at most {ANSWER_BYTES:,} bytes.")
         self._send("CallbackSucceeded", Result=payload(text))
 
     def fail(self, error_type: str = "CallbackFailed", message: str = "") -> None:
@@ -42,9 +42,11 @@ class OpenCallback:
         self._send("CallbackHeartbeat")
 
     def _send(self, name: str, **details: Any) -> None:
-        world, execution = self._world, self._execution
-        with world.transaction():
+        world = self._world
+
+        def answer() -> None:
             world.fire_timers()
+            execution = world.executions[self._index]
             operation = execution.operations[self._operation_id]
             if execution.status != RunStatus.RUNNING:
                 raise RunnerError(f"The callback {self.path!r} is closed: its execution has ended.")
@@ -52,12 +54,18 @@ class OpenCallback:
                 raise RunnerError(f"The callback {self.path!r} is closed: {operation['Status']}.")
             world.record(execution, event(name, operation, world.now(), **details))
 
+        world.transact(answer)
+
     def __repr__(self) -> str:
         return f"OpenCallback({self.path!r})"
 
 
 def open_callbacks(world: World) -> list[OpenCallback]:
     """Those of the run and of the executions that it has invoked, oldest first."""
+    return [OpenCallback(world, *each) for each in _open(world)]
+
+
+def _open(world: World) -> list[tuple[Execution, str]]:
     found = [
         (operation["StartTimestamp"], execution, id)
         for execution in (world.executions if world.root.status == RunStatus.RUNNING else ())
@@ -65,11 +73,12 @@ def open_callbacks(world: World) -> list[OpenCallback]:
         for id, operation in list(execution.operations.items())
         if operation["Type"] == "CALLBACK" and operation["Status"] == "STARTED"
     ]
-    return [OpenCallback(world, *each[1:]) for each in sorted(found, key=lambda each: each[0])]
+    return [each[1:] for each in sorted(found, key=lambda each: each[0])]
 
 
 def find_callback(world: World, name: str) -> OpenCallback:
-    callbacks = open_callbacks(world)
+    live_first = sorted(_open(world), key=lambda each: world.is_abandoned(*each))
+    callbacks = [OpenCallback(world, *each) for each in live_first]
     for field in ("id", "path", "name"):
         for callback in callbacks:
             if getattr(callback, field) == name:

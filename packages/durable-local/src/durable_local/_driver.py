@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 
 from durable_local._errors import RunnerError
 from durable_local._invoker import Invoker, Settings
@@ -19,49 +19,54 @@ class Driver:
         self._is_driving = False
 
     def start(self) -> None:
-        with self._attached():
+        def invoke_once() -> None:
             if self._world.root.is_due:
                 self.invoker.invoke(self._world.root)
 
+        self._attached(invoke_once)
+
     def resume(self) -> None:
-        executions = self._world.executions
-        with self._attached():
-            self._drive(lambda: math.inf if any(each.awaits_timer() for each in executions) else 0)
+        def allowance() -> float:
+            return math.inf if any(each.awaits_timer() for each in self._world.executions) else 0
+
+        self._attached(partial(self._drive, allowance))
 
     def advance(self, seconds: float) -> None:
         world = self._world
-        with self._attached():
+
+        def move_on() -> None:
             # Only skipped time counts, so how long the handler takes cannot change what fires.
             target = world.skipped + round(1000 * seconds)
             self._drive(lambda: target - world.skipped)
-            with world.transaction():
-                world.skip(target - world.skipped)
+            world.transact(lambda: world.skip(target - world.skipped))
+
+        self._attached(move_on)
 
     def _drive(self, allowance: Callable[[], float]) -> None:
         """`allowance` says how many milliseconds may still be skipped."""
-        world = self._world
         invocations: Counter[int] = Counter()
-        while True:
-            with world.transaction():
-                world.fire_timers()
-                if world.root.status != RunStatus.RUNNING:
-                    return
-                # The newest first: a tree of invokes then wakes each caller only once.
-                execution = next((each for each in reversed(world.executions) if each.is_due), None)
-                if execution is None:
-                    due = world.next_timer()
-                    if due is None or (gap := due - world.now()) > (allowed := allowance()):
-                        return
-                    # Timestamps are rounded down, and a wait must never seem to end early.
-                    world.skip(int(min(gap + 1, allowed)))
-                    continue
+        while execution := self._world.transact(partial(self._next_due, allowance)):
             self._check_can_end(execution, invocations[execution.index])
             invocations[execution.index] += self.invoker.invoke(execution)
 
+    def _next_due(self, allowance: Callable[[], float]) -> Execution | None:
+        world = self._world
+        while True:
+            world.fire_timers()
+            if world.root.status != RunStatus.RUNNING:
+                return None
+            # The newest first: a tree of invokes then wakes each caller only once.
+            for execution in reversed(world.executions):
+                if execution.is_due:
+                    return execution
+            due = world.next_timer()
+            if due is None or (gap := due - world.now()) > (allowed := allowance()):
+                return None
+            # Timestamps are rounded down, and a wait must never seem to end early.
+            world.skip(int(min(gap + 1, allowed)))
+
     def _check_can_end(self, execution: Execution, invocations: int) -> None:
-        depth = 0
-        while execution.caller and depth < self._most:
-            execution, depth = self._world.executions[execution.caller[0]], depth + 1
+        depth = execution.depth
         if max(depth, invocations) >= self._most:
             what = "invokes have nested" if depth >= self._most else "its handler was invoked"
             raise RunnerError(
@@ -69,21 +74,22 @@ class Driver:
                 "recursion with no way out, or raise max_invocations."
             )
 
-    @contextmanager
-    def _attached(self) -> Iterator[None]:
+    def _attached(self, work: Callable[[], None]) -> None:
         world = self._world
+
+        def attach() -> None:
+            world.record(None, {"EventType": "RunnerAttached"})
+            self.invoker.close_interrupted()
+            world.fire_timers()
+
         if self._is_driving:
             raise RunnerError("The run is in use: it is already running.")
         with world.log.claimed():
-            self._is_driving = True
             try:
-                with world.transaction():
-                    world.record(None, {"EventType": "RunnerAttached"})
-                    self.invoker.close_interrupted()
-                    world.fire_timers()
-                yield
+                self._is_driving = True
+                world.transact(attach)
+                work()
                 # Left out after Ctrl-C or a kill, which is how a run shows as interrupted.
-                with world.transaction():
-                    world.record(None, {"EventType": "RunnerDetached"})
+                world.transact(lambda: world.record(None, {"EventType": "RunnerDetached"}))
             finally:
                 self._is_driving = False

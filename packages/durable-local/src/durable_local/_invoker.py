@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from durable_core import Observer
-from durable_core.extend.hosts import Failure, Host, Record
+from durable_core.extend.hosts import Failure, Host, Record, is_debugger_quit, is_interruption
 from durable_core.limits import EXECUTION_BYTES
-from durable_core.service import ErrorObject
+from durable_core.service import ErrorObject, Event
+from durable_local._cautions import check_invoke, check_result
 from durable_local._errors import RunnerError
 from durable_local._service.connection import Connection
 from durable_local._service.execution import Execution, RunStatus, event, payload
@@ -82,41 +83,46 @@ class Invoker:
         limits = settings.faults, self._number_call, settings.invocation_timeout
         connection = Connection(world, execution, self._functions, *limits)
         observers: list[Any] = [connection, *settings.observers]
+        skew = world.skipped / 1000
         host = Host(
-            connection, settings.announce_steps, observers, world.skipped / 1000, execution.labels
+            connection, settings.announce_steps, observers, skew, execution.labels, is_local=True
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
-        with world.transaction():
+
+        def begin() -> Event:
             wire_event = connection.event()
             local = {"RequestId": context.aws_request_id}
             world.record(execution, event("InvocationStarted", {}, world.now(), local))
+            return wire_event
 
+        wire_event = world.transact(begin)
         response, crash = None, None
         is_plain = execution.caller is not None and not is_durable(handler)
+        if execution.invocations == 1:
+            check_invoke(world, execution, is_plain)
         try:
-            response = (
-                _call_plain(handler, execution, context)
-                if is_plain
-                else handler(wire_event, context)
-            )
-        except KeyboardInterrupt:
-            raise
-        except Exception as error:
-            crash = Failure.capture(error).to_wire()
-        except BaseException as exit:
-            crash = _error("Runtime.ExitError", f"The runtime exited: {exit!r}")
+            if is_plain:
+                response = _call_plain(handler, execution, context)
+            else:
+                response = handler(wire_event, context)
+        except BaseException as error:
+            crash = _crash_of(error)
         finally:
             connection.close()
         if time.monotonic() > connection.deadline:
             message = f"The invocation timed out after {settings.invocation_timeout:g} seconds."
             crash = _error("Sandbox.Timedout", message)
 
-        with world.transaction():
+        def end() -> None:
+            current = world.executions[execution.index]
             if crash:
-                self._crashed(execution, crash, is_plain, connection.has_stored)
+                self._crashed(current, crash, is_plain, connection.has_stored)
             else:
-                self._complete(execution, again=connection.is_revoked)
-                self._obey(execution, response)
+                self._complete(current, again=connection.is_revoked)
+                self._obey(current, response)
+
+        world.transact(end)
+        check_result(execution)
         return not connection.is_revoked
 
     def close_interrupted(self) -> None:
@@ -182,6 +188,17 @@ class Invoker:
         if problem:
             error = _error("InvalidParameterValueException", problem)
             self._world.finish(execution, "Failed", error=error)
+
+
+def _crash_of(error: BaseException) -> ErrorObject:
+    """What Lambda would record. What is meant for the person or the test is raised again."""
+    if is_debugger_quit(error):
+        raise KeyboardInterrupt from None
+    if is_interruption(error):
+        raise error
+    if isinstance(error, Exception):
+        return Failure.capture(error).to_wire()
+    return _error("Runtime.ExitError", f"The runtime exited: {error!r}")
 
 
 def _is_service_change(record: Record) -> bool:

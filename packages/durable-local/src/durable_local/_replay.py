@@ -1,5 +1,6 @@
 """Checks today's code against a saved history, and runs no step."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -21,6 +22,9 @@ from durable_local._service.execution import Execution
 
 _BRANCHES = ("MapIteration", "ParallelBranch", "FlowNode")
 _BATCHES = ("Map", "Parallel")
+_AWS_PAYLOAD = re.compile(
+    r'\{"t": ?("(m|br)", ?"v": ?\{|"[lt]", ?"v": ?\[|"(B|d|u|dt|D)", ?"v": ?")'
+)
 
 
 class _Nowhere:
@@ -65,7 +69,9 @@ def read_history(saved: Any) -> Execution:
     execution = Execution()
     try:
         events = saved["Events"] if isinstance(saved, dict) else saved
-        for event in sorted(events, key=lambda event: event["EventId"]):
+        events = sorted(events, key=lambda event: event["EventId"])
+        _check_whole(saved, events)
+        for event in events:
             details = event.get(f"{event['EventType']}Details") or {}
             if any(isinstance(each, dict) and each.get("Truncated") for each in details.values()):
                 raise RunnerError(
@@ -79,8 +85,35 @@ def read_history(saved: Any) -> Execution:
     return execution
 
 
+def _check_whole(saved: Any, events: list[Any]) -> None:
+    has_more = isinstance(saved, dict) and (saved.get("NextMarker") or saved.get("NextToken"))
+    has_gap = events and events[-1]["EventId"] - events[0]["EventId"] >= len(events)
+    if has_more or has_gap:
+        raise RunnerError(
+            "This is not a whole history: a page of it is missing. Save all the pages, as "
+            "aws lambda get-durable-execution-history does without --no-paginate or --max-items."
+        )
+
+
+def _check_own_payloads(execution: Execution) -> None:
+    results = {
+        id: Record(operation).result
+        for id, operation in execution.operations.items()
+        if operation["Type"] in ("STEP", "CONTEXT")
+    }
+    if any('{"$t":' in text or text.startswith('{"layout":') for text in results.values()):
+        return
+    for id, text in results.items():
+        if _AWS_PAYLOAD.match(text):
+            raise RunnerError(
+                f"{execution.label(id).path} has a payload that AWS's SDK wrote, which this SDK "
+                "would misread. Let such executions finish on the code that began them."
+            )
+
+
 def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) -> str | None:
     """What the handler does that the history does not show, or the reverse."""
+    _check_own_payloads(execution)
     parents = {operation.get("ParentId") for operation in execution.operations.values()}
     operations = {
         id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
@@ -91,7 +124,9 @@ def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) ->
         "CheckpointToken": "replay",
         "InitialExecutionState": {"Operations": list(operations.values())},
     }
-    response = handler(event, LambdaContext("replay", _ReplayHost(_Nowhere(), visited=visited)))
+    response = handler(
+        event, LambdaContext("replay", _ReplayHost(_Nowhere(), is_local=True, visited=visited))
+    )
     if response["Status"] == "FAILED":
         error = DurableError.as_raised(response["Error"])
         if error.error_type != (execution.error or {}).get("ErrorType"):

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from durable_core import DurableError, Duration
 from durable_core.extend.hosts import in_seconds
+from durable_core.service import ErrorObject
 from durable_local._callbacks import OpenCallback, find_callback, open_callbacks
 from durable_local._driver import Driver
 from durable_local._errors import RunnerError
@@ -33,14 +34,19 @@ class Run:
 
     def stop(self) -> None:
         """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""
-        with self._world.transaction():
-            if (status := self._world.root.status) != RunStatus.RUNNING:
+        world = self._world
+
+        def end() -> None:
+            if (status := world.root.status) != RunStatus.RUNNING:
                 raise RunnerError(f"The run {self.name!r} has already ended: {status}.")
-            error = {"ErrorType": "Execution.Stopped", "ErrorMessage": "The run was stopped."}
-            self._world.finish(self._world.root, "Stopped", error=error)  # type: ignore[arg-type]
+            message = "The run was stopped."
+            error: ErrorObject = {"ErrorType": "Execution.Stopped", "ErrorMessage": message}
+            world.finish(world.root, "Stopped", error=error)
+
+        world.transact(end)
 
     def callback(self, name: str) -> OpenCallback:
-        """The oldest open callback with that name, path or id."""
+        """The open callback with that name, path or id: one that is awaited, or else the oldest."""
         self._world.refresh()
         return find_callback(self._world, name)
 

@@ -15,7 +15,7 @@ from durable_local._errors import RunnerError
 from durable_local._invoker import Handler, Settings
 from durable_local._run import Run
 from durable_local._service.faults import Faults
-from durable_local._service.world import NoLog, World, execution_started
+from durable_local._service.world import MemoryLog, World, execution_started
 from durable_local._store import Store
 
 _EMPTY: Any = {}
@@ -94,9 +94,7 @@ class LocalRunner:
     def _load(self, name: str, text: str) -> tuple[World, Driver]:
         function, now = self._settings.function_name, int(1000 * time.time())
         first = execution_started(name, function, text, self._execution_timeout, now)
-        world = (
-            World(self._store.find_or_add(name, first)) if self._store else World(NoLog(), [first])
-        )
+        world = World(self._store.find_or_add(name, first) if self._store else MemoryLog([first]))
         return world, Driver(world, self._settings)
 
 

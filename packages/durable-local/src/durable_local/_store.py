@@ -7,8 +7,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,11 +49,10 @@ class Store:
             self._db = sqlite3.connect(
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
+        self._db.text_factory = lambda data: data.decode(errors="replace")  # a row may be damaged
         weakref.finalize(self, self._db.close)
         if self._is_blank():
-            with self.writing():
-                for statement in _SCHEMA if self._is_blank() else ():
-                    self.query(statement)
+            self.atomically(self._create_tables)
         # Only now, since this changes the file. Readers then never block the runner.
         self._use_write_ahead_log()
         self.query("PRAGMA synchronous = FULL")
@@ -62,12 +61,11 @@ class Store:
         with self._lock, self._errors():
             return self._db.execute(sql, values).fetchall()
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
+    def atomically(self, action: Callable[[], object]) -> None:
         with self._lock:
             try:
                 self.query("BEGIN IMMEDIATE")
-                yield
+                action()
                 self.query("COMMIT")
             finally:
                 if self._db.in_transaction:
@@ -81,14 +79,24 @@ class Store:
         return StoredRun(*rows[0]) if rows else None
 
     def find_or_add(self, name: str, first: Entry) -> "RunLog":
-        with self.writing():
-            if (run := self.find(name)) is None:
+        def add() -> None:
+            if self.find(name) is None:
                 values = name, first["EventTimestamp"]
                 self.query("INSERT INTO runs (name, started, state) VALUES (?, ?, '')", *values)
-                run = self.find(name)
-                assert run
-                RunLog(self, run).append([first], "READY")
+                self.log_of(name).append([first], "READY")
+
+        self.atomically(add)
+        return self.log_of(name)
+
+    def log_of(self, name: str) -> "RunLog":
+        if (run := self.find(name)) is None:
+            raise StoreError(f"The run {name!r} has been removed from the store.")
         return RunLog(self, run)
+
+    def _create_tables(self) -> None:
+        if self._is_blank():  # asked again, now that no other process can write
+            for statement in _SCHEMA:
+                self.query(statement)
 
     def _is_blank(self) -> bool:
         ((application, version, tables),) = self.query(
@@ -143,14 +151,27 @@ class RunLog:
         self._lock_path = Path(f"{store.path}.locks", str(run.id))
 
     def news(self) -> list[Entry]:
-        sql = "SELECT position, entries FROM log WHERE run = ? AND position > ? ORDER BY position"
+        sql = (
+            "SELECT position, CAST(entries AS BLOB) FROM log "
+            "WHERE run = ? AND position > ? ORDER BY position"
+        )
         entries = []
-        for self._position, text in self._store.query(sql, self._run.id, self._position):  # noqa: B020
-            entries += json.loads(text)
+        for position, data in self._store.query(sql, self._run.id, self._position):
+            entries += json.loads(data)
+            self._position = position
         return entries
 
-    def writing(self) -> AbstractContextManager[object]:
-        return self._store.writing()
+    def rewind(self) -> None:
+        self._position = 0
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        self._store.atomically(action)
+
+    def damaged(self, error: Exception) -> StoreError:
+        return StoreError(
+            f"The run {self._run.name!r} is damaged in {self._store.path} "
+            f"({type(error).__name__}). The other runs are not affected. durable rm removes it."
+        )
 
     def append(self, entries: list[Entry], state: str) -> None:
         query, id = self._store.query, self._run.id
@@ -165,9 +186,12 @@ class RunLog:
         self._store.query("UPDATE runs SET source = ? WHERE id = ?", source, self._run.id)
 
     def remove(self) -> None:
-        with self.claimed(), self.writing():
+        def delete() -> None:
             self._store.query("DELETE FROM log WHERE run = ?", self._run.id)
             self._store.query("DELETE FROM runs WHERE id = ?", self._run.id)
+
+        with self.claimed():
+            self.atomically(delete)
             self._lock_path.unlink()
 
     @contextmanager

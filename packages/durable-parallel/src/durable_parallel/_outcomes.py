@@ -23,6 +23,8 @@ _LETTERS = {
 }
 _STATUSES = {letter: status for status, letter in _LETTERS.items()}
 _COMPRESSED = "zlib:"
+# How many characters of each message to keep, and whether to compress, from the best on.
+_WAYS_TO_FIT = [(None, False), (1000, False), (100, False), (1000, True), (100, True), (0, True)]
 
 ENDED = (ItemStatus.SUCCEEDED, ItemStatus.FAILED)
 
@@ -38,14 +40,12 @@ def pack_statuses(statuses: Iterable[ItemStatus]) -> str:
     if len(text) <= 64 * KIB:
         return text
     # Very many scattered failures would not fit a checkpoint.
-    return _COMPRESSED + b64encode(zlib.compress(text.encode())).decode()
+    return _compress(text)
 
 
 def unpack_statuses(text: str) -> list[ItemStatus]:
-    if text.startswith(_COMPRESSED):
-        text = zlib.decompress(b64decode(text.removeprefix(_COMPRESSED))).decode()
     statuses: list[ItemStatus] = []
-    for letter, count in re.findall(r"(\D)(\d+)", text):
+    for letter, count in re.findall(r"(\D)(\d+)", _decompress(text)):
         statuses += [_STATUSES[letter]] * int(count)
     return statuses
 
@@ -114,22 +114,44 @@ def pack_chunk(outcomes: Sequence[Outcome | None]) -> str:
         for offset, each in enumerate(outcomes)
         if each and each.error is not None
     }
-    for detail in (None, 1000, 100, 0):
-        table: dict[tuple[Any, ...], int] = {}
-        cells: list[Any] = [each and each.text for each in outcomes]
-        for offset, failure in failures.items():
-            kind = failure.error_type, failure.lineage, failure.raised_as
-            trace = failure.stack_trace if detail is None else _frames(failure)[: 20 * detail]
-            entry = table.setdefault((*kind, trace), len(table))
-            cells[offset] = [entry, failure.message[:detail], failure.path]
-        text = compact_json({"items": cells, "errors": list(table)})
-        if not failures or len(text.encode()) <= PAYLOAD_BYTES:
-            break
-    return text
+    if not failures:
+        return _chunk_text(outcomes, failures, None)
+    for detail, is_compressed in _WAYS_TO_FIT:
+        text = _chunk_text(outcomes, failures, detail)
+        if is_compressed:
+            text = _compress(text)
+        if len(text.encode()) <= PAYLOAD_BYTES:
+            return text
+    # An item's path follows from its index, and is all that is left to drop.
+    pathless = {offset: each._replace(path="") for offset, each in failures.items()}
+    return _compress(_chunk_text(outcomes, pathless, 0))
+
+
+def _chunk_text(
+    outcomes: Sequence[Outcome | None], failures: Mapping[int, Failure], detail: int | None
+) -> str:
+    table: dict[tuple[Any, ...], int] = {}
+    cells: list[Any] = [each and each.text for each in outcomes]
+    for offset, failure in failures.items():
+        kind = failure.error_type, failure.lineage, failure.raised_as
+        trace = failure.stack_trace if detail is None else _frames(failure)[: 20 * detail]
+        entry = table.setdefault((*kind, trace), len(table))
+        cells[offset] = [entry, failure.message[:detail], failure.path]
+    return compact_json({"items": cells, "errors": list(table)})
+
+
+def _compress(text: str) -> str:
+    return _COMPRESSED + b64encode(zlib.compress(text.encode())).decode()
+
+
+def _decompress(text: str) -> str:
+    if not text.startswith(_COMPRESSED):
+        return text
+    return zlib.decompress(b64decode(text.removeprefix(_COMPRESSED))).decode()
 
 
 def unpack_chunk(text: str) -> Outcomes:
-    stored = json.loads(text)
+    stored = json.loads(_decompress(text))
     outcomes: Outcomes = []
     for cell in stored["items"]:
         if isinstance(cell, list):

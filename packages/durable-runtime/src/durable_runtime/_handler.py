@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, overload
 
 from durable_core import Context, Observer, UsageError
-from durable_core.extend.hosts import Host, serve
+from durable_core.extend.hosts import Host, Role, receiver, serve, signature
 from durable_core.service import Response, ServiceClient
 from durable_runtime._input import input_reader
 
@@ -29,6 +31,8 @@ class DurableHandler:
         self._client = client
         self._announce_steps = announce_steps
         self._observers = tuple(observers)
+        if _is_lambda_init():
+            self._warm_up()
 
     def __call__(self, event: Any, context: object) -> Response:
         if not (
@@ -50,6 +54,13 @@ class DurableHandler:
     def _read_input(self) -> Callable[[str], Any]:
         # Not at decoration, when a class further down the module is still undefined.
         return input_reader(self._workflow)
+
+    def _warm_up(self) -> None:
+        """Lambda's init runs at full speed, and ahead of time if concurrency is provisioned."""
+        with suppress(Exception):  # the first call meets the same fault, and reports it properly
+            self._client = self._client or _lambda_client()
+            if connect := getattr(self._client, "_connect", None):
+                connect()
 
     def _host(self, context: object) -> Host:
         # The local runner's host wins over `client`, so that a test never reaches AWS.
@@ -98,9 +109,14 @@ def _check_workflow(workflow: Workflow) -> None:
             f"{name} is async, but a durable handler must be a plain def. Its steps may be async."
         )
     try:
-        inspect.signature(workflow).bind("event", "ctx")
+        signature(receiver(workflow), follow_wrapped=False).bind("event", "ctx")
     except TypeError:
         raise TypeError(f"{name} must take two arguments, (event, ctx).") from None
+
+
+def _is_lambda_init() -> bool:
+    names = "AWS_LAMBDA_FUNCTION_NAME", "AWS_LAMBDA_RUNTIME_API"
+    return any(name in os.environ for name in names) and not Role.is_worker
 
 
 def _lambda_client() -> ServiceClient:

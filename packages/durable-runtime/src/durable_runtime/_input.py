@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, get_args, get_type_hints
 
 from durable_core import Json, SerializationError
+from durable_core.extend.hosts import signature
 
 
 def input_reader(handler: Callable[..., Any]) -> Callable[[str], Any]:
@@ -24,7 +25,7 @@ def input_reader(handler: Callable[..., Any]) -> Callable[[str], Any]:
 
 
 def _event_annotation(handler: Callable[..., Any]) -> Any:
-    event = next(iter(inspect.signature(handler).parameters.values()))
+    event = next(iter(signature(handler).parameters.values()))
     # Only this annotation is evaluated: the others may name what only type checkers import.
     holder = SimpleNamespace(__annotations__={"event": event.annotation})
     try:

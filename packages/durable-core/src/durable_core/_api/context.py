@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Required, Self, TypedDict, TypeV
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.durations import Duration
 from durable_core._basics.retry import DEFAULT_RETRY, Poll, PollStrategy, RetryStrategy
+from durable_core._engine.invocation import CONTEXT_FIELDS
 from durable_core._engine.scope import Scope
 from durable_core._history.ids import VIRTUAL
 from durable_core._operations import callback, child, condition, invoke, step, wait, with_retry
@@ -251,12 +252,7 @@ class Context:
         from durable_core._engine.logger import ReplayLogger  # logging is slow to import
 
         scope = self._scope
-        return ReplayLogger(
-            scope.strand.invocation,
-            lambda: scope.is_replaying,
-            operation=scope.identity.path,
-            operation_id=scope.identity.id,
-        )
+        return ReplayLogger(scope.strand.invocation, scope.identity, lambda: scope.is_replaying)
 
     @property
     def is_replaying(self) -> bool:
@@ -276,6 +272,19 @@ class Context:
     def recursive_level(self) -> int:
         """How many `recurse(with_level=True)` calls lie above this execution."""
         return self._scope.strand.invocation.recursive_level
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """Decorators for plain handlers, such as Powertools', take us for Lambda's context."""
+            if name in (
+                *CONTEXT_FIELDS,
+                "identity",
+                "client_context",
+                "get_remaining_time_in_millis",
+            ):
+                return getattr(self.lambda_context, name)
+            return object.__getattribute__(self, name)
 
 
 class Compensation:

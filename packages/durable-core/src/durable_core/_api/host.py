@@ -21,6 +21,9 @@ class Host:
     labels: dict[str, Label] | None = None
     """If given, it learns each operation's label, by id, before the service hears of it."""
 
+    is_local: bool = False
+    """Whether it is the local runner, which keeps labels, and shows failures itself."""
+
     def with_options(self, announce_steps: bool, observers: Sequence[Observer]) -> Self:
         """Add what the handler itself asks for."""
         return replace(

@@ -52,6 +52,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         input_text=(Record(execution).details.get("InputPayload") or "").strip() or "{}",
         lambda_context=lambda_context,
         announce_steps=host.announce_steps,
+        is_local=host.is_local,
         clock_skew=host.clock_skew,
         deadline=time.monotonic() + remaining / 1000,
         notifier=notifier,
@@ -67,6 +68,8 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         except Abort as abort:
             response = _aborted(abort)
         error = DurableError.as_raised(response["Error"]) if "Error" in response else None
+        if error and not host.is_local:
+            _log_failure(invocation, error)
         info = replace(info, status=response["Status"], error=error)
         return response
     finally:
@@ -138,6 +141,14 @@ def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Resp
     id = execution["Id"]
     journal.commit(Update({"Id": id, "Type": "EXECUTION", "Action": "SUCCEED", "Payload": text}))
     return {"Status": "SUCCEEDED", "Result": ""}
+
+
+def _log_failure(invocation: Invocation, error: DurableError) -> None:
+    """Lambda logs nothing for it, since the invocation itself returns normally."""
+    from durable_core._engine.logger import ReplayLogger
+
+    logger = ReplayLogger(invocation, HANDLER, errorType=error.error_type)
+    logger.error("The execution failed: %s\n%s", error, error.stack_trace)
 
 
 def _failed(error: Exception) -> Response:

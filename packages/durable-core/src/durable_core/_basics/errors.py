@@ -1,9 +1,10 @@
 """The errors that a handler may catch, and those that end its execution."""
 
+from functools import cached_property
 from typing import Any, Self
 
 from durable_core._basics.classes import class_name, classes
-from durable_core._basics.failure import Failure
+from durable_core._basics.failure import Failure, add_note
 from durable_core.service import ErrorObject
 
 
@@ -19,9 +20,15 @@ class DurableError(Exception):
         if not failure.message.startswith(failure.path):
             text = f"{failure.path} failed: {text}"
         super().__init__(text)
-        self.failure = failure
+        vars(self)["failure"] = failure  # a subclass may be frozen
         if failure.stack_trace:
-            self.add_note(failure.stack_trace)
+            add_note(self, failure.stack_trace)
+
+    @cached_property
+    def failure(self) -> Failure:
+        """The error as data."""
+        # Reached only if a subclass's constructor does not call ours.
+        return Failure(type(self).__name__, str(self))
 
     @classmethod
     def as_raised(cls, error: ErrorObject, path: str = "") -> Self:
@@ -56,9 +63,12 @@ class DurableError(Exception):
         return self.failure.data
 
     def caused_by(self, *kinds: type[BaseException]) -> bool:
-        """Whether the original exception, or an error that wrapped it, is one of `kinds`."""
+        """Whether the original exception, one in its group or one around it, is among `kinds`."""
         lineage = self.failure.lineage
         if any(isinstance(self, kind) or class_name(kind) in lineage for kind in kinds):
+            return True
+        # A class may have been recorded under another name of its module.
+        if any(classes.find(name) in kinds for name in lineage if name.endswith(_endings(kinds))):
             return True
         # An error from outside has nothing to go by but its bare name.
         outside = not any(
@@ -74,6 +84,10 @@ class DurableError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (type(self), self.failure)
+
+
+def _endings(kinds: tuple[type, ...]) -> tuple[str, ...]:
+    return tuple(f":{kind.__qualname__}" for kind in kinds)
 
 
 def restore(cls: type[DurableError], failure: Failure) -> Any:

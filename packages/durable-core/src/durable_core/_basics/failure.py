@@ -1,6 +1,7 @@
 """An exception as plain data, which is the same on first run and on replay."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,10 @@ from durable_core.service import ErrorObject
 _SDK_MODULES = ("durable_core.", "durable_parallel.", "durable_runtime.")
 _CUT = " [...] "
 _TRACE_LINES = 120
+
+
+class Cancellation(Exception):
+    """Stands for asyncio's CancelledError, which is no `Exception`, when users' code ends in it."""
 
 
 class Failure(NamedTuple):
@@ -29,12 +34,19 @@ class Failure(NamedTuple):
 
     @classmethod
     def capture(cls, error: BaseException, path: str = "") -> Self:
-        lineage = tuple(class_name(base) for base in type(error).__mro__[:-1])
-        carried = getattr(error, "failure", None)
+        """It never raises, however odd the exception is."""
+        if type(error) is Cancellation:
+            error = error.args[0]
+        lineage = tuple(dict.fromkeys(_lineage(error)))
+        carried = vars(error).get("failure")
         if not isinstance(carried, cls):
             return cls(type(error).__name__, _message(error), _trace(error), path, lineage)
-        return carried._replace(  # A DurableError's first note is its original trace.
-            stack_trace="\n".join(error.__notes__) if carried.stack_trace else _trace(error),
+        trace = carried.stack_trace or _trace(error)
+        if carried.stack_trace:
+            with suppress(Exception):  # a DurableError's first note is its original trace
+                trace = "\n".join(error.__notes__)
+        return carried._replace(
+            stack_trace=trace,
             path=carried.path or path,
             lineage=tuple(dict.fromkeys(carried.lineage + lineage)),
             raised_as=lineage[0],
@@ -80,9 +92,36 @@ class Failure(NamedTuple):
         return failure
 
 
+def members(error: BaseException) -> Iterator[BaseException]:
+    """The error and, if it is a group, all that lie in it."""
+    waiting = [error]
+    while waiting:
+        yield (each := waiting.pop())
+        if isinstance(each, BaseExceptionGroup):
+            waiting += reversed(each.exceptions)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Also to a frozen exception, whose own `add_note` raises."""
+    notes = vars(error).get("__notes__")
+    vars(error)["__notes__"] = [*(notes if isinstance(notes, list | tuple) else ()), note]
+
+
+def describe(error: BaseException) -> str:
+    """For a message of ours. Its `repr` might raise."""
+    return f"{type(error).__name__}({_message(error)!r})"
+
+
+def _lineage(error: BaseException) -> Iterator[str]:
+    for each in members(error):
+        yield from map(class_name, type(each).__mro__[:-1])
+        if each is not error and isinstance(carried := vars(each).get("failure"), Failure):
+            yield from carried.lineage
+
+
 def _message(error: BaseException) -> str:
     try:
-        return str(error)
+        return str.__str__(str(error))
     except Exception:
         return f"<{type(error).__name__} whose __str__ failed>"
 
@@ -93,14 +132,19 @@ def _trace(error: BaseException) -> str:
 
     kept = None
     entries = []
-    entry = error.__traceback__
+    entry = BaseException.__getattribute__(error, "__traceback__")
     while entry:
         entries.append(entry)
         entry = entry.tb_next
     for entry in reversed(entries):
         if not str(entry.tb_frame.f_globals.get("__name__")).startswith(_SDK_MODULES):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    return "".join(traceback.format_exception(type(error), error, kept)).rstrip("\n")
+    try:
+        lines = traceback.format_exception(type(error), error, kept)
+    except Exception:
+        last = f"{type(error).__name__}: {_message(error)}"
+        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(kept), last]
+    return "".join(lines).rstrip("\n")
 
 
 def _prefix(names: tuple[str, ...], budget: int) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from durable_core._basics.durations import Duration, in_seconds, whole_seconds
 from durable_core._basics.errors import ConditionError, DurableError
+from durable_core._basics.failure import members
 
 S = TypeVar("S")
 
@@ -55,8 +56,9 @@ class Retry:
         if not isinstance(self.on, type | tuple | list):
             return self.on(error)
         kinds = (self.on,) if isinstance(self.on, type) else tuple(self.on)
-        return (
-            error.caused_by(*kinds) if isinstance(error, DurableError) else isinstance(error, kinds)
+        return any(
+            each.caused_by(*kinds) if isinstance(each, DurableError) else isinstance(each, kinds)
+            for each in members(error)
         )
 
 

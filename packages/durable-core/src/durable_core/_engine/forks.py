@@ -1,4 +1,4 @@
-"""A child that users' code forks must end where that code ends, and never checkpoint."""
+"""Which process this is. One that users' code forks must end with that code, and not checkpoint."""
 
 import os
 import sys
@@ -32,3 +32,8 @@ def exit_at_once(error: BaseException | None) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)  # a forked child's exit hooks are its parent's
+
+
+class Role:
+    is_worker = False
+    """Whether this is a worker process, which imports handlers but never serves them."""

@@ -10,7 +10,7 @@ from typing import Any, Self
 from durable_core._history.notifier import Notifier
 
 LEVEL_KEY = "__recursive_level"
-_CONTEXT_FIELDS = (
+CONTEXT_FIELDS = (
     "aws_request_id",
     "function_name",
     "function_version",
@@ -26,7 +26,7 @@ class LambdaContextCopy:
     """The Lambda context as another process sees it."""
 
     def __init__(self, context: object, deadline: float) -> None:
-        vars(self).update({name: getattr(context, name, None) for name in _CONTEXT_FIELDS})
+        vars(self).update({name: getattr(context, name, None) for name in CONTEXT_FIELDS})
         self._deadline = deadline
 
     def get_remaining_time_in_millis(self) -> int:
@@ -39,6 +39,7 @@ class Invocation:
     input_text: str
     lambda_context: Any
     announce_steps: bool = False
+    is_local: bool = False
     clock_skew: float = 0
     deadline: float = math.inf
     """On the monotonic clock, which all of a machine's processes share."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from durable_core._engine.invocation import Invocation
+from durable_core._history.ids import Identity
 
 
 class ReplayLogger(logging.LoggerAdapter[logging.Logger]):
@@ -13,14 +14,25 @@ class ReplayLogger(logging.LoggerAdapter[logging.Logger]):
     def __init__(
         self,
         invocation: Invocation,
+        identity: Identity,
         is_replaying: Callable[[], bool] = lambda: False,
-        **operation: object,
+        **more: object,
     ) -> None:
         fields = {
             "execution_arn": invocation.execution_arn,
             "request_id": getattr(invocation.lambda_context, "aws_request_id", None),
-            **operation,
+            "operation": identity.path,
+            "operation_id": identity.id,
+            **more,
         }
+        # Lambda's console finds an execution's lines by these.
+        console = {
+            "executionArn": invocation.execution_arn,
+            "operationId": identity.id,
+            "operationName": identity.name,
+            "parentId": identity.parent_id,
+        }
+        fields |= {key: value for key, value in console.items() if value}
         super().__init__(logging.getLogger("durable"), fields)
         self._is_replaying = is_replaying
 

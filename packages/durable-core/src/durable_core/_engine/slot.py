@@ -2,7 +2,13 @@
 
 from typing import Any, Self, TypeVar
 
-from durable_core._basics.errors import NonDeterminismError, SerializationError, ServiceError
+from durable_core._basics.errors import (
+    DurableError,
+    NonDeterminismError,
+    SerializationError,
+    ServiceError,
+)
+from durable_core._basics.failure import Failure, describe
 from durable_core._basics.signals import Suspend
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.strand import Strand
@@ -113,6 +119,17 @@ class Slot:
         except Exception as error:
             raise self._serde_failed("read its result", error) from error
 
+    def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
+        """What another program sent may be anything, so the handler gets an error it can catch."""
+        try:
+            return serde.loads(text)
+        except ServiceError as error:
+            raise self._serde_failed("read its result", error) from error
+        except Exception as error:
+            raise kind(
+                Failure.capture(error, self.identity.path)._replace(stack_trace="")
+            ) from None
+
     def fit(
         self,
         text: str,
@@ -149,7 +166,7 @@ class Slot:
             return self.strand.abort(ServiceError(message, error.retryable))
         if isinstance(error, SerializationError):
             return self.strand.abort(SerializationError(f"{path} cannot {doing}: {error}"))
-        failure = SerializationError(f"{path} cannot {doing}: {error!r}")
+        failure = SerializationError(f"{path} cannot {doing}: {describe(error)}")
         failure.__cause__ = error
         return self.strand.abort(failure)
 

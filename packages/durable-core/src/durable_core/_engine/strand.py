@@ -11,7 +11,8 @@ from threading import get_ident
 from typing import Any
 
 from durable_core._basics.errors import FatalError, UsageError
-from durable_core._basics.signals import Abort
+from durable_core._basics.failure import Cancellation
+from durable_core._basics.signals import Abort, is_cancellation, is_debugger_quit
 from durable_core._engine import forks
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.timeouts import Watchdog
@@ -57,7 +58,8 @@ class Strand:
 
     def halt(self, signal: BaseException) -> BaseException:
         """Latch a signal, unless one is latched already, and return the one to raise."""
-        self.signal = self.signal or signal
+        if self.signal is None:
+            self.signal = signal
         return self.signal
 
     def abort(self, error: Exception) -> BaseException:
@@ -110,8 +112,13 @@ class Strand:
         except BaseException as error:
             if self._process is not forks.process:
                 forks.exit_at_once(error)
-            if isinstance(error, FatalError):
+            if is_debugger_quit(error):
+                self.signal = KeyboardInterrupt()
+            elif isinstance(error, FatalError):
                 self.abort(error)
+            elif is_cancellation(error):
+                if self.signal is None:
+                    raise Cancellation(error) from error
             elif isinstance(error, KeyboardInterrupt | SystemExit):
                 self.signal = error
             elif not isinstance(error, Exception):

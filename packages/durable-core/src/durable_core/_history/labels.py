@@ -10,10 +10,12 @@ _index_prefixes: set[str] = set()
 
 
 class Label(NamedTuple):
-    """How an operation is shown to people. The service stores neither field as it is."""
+    """How an operation is shown to people. The service stores none of this."""
 
     path: str
     name: str | None
+    digests: str | None = None
+    """Of a batch's items. The local runner gives them back in the record."""
 
 
 def show_as_index(*prefixes: str) -> None:

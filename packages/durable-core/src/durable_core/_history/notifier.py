@@ -54,7 +54,8 @@ class Notifier:
 
     def sending(self, updates: list[Update]) -> None:
         if self._labels is not None:
-            self._labels.update({each.wire["Id"]: Label(each.path, each.name) for each in updates})
+            for each in updates:
+                self._labels[each.wire["Id"]] = Label(each.path, each.name, each.digests)
 
     def stored(
         self, updates: list[Update], before: dict[str, Operation], changed: dict[str, Operation]

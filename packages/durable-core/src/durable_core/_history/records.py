@@ -36,6 +36,12 @@ class Record(NamedTuple):
         return self.details.get("Attempt") or 0
 
     @property
+    def digests(self) -> str | None:
+        """What the local runner has kept from the update that started it."""
+        operation: Any = self.operation
+        return operation.get("Digests")  # type: ignore[no-any-return]
+
+    @property
     def due(self) -> float | None:
         """When its timer ends, in epoch seconds."""
         details = self.details
@@ -47,6 +53,7 @@ class Update(NamedTuple):
     wire: OperationUpdate
     path: str = ""
     name: str | None = None
+    digests: str | None = None
 
 
 class Outcome(NamedTuple):

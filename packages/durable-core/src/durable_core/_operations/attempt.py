@@ -155,8 +155,7 @@ class StepSlot(Slot):
         from durable_core._engine.logger import ReplayLogger  # logging is slow to import
 
         id, attempt, invocation = self.identity.id, self.attempt, self.strand.invocation
-        path = self.identity.path
-        logger = ReplayLogger(invocation, operation=path, operation_id=id, attempt=attempt)
+        logger = ReplayLogger(invocation, self.identity, attempt=attempt)
         return StepInfo(attempt, logger, operation_id(invocation.execution_arn, id))
 
 

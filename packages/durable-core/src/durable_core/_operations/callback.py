@@ -57,7 +57,9 @@ class Callback(Generic[T]):
         slot.await_end(record)
         if record.status != Status.SUCCEEDED:
             raise _error(record, slot.identity.path)
-        return slot.decode(self._serde, record.result) if record.result else None
+        if not record.result:
+            return None
+        return slot.decode_outside(self._serde, record.result, CallbackError)
 
     def __reduce__(self) -> Any:
         path = self._slot.identity.path
@@ -112,7 +114,7 @@ def wait_for_callback(
     # The context stores the answer's own text, so `serde` only ever has to read.
     slot = ContextSlot.reserve(scope, WAIT_FOR_CALLBACK, name)
     text: str | None = run_child(slot, body, DEFAULT, rebuild=DurableError.as_raised)
-    return None if text is None else slot.decode(serde, text)
+    return None if text is None else slot.decode_outside(serde, text, CallbackError)
 
 
 def _error(record: Record, path: str) -> CallbackError:

@@ -1,6 +1,7 @@
 """A child context groups operations, and stores their result as one."""
 
 from collections.abc import Callable
+from itertools import count
 from typing import Any, TypeVar
 
 from durable_core._basics.errors import (
@@ -10,10 +11,12 @@ from durable_core._basics.errors import (
     NonDeterminismError,
     UsageError,
 )
-from durable_core._basics.failure import Failure
+from durable_core._basics.failure import Failure, describe
+from durable_core._basics.signals import Suspend
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kind
+from durable_core._history.ids import Kind, operation_id
+from durable_core._history.journal import Journal
 from durable_core._history.records import Outcome, Update
 from durable_core._serde import Serde
 from durable_core._serde.text import size_in_bytes
@@ -44,6 +47,18 @@ class ContextSlot(Slot):
         """Whether it has begun. A virtual context shows that only by the operations in it."""
         return first_record(self.strand.journal, self.identity.id) is not None
 
+    def still_awaits(self) -> dict[str, str] | None:
+        """The record at which its body would suspend again, if that is certain without running it.
+
+        It is certain for operations that hold their strand until they end. An open callback or
+        invoke proves nothing by itself, since the body may not be waiting for it yet.
+        """
+        try:
+            self.strand.journal.check()
+        except Suspend:  # a history is being checked, and that has to enter every body
+            return None
+        return _awaited_in(self.strand.journal, self.identity.id)
+
     def recall(self) -> Outcome | None:
         """How the context ended, or None if its body has to run."""
         if (record := self.record) is None:
@@ -63,10 +78,10 @@ class ContextSlot(Slot):
             return [self.update("START")]
         return []
 
-    def open(self) -> None:
-        if updates := self.opening():
+    def open(self, digests: str | None = None) -> None:
+        for start in self.opening():
             self.strand.go_live()
-            self.strand.journal.post(*updates)
+            self.strand.journal.post(start._replace(digests=digests) if digests else start)
 
     def enter(self) -> Scope:
         identity = self.identity
@@ -84,7 +99,7 @@ class ContextSlot(Slot):
             value = self.strand.call(scope, lambda: body(scope))
         except Exception as error:
             if self.only_rebuilds:
-                message = f"{path} once succeeded, but on replay it raised {error!r}."
+                message = f"{path} once succeeded, but on replay it raised {describe(error)}."
                 raise self.strand.abort(NonDeterminismError(message)) from error
             return Outcome(error=Failure.capture(error, path).to_wire()), None
         text = self.encode(serde, value)
@@ -113,6 +128,25 @@ class ContextSlot(Slot):
             message = f"The summary of {self.identity.path} failed: {error!r}"
             raise self.strand.abort(UsageError(message)) from error
         return self.fit(text, "Return a shorter summary.")
+
+
+def _awaited_in(journal: Journal, context_id: str) -> dict[str, str] | None:
+    for position in count(1):
+        record = journal.get(id := operation_id(context_id, position))
+        if record is None:
+            break
+        match record.operation.get("SubType"), record.status:
+            case ("Wait", Status.STARTED) | (_, Status.PENDING):
+                return {id: record.status}
+            case "RunInChildContext", Status.STARTED:
+                return _awaited_in(journal, id)
+            case "WaitForCallback", Status.STARTED:
+                callback, submitter = (journal.get(operation_id(id, n)) for n in (1, 2))
+                if callback and submitter and submitter.status == Status.SUCCEEDED:
+                    is_open = callback.status == Status.STARTED
+                    return {operation_id(id, 1): callback.status} if is_open else None
+                break
+    return None
 
 
 def run_child(

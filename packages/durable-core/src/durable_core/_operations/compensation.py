@@ -4,7 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from durable_core._basics.errors import ChildContextError, FatalError, StepError
+from durable_core._basics.failure import add_note
 from durable_core._basics.retry import RetryStrategy
+from durable_core._basics.signals import is_cancellation, is_debugger_quit
 from durable_core._engine.scope import Scope
 from durable_core._operations.attempt import StepPlan
 from durable_core._operations.child import CHILD, ContextSlot, run_child
@@ -36,13 +38,15 @@ class UndoStack:
 
     def unwind(self, error: BaseException | None) -> None:
         """Run the undos, newest first, if `error` is a failure of the block's own."""
-        if not isinstance(error, Exception) or isinstance(error, FatalError):
+        if error is None or isinstance(error, FatalError) or is_debugger_quit(error):
+            return
+        if not (isinstance(error, Exception) or is_cancellation(error)):
             return
         for undo in reversed(self._undos):
             try:
                 undo()
             except (StepError, ChildContextError) as failed:
-                error.add_note(f"While undoing, {failed}")
+                add_note(error, f"While undoing, {failed}")
 
     def _add(self, undo: Callable[[], object]) -> None:
         # An undo added inside a step or a child would be missing on replay, which skips them.

@@ -1,11 +1,12 @@
 """A chained invoke runs another function, or this one again, as an execution of its own."""
 
 import json
+import re
 from typing import Any, TypeVar
 
 from durable_core._basics.errors import InvokeError
 from durable_core._basics.failure import Failure
-from durable_core._engine.invocation import LEVEL_KEY
+from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kind
@@ -17,6 +18,15 @@ from durable_core.service import Status
 T = TypeVar("T")
 
 INVOKE = Kind("CHAINED_INVOKE", "ChainedInvoke", "invoke")
+
+_TENANT = r"(?a)[\w.:/=+@ -]+"
+_FUNCTION = (
+    r"(?a)(arn:(aws[a-zA-Z-]*)?:lambda:)?((?P<region>[a-z]+(-[a-z]+)+-\d):)?((?P<account>\d{12}):)?"
+    r"(function:)?[\w.-]+(:(\$LATEST(\.PUBLISHED)?|[\w-]+))?"
+)
+_EXECUTION = (
+    r"arn:[^:]*:lambda:(?P<region>[^:]+):(?P<account>\d+):function:[^:]+:(?P<version>[^/]+)"
+)
 
 
 def invoke(
@@ -32,14 +42,19 @@ def invoke(
     for key, text in options.items():
         if not isinstance(text, str) or not 0 < len(text) <= NAME_LENGTH:
             raise ValueError(f"An invoke's {key} must be 1-{NAME_LENGTH} characters: {text!r}")
-    slot = Slot.reserve(scope, INVOKE, name)
+    identity = scope.next_identity(INVOKE, name)
+    if scope.strand.journal.get(identity.id) is None:
+        _check_target(scope.strand.invocation, function, tenant_id)
+    slot = Slot.claim(scope.strand, identity)
     if (record := slot.record) is None:
         text = slot.encode(payload_serde, payload, "payload")
         slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         record = slot.start(Payload=text, ChainedInvokeOptions=options)
     slot.await_end(record)
     if record.status == Status.SUCCEEDED:
-        return slot.decode(result_serde, record.result) if record.result else None
+        return (
+            slot.decode_outside(result_serde, record.result, InvokeError) if record.result else None
+        )
     failure = Failure.from_wire(record.error)
     message = failure.message or f"{function} ended as {record.status}."
     raise InvokeError(failure._replace(message=message, path=slot.identity.path))
@@ -68,14 +83,45 @@ def recurse(
     context = invocation.lambda_context
     if tenant_id is None:
         tenant_id = getattr(context, "tenant_id", None) or None
-    return invoke(scope, function or _own_name(context), payload, name, tenant_id, PLAIN, PLAIN)
+    return invoke(scope, function or own_name(invocation), payload, name, tenant_id, PLAIN, PLAIN)
 
 
-def _own_name(context: object) -> str:
-    """This function's qualified name. A durable function cannot be invoked by a bare one."""
+def own_name(invocation: Invocation) -> str:
+    """This function at this version. An alias may move while the execution runs."""
+    context = invocation.lambda_context
     name = getattr(context, "invoked_function_arn", None) or getattr(context, "function_name", None)
     if not name:
         raise ValueError("recurse cannot tell which function this is. Pass function=.")
     version = getattr(context, "function_version", None)
-    is_qualified = ":" in name.rpartition(":function:")[2]
-    return str(name) if is_qualified or not version else f"{name}:{version}"
+    if not version and (own := re.match(_EXECUTION, invocation.execution_arn)):
+        version = own["version"]
+    if not version:
+        return str(name)
+    prefix, marker, rest = name.rpartition(":function:")
+    return f"{prefix}{marker}{rest.partition(':')[0]}:{version}"
+
+
+def _check_target(invocation: Invocation, function: str, tenant_id: str | None) -> None:
+    """The service would refuse the whole checkpoint, and so fail the execution."""
+    if tenant_id is not None and not re.fullmatch(_TENANT, tenant_id):
+        raise ValueError(
+            f"The tenant id {tenant_id!r} may hold only ASCII letters, digits, spaces and ._:/=+-@"
+        )
+    if invocation.is_local:
+        # Its ARNs are made up, and it names a function after the handler, which may be a lambda.
+        function = function.rpartition(":function:")[2]
+        if function.partition(":")[0] == getattr(invocation.lambda_context, "function_name", None):
+            return
+    if not (target := re.fullmatch(_FUNCTION, function)):
+        raise ValueError(
+            f"{function!r} is not the name or ARN of a Lambda function. A name holds only ASCII "
+            "letters, digits and ._- and may be followed by a colon and a version or an alias."
+        )
+    own = re.match(_EXECUTION, invocation.execution_arn)
+    if own and not invocation.is_local:
+        for part in ("region", "account"):
+            if target[part] not in (None, own[part]):
+                raise ValueError(
+                    f"{function} is in another {part}, which ctx.invoke cannot reach. "
+                    "Call it with boto3 in a step."
+                )

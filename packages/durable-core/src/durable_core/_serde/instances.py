@@ -1,17 +1,15 @@
 """The tags for instances of users' classes. Decoding builds only these kinds of class."""
 
-import dataclasses
-import sys
 from collections.abc import Callable
 from enum import Enum, Flag
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from durable_core._basics.classes import classes
 from durable_core._basics.errors import DurableError, SerializationError, restore
 from durable_core._basics.failure import Failure
+from durable_core._serde import class_names, dataclass, models
+from durable_core._serde.attributes import Encode, attributes, encode_fields, is_model, lacks
 
-Encode = Callable[[Any], Any]
+_OWN = "__dict__"  # no field can have this name
 
 
 class Family(NamedTuple):
@@ -20,102 +18,59 @@ class Family(NamedTuple):
     read: Callable[[Any, Any], Any]
 
 
-def is_model(cls: type) -> bool:
-    main = sys.modules.get("pydantic.main")
-    return main is not None and issubclass(cls, main.BaseModel)
+def _read_enum(cls: Any, data: Any) -> Any:
+    if issubclass(cls, Flag):
+        return cls(data)
+    if data not in cls.__members__:
+        raise SerializationError(f"{cls.__name__} has no member {data}. Restore that member.")
+    return cls[data]
 
 
-def _is_dataclass(cls: type) -> bool:
-    # One that extends list, say, has contents that its fields do not show.
-    return dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__
+def _with_own(fields: dict[str, Any], own: dict[str, Any], encode: Encode) -> dict[str, Any]:
+    """`own` holds the attributes that a subclass has added."""
+    return encode_fields(fields | {_OWN: own} if own else fields, encode)
 
 
-def _encode_fields(fields: dict[str, Any], encode: Encode) -> dict[str, Any]:
-    return {name: encode(each) for name, each in fields.items()}
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Its instance dictionary, less what the class works out for itself."""
-    return {
-        name: each
-        for name, each in getattr(value, "__dict__", {}).items()
-        if name != "__orig_class__"
-        and not isinstance(getattr(type(value), name, None), cached_property)
-    }
-
-
-def _write_dataclass(value: Any, encode: Encode) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-    return _encode_fields(
-        {name: getattr(value, name) for name in names} | _attributes(value), encode
-    )
-
-
-def _read_dataclass(cls: Any, data: dict[str, Any]) -> Any:
-    # Not through __init__: a __post_init__ that changes a field would change it twice.
-    value = object.__new__(cls)
-    for field in dataclasses.fields(cls):
-        if field.name in data:
-            continue
-        if field.default_factory is not dataclasses.MISSING:
-            data[field.name] = field.default_factory()
-        elif field.default is not dataclasses.MISSING:
-            data[field.name] = field.default
-        elif field.init:
-            raise SerializationError(
-                f"the stored {cls.__name__} has no {field.name}. Give that field a default."
-            )
-    for name, each in data.items():
-        object.__setattr__(value, name, each)
+def _read_namedtuple(cls: Any, data: dict[str, Any]) -> Any:
+    fields = cls._field_defaults | data
+    if missing := [name for name in cls._fields if name not in fields]:
+        raise lacks(cls, missing[0])
+    value = cls._make(fields[name] for name in cls._fields)
+    if _OWN in data:
+        vars(value).update(data[_OWN])
     return value
 
 
-def _write_model(value: Any, encode: Encode) -> dict[str, Any]:
-    try:
-        return {
-            "fields": _encode_fields(_attributes(value), encode),
-            "set": sorted(value.model_fields_set),
-            "extra": encode(value.model_extra),
-            "private": encode(value.__pydantic_private__),
+def _write_error(error: DurableError, encode: Encode) -> dict[str, Any]:
+    own = {}
+    if not type(error).__module__.startswith(("durable_core.", "durable_parallel.")):
+        own = {
+            k: each for k, each in attributes(error).items() if k not in ("failure", "__notes__")
         }
-    except SerializationError:
-        # Types such as URLs have no tag, but the model knows how to write them.
-        text = value.model_dump_json(by_alias=True, round_trip=True)
-        if type(value).model_validate_json(text) != value:
-            raise
-        return {"json": text}
+    return _with_own(error.failure._asdict(), own, encode)
 
 
-def _read_model(cls: Any, data: dict[str, Any]) -> Any:
-    if "json" in data:
-        return cls.model_validate_json(data["json"])
-    value = cls.model_construct(_fields_set=set(data["set"]), **data["fields"])
-    vars(value).update(data["fields"])  # an alias may have hidden a field from model_construct
-    if data["extra"] is not None:
-        object.__setattr__(value, "__pydantic_extra__", data["extra"])
-    if data["private"] is not None:
-        object.__setattr__(value, "__pydantic_private__", data["private"])
-    return value
+def _read_error(cls: type[DurableError], data: dict[str, Any]) -> Any:
+    own = data.pop(_OWN, {})
+    error = restore(cls, Failure(**data))
+    vars(error).update(own)
+    return error
 
 
 FAMILIES = {
     "enum": Family(
         lambda cls: issubclass(cls, Enum),
         lambda value, encode: value.value if isinstance(value, Flag) else value.name,
-        lambda cls, data: cls(data) if issubclass(cls, Flag) else cls[data],
+        _read_enum,
     ),
     "namedtuple": Family(
         lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"),
-        lambda value, encode: _encode_fields(value._asdict(), encode),
-        lambda cls, data: cls._make((cls._field_defaults | data)[name] for name in cls._fields),
+        lambda value, encode: _with_own(value._asdict(), attributes(value), encode),
+        _read_namedtuple,
     ),
-    "error": Family(
-        lambda cls: issubclass(cls, DurableError),
-        lambda value, encode: _encode_fields(value.failure._asdict(), encode),
-        lambda cls, data: restore(cls, Failure(**data)),
-    ),
-    "dataclass": Family(_is_dataclass, _write_dataclass, _read_dataclass),
-    "model": Family(is_model, _write_model, _read_model),
+    "error": Family(lambda cls: issubclass(cls, DurableError), _write_error, _read_error),
+    "dataclass": Family(dataclass.includes, dataclass.write, dataclass.read),
+    "model": Family(is_model, models.write, models.read),
 }
 
 
@@ -123,12 +78,7 @@ def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
     cls = type(value)
     for tag, family in FAMILIES.items():
         if family.includes(cls):
-            if "<locals>" in cls.__qualname__:
-                raise SerializationError(
-                    f"the class {cls.__qualname__} is defined inside a function, where a later "
-                    "invocation could not find it. Move it to the top of its module."
-                )
-            return tag, [classes.remember(cls), family.write(value, encode_inner)]
+            return tag, [class_names.describe(cls), family.write(value, encode_inner)]
     raise SerializationError(
         f"the default serde cannot store a {cls.__module__}.{cls.__qualname__}. "
         "Return plain data or a dataclass, or pass a serde of your own."
@@ -138,14 +88,8 @@ def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
 def decode(tag: str, data: Any) -> Any:
     if tag not in FAMILIES:
         raise SerializationError(f"the tag {tag!r} is unknown. A newer SDK may have written it.")
-    name, state = data
-    cls = classes.find(name)
-    if cls is None:
-        module, _, qualname = name.partition(":")
-        raise SerializationError(
-            f"the class {qualname} is not loaded. Add `import {module}` to the top of the "
-            "handler's module, or restore the class if it has moved."
-        )
-    if not FAMILIES[tag].includes(cls):
-        raise SerializationError(f"{name} was stored as a {tag}, but is not one.")
+    description, state = data
+    cls = class_names.find(description)
+    if not (isinstance(cls, type) and FAMILIES[tag].includes(cls)):
+        raise SerializationError(f"{description} was stored as a {tag}, but is not one.")
     return FAMILIES[tag].read(cls, state)

@@ -53,12 +53,14 @@ def _as_data(value: Any) -> Any:
     from pathlib import PurePath
     from uuid import UUID
 
-    from durable_core._serde.instances import is_model
+    from durable_core._serde.attributes import is_model, refuse_masked_secrets
 
     if dataclasses.is_dataclass(type(value)):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if is_model(type(value)):
-        return value.model_dump(mode="json", by_alias=True)
+        data = value.model_dump(mode="json", by_alias=True)
+        refuse_masked_secrets(value, repr(data))
+        return data
     if isinstance(value, DurableError):
         return {"error_type": value.error_type, "message": value.message, "path": value.path}
     if isinstance(value, date | time):

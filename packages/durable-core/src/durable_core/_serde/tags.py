@@ -3,7 +3,7 @@
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from datetime import date, datetime, time, timedelta, timezone
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 
 from durable_core._basics.errors import SerializationError
 from durable_core._serde import instances
-from durable_core._serde.instances import Encode
+from durable_core._serde.attributes import Encode
 from durable_core._serde.text import compact_json
 
 _FACTORIES: dict[str, Any] = {
@@ -52,17 +52,7 @@ def _write_clock(value: datetime | time, encode: Encode) -> Any:
     zone = value.tzinfo
     if isinstance(zone, ZoneInfo) and zone.key:
         return [value.replace(tzinfo=None).isoformat(), value.fold, zone.key]
-    if zone and not isinstance(zone, timezone):
-        # Another library's zone is kept as its offset, which is right only if that never varies.
-        fixed = zone.utcoffset(None) is not None or (
-            isinstance(value, datetime)
-            and all(
-                value.replace(month=month, day=1).utcoffset() == value.utcoffset()
-                for month in (1, 7)
-            )
-        )
-        if not fixed:
-            raise SerializationError(f"the time zone {zone!r} cannot be stored. Use a ZoneInfo.")
+    # Any other zone, such as one from dateutil or pytz, is kept as its offset at that moment.
     return [value.isoformat(), value.fold] if value.fold else value.isoformat()
 
 

@@ -25,11 +25,14 @@ class Json(Generic[T]):
         self._adapter: pydantic.TypeAdapter[T] = pydantic.TypeAdapter(kind)
 
     def dumps(self, value: T) -> str:
+        from durable_core._serde.attributes import refuse_masked_secrets
+
         try:
             data = self._adapter.dump_json(value, by_alias=True, round_trip=True, warnings="error")
         except ValueError as error:
             raise SerializationError(f"the value is not a valid {self._name}: {error}") from error
-        return data.decode()
+        refuse_masked_secrets(value, text := data.decode())
+        return text
 
     def loads(self, text: str) -> T:
         from pydantic import ValidationError

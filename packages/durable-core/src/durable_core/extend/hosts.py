@@ -2,9 +2,11 @@
 
 from durable_core._api.host import Host
 from durable_core._api.serve import DEADLINE_WAIT, serve
+from durable_core._basics.calling import receiver, signature
 from durable_core._basics.durations import in_seconds, whole_seconds
 from durable_core._basics.failure import Failure
-from durable_core._basics.signals import Suspend
+from durable_core._basics.signals import Suspend, is_debugger_quit, is_interruption
+from durable_core._engine.forks import Role
 from durable_core._history.journal import DirectJournal
 from durable_core._history.labels import Label, label_from_names, show_as_index
 from durable_core._history.records import Record, moment
@@ -21,12 +23,17 @@ __all__ = [
     "Host",
     "Label",
     "Record",
+    "Role",
     "Suspend",
     "in_seconds",
+    "is_debugger_quit",
+    "is_interruption",
     "label_from_names",
     "moment",
+    "receiver",
     "serve",
     "show_as_index",
+    "signature",
     "size_in_bytes",
     "whole_seconds",
 ]

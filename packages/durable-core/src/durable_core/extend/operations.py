@@ -9,8 +9,8 @@ from durable_core._api.context import scope_of
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.classes import classes
 from durable_core._basics.failure import Failure
-from durable_core._basics.signals import Abort, Suspend
-from durable_core._engine.forks import exit_at_once
+from durable_core._basics.signals import Abort, Suspend, is_interruption
+from durable_core._engine.forks import Role, exit_at_once
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.strand import Strand
@@ -31,6 +31,7 @@ __all__ = [
     "Kind",
     "Outcome",
     "Record",
+    "Role",
     "Scope",
     "StepPlan",
     "StepSlot",
@@ -41,6 +42,7 @@ __all__ = [
     "bind",
     "classes",
     "exit_at_once",
+    "is_interruption",
     "require_callable",
     "scope_of",
     "show_as_index",

@@ -117,13 +117,18 @@ def history(name: str, wants_json: bool, store: str) -> None:
 
 
 def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:
-    return {
+    facts: dict[str, Any] = {
         "name": row.name,
         "status": "RUNNING" if row.state in _UNFINISHED else row.state,
-        "state": state_of(row.state, RunLog(store, row)),
-        "started": moment(row.started),
-        "handler": row.source and json.loads(row.source)["handler"],
     }
+    try:
+        return facts | {
+            "state": state_of(row.state, RunLog(store, row)),
+            "started": moment(row.started),
+            "handler": row.source and str(json.loads(row.source)["handler"]),
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        return facts | {"status": None, "state": "damaged", "started": moment(0), "handler": None}
 
 
 def _gist(details: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -15,6 +16,7 @@ import click
 from rich.console import Console
 
 from durable_core import SerializationError
+from durable_local._cautions import is_caution
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
     BadUsage,
@@ -30,11 +32,13 @@ from durable_local._replay import find_difference, read_history
 from durable_local._run import Run
 from durable_local._runner import LocalRunner
 from durable_local._service.execution import RunStatus
+from durable_local._stopping import move_until_stopped
 from durable_local._store import RunLog, Store
 from durable_local._views.progress import ProgressDisplay
 from durable_local._views.text import as_json, printable
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NOTHING_RAN = "It had already ended, so nothing ran. For a new run, give another --name."
 _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 
 
@@ -124,11 +128,16 @@ def _continue(name: str, store: str, move: Callable[[Run], object]) -> None:
     opened = open_run(store, name)
     root = opened.world.root
     if root.status != RunStatus.RUNNING:
+        say(_NOTHING_RAN)
         _conclude(opened.run, store)
     if opened.row.source is None:
         raise BadUsage(f"{name!r} was not started here. Continue it with durable run --name.")
     event = json.loads(root.input_text)
-    _drive(Source(**json.loads(opened.row.source)), event, name, store, move)
+    try:
+        source = Source(**json.loads(opened.row.source))
+    except (ValueError, TypeError) as error:
+        raise opened.log.damaged(error) from error
+    _drive(source, event, name, store, move)
 
 
 def _drive(
@@ -155,9 +164,11 @@ def _drive(
             raise BadUsage(f"The input cannot be used: {error}") from None
         _remember(source, path, run.name)
         say(f"Run {run.name}")
+        if run.status != RunStatus.RUNNING:
+            say(_NOTHING_RAN)
         try:
             with display.showing():
-                move(run)
+                move_until_stopped(run, move)
         except KeyboardInterrupt:
             say(f"\nInterrupted. To go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(130)
@@ -215,3 +226,12 @@ class _LogLines(logging.Handler):
 
 def _show_logs() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_LogLines()])
+    show = warnings.showwarning
+
+    def show_ours_plainly(message: object, category: Any, file: str, *rest: Any) -> None:
+        if is_caution(file):
+            say(f"Warning: {message}")
+        else:
+            show(str(message), category, file, *rest)
+
+    warnings.showwarning = show_ours_plainly  # type: ignore[assignment]

@@ -45,12 +45,17 @@ def existing_store(path: str) -> Store | None:
     return Store(path) if Path(path).exists() else None
 
 
-def open_run(store: str, name: str) -> Opened:
-    """Open a stored run without its handler."""
+def find_run(store: str, name: str) -> tuple[StoredRun, RunLog]:
     opened = existing_store(store)
     if opened is None or (row := opened.find(name)) is None:
         raise BadUsage(f"There is no run named {name!r} in {store}. Try: {command(store, 'list')}")
-    world = World(log := RunLog(opened, row))
+    return row, RunLog(opened, row)
+
+
+def open_run(store: str, name: str) -> Opened:
+    """Open a stored run without its handler."""
+    row, log = find_run(store, name)
+    world = World(log)
     return Opened(row, log, world, Run(name, world))
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from durable_local._cli.shared import BadUsage, open_run, say, say_what_next, store_option
+from durable_local._cli.shared import BadUsage, find_run, open_run, say, say_what_next, store_option
 
 
 @click.command()
@@ -46,5 +46,5 @@ def stop(name: str, store: str) -> None:
 @store_option
 def rm(name: str, store: str) -> None:
     """Remove a run from the store."""
-    open_run(store, name).log.remove()
+    find_run(store, name)[1].remove()
     say(f"Removed {name}.")

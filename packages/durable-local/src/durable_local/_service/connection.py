@@ -59,28 +59,30 @@ class Connection:
         self._token = ""
 
     def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        return self._world.transact(lambda: self._checkpoint(arn, token, updates))
+
+    def _checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
         world, execution, faults = self._world, self._execution, self._faults
-        with world.transaction():
-            world.fire_timers()
-            self._admit(arn, token)
-            number = self._number_call()
-            if number == faults.fail_before_write:
-                raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
-            check_batch(execution, updates)
-            for update in updates:
-                record_update(world, execution, update, self._functions)
-            self._record_progress()
-            self.has_stored |= bool(updates)
-            self._token = _new_token()
-            if number == faults.fail_after_write:
-                raise ServiceError(f"Injected fault: the reply to checkpoint {number} was lost.")
-            self._listing = [execution.operations[id] for id in execution.unseen]
-            self.is_revoked = faults.replay_always and self._is_safe_to_replay(updates)
-            if self.is_revoked or execution.status != RunStatus.RUNNING:
-                self.close()
-                return {"NewExecutionState": {"Operations": self._listing}}
-            execution.unseen = {}
-            return {"CheckpointToken": self._token, "NewExecutionState": self._page(0)}
+        world.fire_timers()
+        self._admit(arn, token)
+        number = self._number_call()
+        if number == faults.fail_before_write:
+            raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
+        check_batch(execution, updates)
+        for update in updates:
+            record_update(world, execution, update, self._functions)
+        self._record_progress()
+        self.has_stored |= bool(updates)
+        self._token = _new_token()
+        if number == faults.fail_after_write:
+            raise ServiceError(f"Injected fault: the reply to checkpoint {number} was lost.")
+        self._listing = [execution.operations[id] for id in execution.unseen]
+        self.is_revoked = faults.replay_always and self._is_safe_to_replay(updates)
+        if self.is_revoked or execution.status != RunStatus.RUNNING:
+            self.close()
+            return {"NewExecutionState": {"Operations": self._listing}}
+        execution.unseen = {}
+        return {"CheckpointToken": self._token, "NewExecutionState": self._page(0)}
 
     def get_state(self, arn: str, token: str, marker: str) -> Page:
         self._admit(arn, token)
@@ -93,6 +95,8 @@ class Connection:
         if arn != self._execution.arn:
             raise Refused(f"there is no execution {arn}.")
         is_live = self._execution.status == RunStatus.RUNNING and time.monotonic() < self.deadline
+        # After an interrupt, the world reads its log again and makes new executions.
+        is_live = is_live and self._world.executions[self._execution.index] is self._execution
         if not (is_live and token and token == self._token):
             raise ServiceError(
                 "Invalid checkpoint token: it is used up, or its invocation is over."

@@ -64,6 +64,8 @@ class Execution:
         self.id = self.arn = self.function = ""
         self.tenant_id: str | None = None
         self.caller: tuple[int, str] | None = None
+        self.depth = 0
+        """How many invokes lie above it."""
         self.status = RunStatus.RUNNING
         self.result: str | None = None
         self.error: ErrorObject | None = None
@@ -144,10 +146,11 @@ class Execution:
     def awaits_timer(self) -> bool:
         """Whether a wait or a retry delay is running that the handler has not abandoned."""
         return any(
-            kind in ("wait", "retry")
-            and not any(each["Status"] in FINISHED for each in self.ancestors(id))
-            for id, kind in self.timers
+            kind in ("wait", "retry") and not self.is_abandoned(id) for id, kind in self.timers
         )
+
+    def is_abandoned(self, id: str) -> bool:
+        return any(each["Status"] in FINISHED for each in self.ancestors(id))
 
     def _change(
         self, entry: Entry, kind: str, status: str, facts: dict[str, Any], local: dict[str, Any]
@@ -187,6 +190,8 @@ class Execution:
         if "Path" in local:
             self.labels[entry["Id"]] = Label(local["Path"], local.get("Name"))
         identity = {key: entry[key] for key in ("Name", "SubType", "ParentId") if entry.get(key)}
+        if "Digests" in local:
+            identity["Digests"] = local["Digests"]
         return {"Type": kind, "StartTimestamp": entry["EventTimestamp"], **identity}
 
     def _start(

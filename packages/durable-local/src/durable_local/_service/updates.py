@@ -24,7 +24,9 @@ def record_update(world: World, execution: Execution, update: Any, known: Contai
 def _start(world: World, execution: Execution, update: Any, known: Container[str]) -> None:
     now, kind, id = world.now(), update["Type"], update["Id"]
     label = execution.labels.get(id)
-    local = label and {"Path": label.path, "Name": label.name}
+    local = {"Path": label.path, "Name": label.name} if label else None
+    if local and label and label.digests:
+        local["Digests"] = label.digests
     details: dict[str, Any] = {}
     callee = None
     if kind == "WAIT":

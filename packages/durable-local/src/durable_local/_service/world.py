@@ -5,15 +5,17 @@ import itertools
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeVar
 
 from durable_core.extend.hosts import size_in_bytes
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
+
+T = TypeVar("T")
 
 ARN_PREFIX = "arn:aws:lambda:us-east-1:123456789012:function:"
 
@@ -29,27 +31,45 @@ class Log(Protocol):
     def news(self) -> list[Entry]:
         """The entries that have not yet been read, or written, through this object."""
 
-    def writing(self) -> AbstractContextManager[object]:
-        """Keep other writers out. What is appended meanwhile is stored whole, or not at all."""
+    def rewind(self) -> None:
+        """Make all of them news again."""
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        """Keep other writers out. What `action` appends is stored whole, or not at all."""
 
     def append(self, entries: list[Entry], state: str) -> None: ...
 
     def claimed(self) -> AbstractContextManager[object]:
         """Be the run's only runner, or raise `RunnerError`."""
 
+    def damaged(self, error: Exception) -> StoreError:
+        """What to raise for an entry that makes no sense."""
 
-class NoLog:
+
+class MemoryLog:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = list(entries)
+        self._read = 0
+
     def news(self) -> list[Entry]:
-        return []
+        found, self._read = self._entries[self._read :], len(self._entries)
+        return found
 
-    def writing(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    def rewind(self) -> None:
+        self._read = 0
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        action()
 
     def append(self, entries: list[Entry], state: str) -> None:
-        return None
+        self._entries += entries
+        self._read = len(self._entries)
 
     def claimed(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def damaged(self, error: Exception) -> StoreError:
+        return StoreError(f"This is not an execution's history ({error!r}).")
 
 
 def execution_started(
@@ -64,7 +84,7 @@ def execution_started(
 
 
 class World:
-    def __init__(self, log: Log, entries: Iterable[Entry] = ()) -> None:
+    def __init__(self, log: Log) -> None:
         self.log = log
         self.executions: list[Execution] = []
         self.skipped = 0
@@ -75,8 +95,9 @@ class World:
         self._order = itertools.count()
         self._lock = threading.RLock()
         self._unsaved: list[Entry] = []
+        self._is_changing = False
+        self._matches_log = True
         self._broken: StoreError | None = None
-        self._apply(entries)
         self.refresh()
 
     @property
@@ -92,35 +113,70 @@ class World:
             return "ATTACHED"
         return "READY" if any(each.is_due for each in self.executions) else "WAITING"
 
+    def is_abandoned(self, execution: Execution, id: str) -> bool:
+        """Whether the operation lies in a branch that has lost, here or in a caller."""
+        while not execution.is_abandoned(id):
+            if execution.caller is None:
+                return False
+            index, id = execution.caller
+            execution = self.executions[index]
+        return True
+
     def now(self) -> int:
         return int(time.time() * 1000) + self.skipped
 
     def refresh(self) -> None:
         with self._lock:
-            self._apply(self.log.news())
+            if not self._is_changing:
+                self._catch_up()
+                self._matches_log = True
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transact(self, change: Callable[[], T]) -> T:
+        """Store all that `change` records, or none of it.
+
+        Ctrl-C can strike between any two lines, so this is no context manager, which it could
+        leave half entered. Memory is distrusted from the start of a change until its commit.
+        """
+        results: list[T] = []
+        refusals: list[Exception] = []
+
+        def make_change() -> None:
+            self._catch_up()
+            self._unsaved = []
+            try:
+                results.append(change())
+            except Exception as error:  # timers that fired before it still count
+                refusals.append(error)
+            if self._unsaved:
+                self.log.append(self._unsaved, self.state)
+
         with self._lock:
             if self._broken:
                 raise self._broken
-            refusal = None
             try:
-                with self.log.writing():
-                    self.refresh()
-                    try:
-                        yield
-                    except Exception as error:  # timers that fired before it still count
-                        refusal = error
-                    if self._unsaved:
-                        self.log.append(self._unsaved, self.state)
+                self._is_changing = True
+                self.log.atomically(make_change)
+                self._matches_log = True
             except StoreError as error:
-                self._broken = error  # memory is now ahead of the store
+                self._broken = error
                 raise
             finally:
-                self._unsaved = []
-            if refusal:
-                raise refusal
+                self._is_changing = False
+        if refusals:
+            raise refusals[0]
+        return results[0]
+
+    def _catch_up(self) -> None:
+        if not self._matches_log:
+            self.log.rewind()
+            self.executions = []
+            self.skipped, self.is_attached, self._timers = 0, False, []
+        self._matches_log = False
+        try:
+            self._apply(self.log.news())
+            self.root.operations[self.root.id]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self.log.damaged(error) from error
 
     def record(self, execution: Execution | int | None, *entries: Entry) -> None:
         """Add entries, inside a transaction. Those about the run as a whole name no execution."""
@@ -203,3 +259,5 @@ class World:
                     for key in execution.apply(entry):
                         timer = execution.timers[key], next(self._order), index, key
                         heapq.heappush(self._timers, timer)
+                    if execution.caller and not execution.depth:
+                        execution.depth = self.executions[execution.caller[0]].depth + 1

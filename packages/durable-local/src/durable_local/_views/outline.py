@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from durable_local._operations import Operation, operations_of
 from durable_local._service.execution import Execution
+from durable_local._views.text import batch_end
 
 _BATCHES = ("Map", "Parallel", "Flow")
 _BRANCHES = ("MapIteration", "ParallelBranch")
@@ -29,8 +30,18 @@ class Outline:
     def is_folded(self, operation: Operation) -> bool:
         return operation.subtype in _BATCHES and len(self.children[operation.id]) > _MOST_UNFOLDED
 
+    def status(self, operation: Operation) -> str:
+        status = operation.status.lower()
+        return batch_end(status, *counts) if (counts := self._counts(operation)) else status
+
     def tally(self, operation: Operation) -> str | None:
         """For a batch, how far it has come: `19/40 done, 1 failed`."""
+        if (counts := self._counts(operation)) is None:
+            return None
+        total, done, failed = counts
+        return f"{done}/{total} done" + (f", {failed} failed" if failed else "")
+
+    def _counts(self, operation: Operation) -> tuple[int, int, int] | None:
         if operation.subtype not in _BATCHES:
             return None
         children = [each for each in self.children[operation.id] if not _is_note(each)]
@@ -40,7 +51,7 @@ class Outline:
         if not noted or all(_is_one_item(each) for each in children[:1] or [operation]):
             done = sum(each.status == "SUCCEEDED" for each in children)
             failed = sum(each.status == "FAILED" for each in children)
-        return f"{done}/{total} done" + (f", {failed} failed" if failed else "")
+        return total, done, failed
 
 
 def _is_one_item(operation: Operation) -> bool:

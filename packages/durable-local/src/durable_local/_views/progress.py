@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from rich.console import Console
@@ -12,11 +12,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from durable_core import InvocationInfo, Observer, OperationInfo, Progress
-from durable_local._views.text import brief, duration_text
+from durable_core import DurableError, InvocationInfo, Observer, OperationInfo, Progress
+from durable_local._views.text import batch_end, brief, duration_text, printable
 
 _LINE_EVERY = 2.0
 _MOST_BARS = 8
+_MOST_TRACES = 5
 
 
 @dataclass
@@ -24,9 +25,8 @@ class _Batch:
     progress: Progress
     began: float
     replayed: int
-    printed: float = 0
 
-    def facts(self) -> str:
+    def facts(self, is_over: bool = False) -> str:
         progress = self.progress
         facts = [f"{progress.finished_count}/{progress.total_count}"]
         if progress.failure_count:
@@ -34,23 +34,34 @@ class _Batch:
         if done := progress.finished_count - self.replayed:
             rate = done / max(time.monotonic() - self.began, 1e-3)
             facts.append(f"{rate:,.1f}/s")
-            if left := progress.total_count - progress.finished_count:
+            if (left := progress.total_count - progress.finished_count) and not is_over:
                 facts.append(f"{duration_text(max(1, left / rate))} left")
         return ", ".join(facts)
+
+
+@dataclass
+class _Repeats:
+    """Failures of one kind at one place in the code. Only the first is shown in full."""
+
+    told_at: float
+    untold: int = 0
 
 
 class ProgressDisplay(Observer):
     def __init__(self, console: Console) -> None:
         self._console = console
         self._batches: dict[str, _Batch] = {}
+        self._printed: dict[str, float] = {}
+        self._failures: dict[tuple[str, str], _Repeats] = {}
         self._lock = threading.Lock()
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        if not self._console.is_terminal:
-            yield
-            return
-        with Live(console=self._console, get_renderable=self._bars, transient=True):
+        with ExitStack() as stack:
+            if self._console.is_terminal:
+                live = Live(console=self._console, get_renderable=self._bars, transient=True)
+                stack.enter_context(live)
+            stack.callback(self._tell_repeats)
             yield
 
     def progressed(self, progress: Progress) -> None:
@@ -62,25 +73,53 @@ class ProgressDisplay(Observer):
             batch.progress = progress
         if (
             not self._console.is_terminal
-            and now - batch.printed >= _LINE_EVERY
+            and now - self._printed.get(progress.id, -_LINE_EVERY) >= _LINE_EVERY
             and _is_top(progress.path)
         ):
-            batch.printed = now
+            self._printed[progress.id] = now
             self._say(f"{brief(progress.path)}: {batch.facts()}")
 
     def operation_retried(self, operation: OperationInfo) -> None:
         if operation.error:
-            line = f"{brief(operation.path)}: attempt {operation.attempts} failed"
-            self._say(line + _reason(operation), "yellow")
+            self._tell_failure(f"attempt {operation.attempts} failed", operation.error)
 
     def operation_ended(self, operation: OperationInfo) -> None:
         with self._lock:
             batch = self._batches.pop(operation.id, None)
         if operation.parent_id is None:
-            facts = f", {batch.facts()}" if batch else ""
-            style = "" if operation.status == "SUCCEEDED" else "red"
-            line = f"{brief(operation.path)}: {operation.status.lower()}{facts}"
-            self._say(line + _reason(operation), style)
+            self._tell_repeats()
+            status, facts = operation.status.lower(), ""
+            if batch:
+                progress, facts = batch.progress, f", {batch.facts(is_over=True)}"
+                counts = progress.total_count, progress.success_count, progress.failure_count
+                status = batch_end(status, *counts)
+            line = f"{brief(operation.path)}: {status}{facts}{_reason(operation.error)}"
+            self._say(line, "" if status == "succeeded" else "red")
+        elif operation.error and operation.error.path == operation.path:
+            self._tell_failure("failed", operation.error)
+
+    def _tell_failure(self, what: str, error: DurableError) -> None:
+        frames = [line for line in error.stack_trace.splitlines() if line.startswith("  File ")]
+        kind, now = (error.error_type, "".join(frames[-1:])), time.monotonic()
+        with self._lock:
+            is_first = kind not in self._failures
+            repeats = self._failures.setdefault(kind, _Repeats(now))
+            if not is_first:
+                repeats.untold += 1
+        if is_first:
+            self._say(f"{brief(error.path)}: {what}{_reason(error)}", "yellow")
+            if frames and len(self._failures) <= _MOST_TRACES:
+                self._say(printable(error.stack_trace, keep="\n"), "dim")
+        elif now - repeats.told_at >= _LINE_EVERY:
+            self._tell_repeats()
+
+    def _tell_repeats(self) -> None:
+        for (error_type, _), repeats in list(self._failures.items()):
+            with self._lock:
+                count, repeats.untold, repeats.told_at = repeats.untold, 0, time.monotonic()
+            if count:
+                times = "once" if count == 1 else f"{count:,} times"
+                self._say(f"The same {brief(error_type)} was raised {times} more.", "yellow")
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
         with self._lock:
@@ -100,8 +139,7 @@ class ProgressDisplay(Observer):
         return table
 
 
-def _reason(operation: OperationInfo) -> str:
-    error = operation.error
+def _reason(error: DurableError | None) -> str:
     return f" ({brief(f'{error.error_type}: {error.message}')})" if error else ""
 
 

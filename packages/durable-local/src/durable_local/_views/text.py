@@ -40,3 +40,12 @@ def duration_text(seconds: float) -> str:
         if count or parts:
             parts.append((count, unit))
     return " ".join(f"{count}{unit}" for count, unit in parts[:2] if count)
+
+
+def batch_end(status: str, total: int, successes: int, failures: int) -> str:
+    """A batch's own record succeeds whatever becomes of its items, which would mislead."""
+    if status != "succeeded":
+        return status
+    if successes + failures < total:
+        return "ended early"
+    return "ended with failures" if failures else status

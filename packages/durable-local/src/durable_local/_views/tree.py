@@ -14,6 +14,7 @@ from durable_local._views.text import brief, duration_text, printable
 
 _MOST_OF_A_FOLD = 5
 _GOOD, _BAD, _OPEN = ("✓", "green"), ("✗", "red"), ("…", "yellow")
+_MIXED = "!", "yellow"
 _MARKS = {"SUCCEEDED": _GOOD, "STARTED": _OPEN, "PENDING": _OPEN, "READY": _OPEN}
 _KINDS = {"CHAINED_INVOKE": "invoke", "CONTEXT": ""}
 
@@ -60,8 +61,10 @@ def tree_text(name: str, execution: Execution) -> str:
 
 def _line(outline: Outline, operation: Operation) -> Text:
     mark, style = _MARKS.get(operation.status, _BAD)
+    if (status := outline.status(operation)) != operation.status.lower():
+        mark, style = _MIXED
     line = Text.assemble((mark, style), " ", brief(outline.label(operation)), "  ")
-    line.append(operation.status.lower(), style)
+    line.append(status, style)
     if tally := outline.tally(operation):
         line.append(f"  {tally}", "bold")
     facts = [_KINDS.get(operation.type, operation.type.lower())]

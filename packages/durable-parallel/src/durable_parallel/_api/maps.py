@@ -1,5 +1,6 @@
 """map, map_steps and parallel: three ways to describe a batch."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import islice
 from operator import length_hint
@@ -104,6 +105,7 @@ def map(
         return (FlatBranch if flat else NestedBranch)(inner, identity, index, values[index], is_new)
 
     job = Job(
+        items=values,
         count=count,
         layout=layout,
         make_branch=make_branch,
@@ -146,6 +148,7 @@ def parallel(
         return (FlatBranch if flat else NestedBranch)(inner, identity, index, fn, is_new)
 
     job = Job(
+        items=(),
         count=count,
         layout=layout,
         make_branch=make_branch,
@@ -232,6 +235,7 @@ def map_steps(
         return StepBody(plan) if batch_size == 1 else ChunkBody(plan, batch)
 
     job = Job(
+        items=values,
         count=count,
         layout=layout,
         make_branch=make_branch,
@@ -256,7 +260,11 @@ def _ordered(items: Iterable[X], layout: Layout) -> tuple[list[X], int]:
             "A set's order differs between invocations, so replay would mix up its items' results. "
             "Pass sorted(items)."
         )
-    if (count := length_hint(items)) > layout.most_items:
+    try:
+        count = length_hint(items)
+    except OverflowError:
+        count = sys.maxsize
+    if count > layout.most_items:
         return [], count
     values = list(islice(items, layout.most_items + 1))
     return values, len(values)

@@ -56,6 +56,14 @@ class Branch(ABC, Generic[B]):
     def fail(self, error: ErrorObject) -> Closing:
         """End it from outside."""
 
+    @property
+    def indexes(self) -> range:
+        return range(self.index, self.index + self.size)
+
+    def still_awaits(self) -> Mapping[str, str] | None:
+        """What it would suspend on at once, if the history alone proves that."""
+        return None
+
     def split(self, outcome: Outcome) -> Sequence[Outcome]:
         """The outcome of each of its items."""
         return (outcome,)

@@ -1,6 +1,6 @@
 """A branch with a context of its own in the history: an item of a map, or of a parallel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from durable_core import Context, Serde
@@ -32,6 +32,11 @@ class ContextBranch(Branch[B]):
 
     def recall(self) -> Outcome | None:
         return self.slot.recall()
+
+    def still_awaits(self) -> Mapping[str, str] | None:
+        if self.has_begun and not self.only_rebuilds:
+            return self.slot.still_awaits()
+        return None
 
     def fail(self, error: ErrorObject) -> Closing:
         outcome = Outcome(error=error)

@@ -1,6 +1,6 @@
 """An item of map_steps that is a step of its own. Its payload is its result, as for any step."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from durable_core.extend.operations import (
@@ -33,6 +33,12 @@ class StepBranch(Branch[StepBrief]):
 
     def recall(self) -> Outcome | None:
         return self.slot.recall() if self.slot.has_ended else None
+
+    def still_awaits(self) -> Mapping[str, str] | None:
+        record = self.slot.record
+        if record and record.status == Status.PENDING:
+            return {self.identity.id: record.status}
+        return None
 
     def begin(self) -> tuple[Sequence[Update], Task[StepBrief]]:
         if self.has_begun:

@@ -1,6 +1,6 @@
 """A batch is a map or a parallel: run its items, decide its end, and store that."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from durable_core.limits import BATCH_ITEMS, OPERATIONS
 from durable_core.service import ErrorObject
 from durable_parallel._branches.base import Branch
 from durable_parallel._outcomes import ENDED, Outcomes, StoredBatch, pack_batch, unpack_batch
+from durable_parallel._schedule.digests import digest_items, find_move
 from durable_parallel._schedule.running import run_branches, tell_progress
 from durable_parallel._schedule.scheduler import Scheduler
 from durable_parallel._tasks.task import Body
@@ -23,7 +24,7 @@ class Layout(NamedTuple):
 
     name: str
     """It is stored: "nested", "flat", or "steps of N"."""
-    rebuild_error: Callable[[ErrorObject], DurableError]
+    rebuild_error: Callable[[ErrorObject, str], DurableError]
     branch_size: int = 1
 
     def operations(self, items: int) -> int:
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    items: Sequence[Any]
     count: int
     layout: Layout
     make_branch: Callable[[Scope, int, bool], Branch[Any]]
@@ -89,6 +91,7 @@ class Batch:
         slot, job = self._slot, self._job
         scope = slot.enter()
         branches = [job.make_branch(scope, index, slot.record is None) for index in starts]
+        self._check_order(branches)
         unfinished = []
         for branch in branches:
             if outcome := branch.recall():
@@ -99,11 +102,27 @@ class Batch:
         # Ended branches count first, so that a decision which they imply starts nothing new.
         for branch in sorted(unfinished, key=lambda branch: not branch.only_rebuilds):
             self._scheduler.add(branch)
-        run_branches(slot, scope, self._scheduler, job.workers, job.make_body(slot.identity))
+        digests = None
+        if slot.record is None and slot.strand.invocation.is_local:
+            digests = digest_items(job.items)
+        body = job.make_body(slot.identity)
+        run_branches(slot, scope, self._scheduler, job.workers, body, digests)
         for branch in unfinished:
             if branch.has_begun and self._outcomes[branch.index] is None:
-                for index in range(branch.index, branch.index + branch.size):
+                for index in branch.indexes:
                     self._statuses[index] = ItemStatus.STARTED
+
+    def _check_order(self, branches: Sequence[Branch[Any]]) -> None:
+        slot = self._slot
+        if not (slot.record and slot.record.digests) or slot.only_rebuilds:
+            return
+        begun = (index for each in branches if each.has_begun for index in each.indexes)
+        if (index := find_move(slot.record.digests, self._job.items, begun)) is not None:
+            message = (
+                f"{slot.identity.path}[{index}] began with another item: the items have moved "
+                "since an earlier invocation. List them in a step, so that they stay the same."
+            )
+            raise slot.strand.abort(NonDeterminismError(message))
 
     def _ended(self, branch: Branch[Any], outcome: Outcome, has_unstored: bool) -> None:
         self._settle(branch, outcome)
@@ -141,7 +160,8 @@ class Batch:
             elif outcome.error is None:
                 item = BatchItem(index, status, self._slot.decode(job.item_serde, outcome.text))
             else:
-                item = BatchItem(index, status, error=job.layout.rebuild_error(outcome.error))
+                path = f"{self._slot.identity.path}[{index}]"
+                item = BatchItem(index, status, error=job.layout.rebuild_error(outcome.error, path))
             items.append(item)
         return BatchResult(items, reason)
 

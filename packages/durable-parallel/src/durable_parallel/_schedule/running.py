@@ -12,6 +12,7 @@ from durable_core.extend.operations import (
     Scope,
     Strand,
     Suspend,
+    is_interruption,
 )
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.chunk import ChunkBranch
@@ -38,16 +39,21 @@ def tell_progress(slot: ContextSlot, total: int, successes: int, failures: int) 
 
 
 def run_branches(
-    slot: ContextSlot, scope: Scope, scheduler: Scheduler, settings: Threads | Processes, body: Body
+    slot: ContextSlot,
+    scope: Scope,
+    scheduler: Scheduler,
+    settings: Threads | Processes,
+    body: Body,
+    digests: str | None = None,
 ) -> None:
     """Open the context in `slot`, whose scope is `scope`, and run `scheduler` in it."""
     strand, first = slot.strand, scheduler.next_branch
     if first is None:
-        slot.open()
+        slot.open(digests)
         return
     # It may refuse the function, so it comes before any checkpoint.
     make_workers = strand.call(scope, partial(_prepare, scope, settings, body, first))
-    slot.open()
+    slot.open(digests)
     strand.store_pure_results()
     # The call makes the parent's context unusable, and latches signals.
     strand.call(scope, partial(_run, strand, scheduler, make_workers))
@@ -73,7 +79,7 @@ def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) 
         raise
     except BaseException as error:
         signal = as_signal(error)
-        at_once = isinstance(signal, KeyboardInterrupt | Cancelled)
+        at_once = isinstance(signal, Cancelled) or is_interruption(signal)
         with suppress(BaseException):
             journal.commit()  # keep the results that have come in
         journal.poison(signal)

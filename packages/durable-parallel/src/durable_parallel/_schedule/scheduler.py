@@ -121,7 +121,15 @@ class Scheduler:
                 self._start(self._ready.popleft())
             else:
                 self._free_places -= 1
-                self._start(self._waiting.popleft())
+                branch = self._waiting.popleft()
+                if awaits := branch.still_awaits():  # replaying it would only find that out
+                    self._park(branch, awaits)
+                else:
+                    self._start(branch)
+
+    def _park(self, branch: Branch[Any], awaits: Mapping[str, str]) -> None:
+        self._parked[branch.index] = branch, awaits
+        self._journal.watch(awaits, partial(self._workers.report, Woken(branch.index)))
 
     def _start(self, branch: Branch[Any]) -> None:
         self._running[branch.index] = branch, time.monotonic()
@@ -148,8 +156,7 @@ class Scheduler:
                 self._requeue(branch)
             case Suspended() if self._may_run(branch):
                 branch.note_suspension()
-                self._parked[report.key] = branch, report.awaits
-                self._journal.watch(report.awaits, partial(self._workers.report, Woken(report.key)))
+                self._park(branch, report.awaits)
             case Killed():
                 self._journal.commit()  # or its replay would miss what it posted, and repeat it
                 branch.note_kill(report.attempt, report.verdicts)

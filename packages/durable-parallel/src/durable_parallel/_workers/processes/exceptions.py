@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import cloudpickle
 
+from durable_core.extend.operations import classes
+
 _MOST_LINKS = 20  # a chain of causes may be a circle
 
 
@@ -45,6 +47,9 @@ def send_error(error: BaseException, links: int = _MOST_LINKS) -> SentError:
         pickled = cloudpickle.dumps(error)
     with suppress(Exception):
         text = str(error)
+    notes = []
+    with suppress(Exception):
+        notes = [str(note) for note in error.__notes__]
     if isinstance(error, BaseExceptionGroup):
         members = [send_error(each, links // 2) for each in error.exceptions]
     return SentError(
@@ -53,7 +58,7 @@ def send_error(error: BaseException, links: int = _MOST_LINKS) -> SentError:
         name=type(error).__qualname__,
         text=text,
         is_exception=isinstance(error, Exception),
-        notes=[str(note) for note in getattr(error, "__notes__", ())],
+        notes=notes,
         frames=list(_frames(error.__traceback__)),
         cause=linked(error.__cause__),
         context=None if error.__suppress_context__ else linked(error.__context__),
@@ -81,13 +86,18 @@ def receive_error(sent: SentError) -> BaseException:
 
 def _load(sent: SentError) -> BaseException:
     """The exception itself or, if pickling loses or changes it, one that reads the same."""
+    # pytest's outcomes claim to be built in, so pickling could only make copies of their classes.
+    if sent.module == "builtins" and (base := classes.find("_pytest.outcomes:OutcomeException")):
+        for outcome in base.__subclasses__():
+            if outcome.__name__ == sent.name:
+                return outcome(sent.text)  # type: ignore[no-any-return]
     with suppress(Exception):
         error = cloudpickle.loads(sent.pickled)
         if isinstance(error, BaseException) and str(error) == sent.text:
             return error
-    base = Exception if sent.is_exception else BaseException
+    kind = Exception if sent.is_exception else BaseException
     names = {"__module__": sent.module, "__qualname__": sent.name}
-    stand_in: type[BaseException] = type(sent.name.rpartition(".")[2], (base,), names)
+    stand_in: type[BaseException] = type(sent.name.rpartition(".")[2], (kind,), names)
     return stand_in(sent.text)
 
 

@@ -51,6 +51,8 @@ class Pickling:
             self._note_module(value.__name__)
         elif isinstance(value, type | FunctionType | _CACHED_FUNCTION):
             self._note_module(value.__module__)
+        if isinstance(value, FunctionType):
+            _settle_annotations(value)
         if isinstance(value, type):
             classes.remember(value)  # a result may hold it, and its module need not be registered
         elif isinstance(value, CodeType):
@@ -90,6 +92,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             case type(), (_, _, (dict(attributes), _), *_):
                 attributes["__qualname__"] = obj.__qualname__
         return reduced
+
+
+def _settle_annotations(fn: FunctionType) -> None:
+    """cloudpickle evaluates them, which fails if one names what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        try:
+            get_annotations(fn)
+        except NameError:
+            if not _is_found_by_name(fn):
+                fn.__annotations__ = get_annotations(fn, format=Format.STRING)
 
 
 def _lines_in_memory(file: str) -> list[str] | None:

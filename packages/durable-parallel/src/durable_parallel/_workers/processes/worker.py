@@ -15,7 +15,7 @@ from importlib import invalidate_caches
 from typing import Any
 
 from durable_core import SerializationError
-from durable_core.extend.operations import Abort, classes, exit_at_once
+from durable_core.extend.operations import Abort, Role, classes, exit_at_once
 from durable_parallel._journal.gate import GatedJournal
 from durable_parallel._tasks.pace import pace_of
 from durable_parallel._tasks.reports import Ended, Halted, Suspended
@@ -125,6 +125,7 @@ def _forward_warnings(parent: Parent) -> None:
 def main() -> None:
     connection, lifeline, crash_report = descriptors = list(map(int, sys.argv[1:4]))
     die_with_parent(lifeline)
+    Role.is_worker = True
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(crash_report, all_threads=False)
