@@ -15,11 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
@@ -34,6 +37,7 @@ MODULES = {
     "aws": "aws_durable_execution_sdk_python",
     "asynchronous": "async_durable_execution",
 }
+TOOLS = "ours", "joblib", "dask"
 LATENCY = 0.02
 
 
@@ -71,9 +75,42 @@ def importing(contender):
 
 
 def whole_program(tool, job):
+    """Timed in one run. Weighed in another, since looking at memory takes a core's time."""
+    command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "benchmarks.data_jobs", tool, job], cwd=ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     return {"seconds": time.perf_counter() - began}
+
+
+def peak_memory(tool, job):
+    """The proportional set size of the whole process tree, in MiB."""
+    command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
+    peak = 0
+    with psutil.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as root:
+        while root.poll() is None:
+            with suppress(psutil.Error):
+                tree = [root, *root.children(recursive=True)]
+                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
+            time.sleep(0.03)
+    return peak / 2**20
+
+
+def data_row(title, job, rounds):
+    samples = take_turns(TOOLS, partial(whole_program, job=job), rounds)
+    times = [f"{middle(samples[tool], 'seconds'):.1f} s" for tool in TOOLS]
+    leads = [f"{ratio(samples[tool], samples['ours']):.2f}x" for tool in TOOLS[1:]]
+    return [title, *times, *leads, " / ".join(f"{peak_memory(tool, job):.0f}" for tool in TOOLS)]
+
+
+def stream_row(rounds):
+    jobs = "stream", "long_stream"
+    short, long = take_turns(jobs, partial(whole_program, "ours"), rounds).values()
+    added = peak_memory("ours", jobs[1]) - peak_memory("ours", jobs[0])
+    return (
+        f"A stream of 20,000 empty items takes {ratio(long, short) / 10:.2f} times as long for "
+        f"each as one of 2,000, start-up included, and {1024 * added / 18_000:.1f} KiB more for each, "
+        "which is its history.\n"
+    )
 
 
 class Workload(NamedTuple):
@@ -109,7 +146,12 @@ WORKLOADS = [
         "Cold start, real boto3", over_http, repeats=5, shape="steps", count=1, is_cold_start=True
     ),
 ]
-DATA_JOBS = {"64 SVDs of 500 x 500": "svd"}
+DATA_JOBS = {
+    "64 SVDs of 500 x 500": "svd",
+    "100 sorts of a column of one 200 MB array": "columns",
+    "100 results of 8 MB, summed": "large_results",
+    "2,000 empty items": "stream",
+}
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
@@ -197,24 +239,26 @@ def main():
     with tempfile.TemporaryDirectory() as os.environ["PYTHONPYCACHEPREFIX"]:
         for sdk in SDKS:  # compiles everyone's bytecode, as a deployment would
             over_http(sdk, shape="cores", count=2)
-        results, growth = {}, []
+        results, data, growth, stream = {}, [], [], ""
         for title, measure, contenders, repeats in WORKLOADS:
             if only in title:
                 results[title] = take_turns(contenders, measure, rounds * repeats)
                 print(*speed_row(title, results[title]), sep=" | ", flush=True)
         for title, job in DATA_JOBS.items():
             if only in title:
-                samples = take_turns(("ours", "joblib"), partial(whole_program, job=job), rounds)
-                print(title, f"{ratio(samples['joblib'], samples['ours']):.2f}", sep=" | ")
+                data.append(data_row(title, job, rounds))
+                print(*data[-1], sep=" | ", flush=True)
+        if only in "A long stream":
+            print(stream := stream_row(rounds))
         for title, settings in GROWTH.items():
             if only in title:
                 growth.append(growth_row(title, settings, rounds))
                 print(*growth[-1], sep=" | ", flush=True)
     if not only:
-        write_page(results, growth, rounds)
+        write_page(results, data, stream, growth, rounds)
 
 
-def write_page(results, growth, rounds):
+def write_page(results, data, stream, growth, rounds):
     peers = "aws-durable-execution-sdk-python", "async-durable-execution"
     sections = {
         "speed": table(
@@ -231,6 +275,11 @@ def write_page(results, growth, rounds):
         f"with Python {platform.python_version()}, "
         + " and ".join(f"{peer} {version(peer)}" for peer in peers)
         + ".\n",
+        "data": table(
+            ["Job", "This SDK", "joblib", "Dask", "Lead over joblib", "Over Dask", "Memory, MiB"],
+            *data,
+        )
+        + f"\n{stream}",
         "cost": table(
             ["Workload", "Calls", "Peak memory, MiB"],
             *(cost_row(*each) for each in results.items() if "Import" not in each[0]),

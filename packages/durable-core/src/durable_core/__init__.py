@@ -27,6 +27,7 @@ from durable_core._operations.attempt import StepInfo
 from durable_core._operations.callback import Callback
 from durable_core._serde import Serde
 from durable_core._serde.offload import Blobs, DirectoryBlobs, Offload
+from durable_core._serde.pickled import Pickle
 from durable_core._serde.typed import Json
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Observer",
     "Offload",
     "OperationInfo",
+    "Pickle",
     "Poll",
     "Progress",
     "Retry",

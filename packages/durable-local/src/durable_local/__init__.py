@@ -5,6 +5,7 @@ from durable_local._errors import RunnerError, StoreError
 from durable_local._operations import Operation
 from durable_local._run import Run
 from durable_local._runner import LocalRunner
+from durable_local._script import run
 from durable_local._service.execution import RunStatus
 from durable_local._service.faults import Faults
 
@@ -17,4 +18,5 @@ __all__ = [
     "RunStatus",
     "RunnerError",
     "StoreError",
+    "run",
 ]

@@ -7,32 +7,34 @@ from functools import partial
 
 from durable_local._errors import RunnerError
 from durable_local._invoker import Invoker, Settings
-from durable_local._service.execution import Execution, RunStatus
+from durable_local._retry.reopening import Reopening, check_can_retry
+from durable_local._service.execution import Entry, Execution, RunStatus
 from durable_local._service.world import World
 
 
 class Driver:
     def __init__(self, world: World, settings: Settings) -> None:
         self.invoker = Invoker(world, settings)
-        self._world = world
+        self.world = world
         self._most = settings.max_invocations
+        self._limits = {"Limits": settings.limits} if settings.limits else {}
         self._is_driving = False
 
     def start(self) -> None:
         def invoke_once() -> None:
-            if self._world.root.is_due:
-                self.invoker.invoke(self._world.root)
+            if self.world.root.is_due:
+                self.invoker.invoke(self.world.root)
 
         self._attached(invoke_once)
 
     def resume(self) -> None:
-        def allowance() -> float:
-            return math.inf if any(each.awaits_timer() for each in self._world.executions) else 0
+        self._attached(self._drive_to_end)
 
-        self._attached(partial(self._drive, allowance))
+    def retry(self, path: str | None) -> None:
+        self._attached(self._drive_to_end, {"Path": path})
 
     def advance(self, seconds: float) -> None:
-        world = self._world
+        world = self.world
 
         def move_on() -> None:
             # Only skipped time counts, so how long the handler takes cannot change what fires.
@@ -42,15 +44,19 @@ class Driver:
 
         self._attached(move_on)
 
+    def _drive_to_end(self) -> None:
+        world = self.world
+        self._drive(lambda: math.inf if any(e.awaits_timer() for e in world.executions) else 0)
+
     def _drive(self, allowance: Callable[[], float]) -> None:
         """`allowance` says how many milliseconds may still be skipped."""
         invocations: Counter[int] = Counter()
-        while execution := self._world.transact(partial(self._next_due, allowance)):
+        while execution := self.world.transact(partial(self._next_due, allowance)):
             self._check_can_end(execution, invocations[execution.index])
             invocations[execution.index] += self.invoker.invoke(execution)
 
     def _next_due(self, allowance: Callable[[], float]) -> Execution | None:
-        world = self._world
+        world = self.world
         while True:
             world.fire_timers()
             if world.root.status != RunStatus.RUNNING:
@@ -74,11 +80,11 @@ class Driver:
                 "recursion with no way out, or raise max_invocations."
             )
 
-    def _attached(self, work: Callable[[], None]) -> None:
-        world = self._world
+    def _attached(self, work: Callable[[], None], retry: Entry | None = None) -> None:
+        world = self.world
 
         def attach() -> None:
-            world.record(None, {"EventType": "RunnerAttached"})
+            world.record(None, {"EventType": "RunnerAttached", **self._limits})
             self.invoker.close_interrupted()
             world.fire_timers()
 
@@ -87,7 +93,13 @@ class Driver:
         with world.log.claimed():
             try:
                 self._is_driving = True
+                world.refresh()
+                if retry is not None:
+                    check_can_retry(world)
+                retry = retry or world.retry_request
                 world.transact(attach)
+                if retry is not None:
+                    Reopening(world, self.invoker.handler_of).carry_out(retry["Path"])
                 work()
                 # Left out after Ctrl-C or a kill, which is how a run shows as interrupted.
                 world.transact(lambda: world.record(None, {"EventType": "RunnerDetached"}))

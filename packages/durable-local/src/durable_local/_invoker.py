@@ -2,22 +2,21 @@
 
 import inspect
 import json
-import time
-import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from durable_core import Observer
-from durable_core.extend.hosts import Failure, Host, Record, is_debugger_quit, is_interruption
+from durable_core.extend.hosts import Failure, Record, is_debugger_quit, is_interruption
 from durable_core.limits import EXECUTION_BYTES
 from durable_core.service import ErrorObject, Event
 from durable_local._cautions import check_invoke, check_result
 from durable_local._errors import RunnerError
+from durable_local._host import LambdaContext, LocalHost
 from durable_local._service.connection import Connection
 from durable_local._service.execution import Execution, RunStatus, event, payload
 from durable_local._service.faults import Faults
-from durable_local._service.world import ARN_PREFIX, World
+from durable_local._service.world import World
 from durable_runtime import DurableHandler
 
 Handler = Callable[[Any, Any], Any]
@@ -41,28 +40,7 @@ class Settings:
     faults: Faults
     announce_steps: bool
     observers: Sequence[Observer]
-
-
-@dataclass
-class LambdaContext:
-    function_name: str
-    durable_host: Host | None = field(repr=False)
-    deadline: float = float("inf")
-    tenant_id: str | None = None
-    aws_request_id: str = field(default_factory=lambda: str(uuid.uuid4()))
-    function_version: str = "$LATEST"
-    memory_limit_in_mb: str = "10240"
-    log_group_name: str = "local"
-    log_stream_name: str = "local"
-    identity: None = None
-    client_context: None = None
-
-    @property
-    def invoked_function_arn(self) -> str:
-        return f"{ARN_PREFIX}{self.function_name}:{self.function_version}"
-
-    def get_remaining_time_in_millis(self) -> int:
-        return int(1000 * min(max(0, self.deadline - time.monotonic()), 2**31))
+    limits: str | None = None
 
 
 class Invoker:
@@ -74,18 +52,29 @@ class Invoker:
         own = dict.fromkeys((settings.function_name, world.root.function), settings.handler)
         self._functions = {**own, **settings.functions}
 
+    def handler_of(self, execution: Execution) -> Handler:
+        if execution.caller is None:
+            return self._settings.handler
+        if execution.function not in self._functions:
+            raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
+        return self._functions[execution.function]
+
     def invoke(self, execution: Execution) -> bool:
         """Make one invocation. Returns False if it only ended because a fault asked for replay."""
         world, settings = self._world, self._settings
-        handler = self._functions.get(execution.function) if execution.caller else settings.handler
-        if handler is None:
-            raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
+        handler = self.handler_of(execution)
         limits = settings.faults, self._number_call, settings.invocation_timeout
         connection = Connection(world, execution, self._functions, *limits)
         observers: list[Any] = [connection, *settings.observers]
-        skew = world.skipped / 1000
-        host = Host(
-            connection, settings.announce_steps, observers, skew, execution.labels, is_local=True
+        host = LocalHost(
+            connection,
+            announce_steps=settings.announce_steps,
+            observers=observers,
+            clock_skew=world.skipped / 1000,
+            labels=execution.labels,
+            reruns=dict(execution.reruns),
+            folder=world.log.blobs,
+            limits=world.limits,
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
 
@@ -109,7 +98,7 @@ class Invoker:
             crash = _crash_of(error)
         finally:
             connection.close()
-        if time.monotonic() > connection.deadline:
+        if connection.has_timed_out:
             message = f"The invocation timed out after {settings.invocation_timeout:g} seconds."
             crash = _error("Sandbox.Timedout", message)
 
@@ -210,6 +199,11 @@ def _is_service_change(record: Record) -> bool:
 def is_durable(handler: Handler) -> bool:
     inner = inspect.unwrap(handler, stop=lambda each: isinstance(each, DurableHandler))
     return isinstance(inner, DurableHandler)
+
+
+def has_blobs(handler: Handler) -> bool:
+    inner = inspect.unwrap(handler, stop=lambda each: isinstance(each, DurableHandler))
+    return isinstance(inner, DurableHandler) and inner._storage.blobs is not None  # noqa: SLF001
 
 
 def _call_plain(handler: Handler, execution: Execution, context: LambdaContext) -> Any:

@@ -2,19 +2,22 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from durable_core import DurableError, OperationInfo, SerializationError
-from durable_core.extend.hosts import DEFAULT_SERDE, Record, moment
+from durable_core.extend.hosts import DEFAULT_SERDE, DEFAULT_STORAGE, Record, Storage, moment
 from durable_core.service import Status
+from durable_local._chunks import is_chunk, items_in
 from durable_local._service.execution import Execution
+from durable_local._service.world import World
 
 
 @dataclass(frozen=True)
 class Operation(OperationInfo):
     payload: str | None
     """The stored text of its result."""
+    _reader: Storage = field(default=DEFAULT_STORAGE, repr=False, compare=False)
 
     @property
     def result(self) -> Any:
@@ -22,7 +25,9 @@ class Operation(OperationInfo):
         if self.payload is None or self.type == "CALLBACK":
             return self.payload
         try:
-            return (json if self.type == "CHAINED_INVOKE" else DEFAULT_SERDE).loads(self.payload)
+            if self.type == "CHAINED_INVOKE":
+                return json.loads(self.payload)
+            return self._reader.read(DEFAULT_SERDE, self.payload)
         except (ValueError, LookupError, TypeError, SerializationError):
             return self.payload
 
@@ -34,12 +39,39 @@ def operations_of(execution: Execution) -> list[Operation]:
 def find_operation(execution: Execution, path: str) -> Operation:
     """The first operation with that path or, failing that, with that name."""
     labels = {id: each for id, each in list(execution.labels.items()) if id in execution.operations}
-    for field in ("path", "name"):
+    for key in ("path", "name"):
         for id, label in labels.items():
-            if getattr(label, field) == path:
+            if getattr(label, key) == path:
                 return _view(execution, id)
+    for id, label in labels.items():
+        if path.startswith(label.path.rpartition("[")[0]):
+            for item in items_of(execution, _view(execution, id)):
+                if item.path == path:
+                    return item
     some = ", ".join(repr(label.path) for label in list(labels.values())[:8])
     raise LookupError(f"There is no operation {path!r}. The first paths are: {some or 'none'}.")
+
+
+def items_of(execution: Execution, chunk: Operation) -> list[Operation]:
+    """The ended items of a chunk, each as if it were a step. Any other operation has none."""
+    if not (chunk.payload and is_chunk(chunk.path, chunk.type)):
+        return []
+    try:
+        text = execution.reader.get_text(chunk.payload)
+    except SerializationError:  # it lies in the handler's own store
+        return []
+    return [
+        replace(
+            chunk,
+            path=path,
+            name=None,
+            status=Status.SUCCEEDED if outcome.error is None else Status.FAILED,
+            error=DurableError.as_raised(outcome.error, path) if outcome.error else None,
+            payload=outcome.text or None,
+            started=None,
+        )
+        for path, outcome in items_in(chunk.path, text)
+    ]
 
 
 def history_of(execution: Execution) -> list[dict[str, Any]]:
@@ -71,4 +103,15 @@ def _view(execution: Execution, id: str) -> Operation:
         ended=moment(operation.get("EndTimestamp")),
         error=DurableError.as_raised(record.error, label.path) if record.error else None,
         payload=record.result or None,
+        _reader=execution.reader,
     )
+
+
+def failed_items(world: World, chunk: OperationInfo) -> list[DurableError]:
+    """The errors of a chunk's items, as it is stored now."""
+    for execution in world.executions if is_chunk(chunk.path, chunk.type) else ():
+        if execution.arn == chunk.execution_arn:
+            return [
+                each.error for each in items_of(execution, _view(execution, chunk.id)) if each.error
+            ]
+    return []

@@ -1,23 +1,25 @@
 """Checks today's code against a saved history, and runs no step."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
 
-from durable_core import DurableError, Observer
+from durable_core import Blobs, DurableError, Observer
 from durable_core.extend.hosts import (
     DEADLINE_WAIT,
     DirectJournal,
-    Host,
     Record,
+    Storage,
+    Survey,
     Suspend,
     label_from_names,
 )
-from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
+from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page, Response
 from durable_local._errors import RunnerError
-from durable_local._invoker import LambdaContext
+from durable_local._host import LambdaContext, LocalHost
+from durable_local._invoker import Handler
 from durable_local._service.execution import Execution
 
 _BRANCHES = ("MapIteration", "ParallelBranch", "FlowNode")
@@ -54,11 +56,18 @@ class _ReplayJournal(DirectJournal):
 
 
 @dataclass(frozen=True)
-class _ReplayHost(Host):
+class _ReplayHost(LocalHost):
     visited: set[str] = field(default_factory=set)
 
-    def with_options(self, announce_steps: bool, observers: Sequence[Observer]) -> Self:
-        return self  # a check of a saved history is not a run to report
+    def with_options(
+        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+    ) -> Self:
+        # A check of a saved history is not a run to report.
+        return replace(self, storage=self.choose_storage(storage))
+
+    def choose_storage(self, handlers: Storage) -> Storage:
+        stores = [each for each in (self.folder, handlers.blobs) if each is not None]
+        return handlers._replace(blobs=None, also_read=tuple(stores))  # it stores nothing
 
     def open_journal(self, event: Event) -> DirectJournal:
         return _ReplayJournal(event, self.visited)
@@ -111,7 +120,34 @@ def _check_own_payloads(execution: Execution) -> None:
             )
 
 
-def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) -> str | None:
+def take_survey(
+    execution: Execution, handler: Handler, folder: Blobs | None, enter: Container[str]
+) -> tuple[Survey, DurableError | None]:
+    """Also gives what today's code raises on this history. `enter` adds contexts that succeeded."""
+    parents = {operation.get("ParentId") for operation in execution.operations.values()}
+    operations = [
+        _reopened(operation, id in parents) if id in enter or id == execution.id else operation
+        for id, operation in execution.operations.items()
+    ]
+    survey = Survey()
+    host = _ReplayHost(_Nowhere(), folder=folder, survey=survey)
+    error = _replay(execution, operations, handler, host).get("Error")
+    return survey, DurableError.as_raised(error) if error else None
+
+
+def _replay(
+    execution: Execution, operations: list[Operation], handler: Handler, host: _ReplayHost
+) -> Response:
+    event = {
+        "DurableExecutionArn": execution.arn,
+        "CheckpointToken": "replay",
+        "InitialExecutionState": {"Operations": operations},
+    }
+    response: Response = handler(event, LambdaContext(execution.function or "replay", host))
+    return response
+
+
+def find_difference(execution: Execution, handler: Handler, folder: Blobs | None) -> str | None:
     """What the handler does that the history does not show, or the reverse."""
     _check_own_payloads(execution)
     parents = {operation.get("ParentId") for operation in execution.operations.values()}
@@ -119,14 +155,8 @@ def find_difference(execution: Execution, handler: Callable[[Any, Any], Any]) ->
         id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
     }
     visited: set[str] = set()
-    event = {
-        "DurableExecutionArn": execution.arn,
-        "CheckpointToken": "replay",
-        "InitialExecutionState": {"Operations": list(operations.values())},
-    }
-    response = handler(
-        event, LambdaContext("replay", _ReplayHost(_Nowhere(), is_local=True, visited=visited))
-    )
+    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited)
+    response = _replay(execution, list(operations.values()), handler, host)
     if response["Status"] == "FAILED":
         error = DurableError.as_raised(response["Error"])
         if error.error_type != (execution.error or {}).get("ErrorType"):

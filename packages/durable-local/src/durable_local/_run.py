@@ -32,6 +32,16 @@ class Run:
         self._driver.advance(in_seconds(duration))
         return self
 
+    def retry(self, path: str | None = None) -> Self:
+        """Take a failed or stopped run on, with today's code, and resume it.
+
+        What made it fail runs again, and then all that follows. With a `path`, it starts from
+        that operation instead. It refuses if undo steps have run, or if an at-most-once step
+        would be repeated, and then names the path to pass.
+        """
+        self._driver.retry(path)
+        return self
+
     def stop(self) -> None:
         """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""
         world = self._world

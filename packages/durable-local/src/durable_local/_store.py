@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import sqlite3
 import threading
 import time
@@ -12,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from durable_core import DirectoryBlobs
 from durable_local._errors import RunnerError, StoreError
 from durable_local._service.execution import Entry
 
@@ -149,6 +151,8 @@ class RunLog:
         self._run = run
         self._position = 0
         self._lock_path = Path(f"{store.path}.locks", str(run.id))
+        self._blobs_path = Path(f"{store.path}.blobs", str(run.id))
+        self.blobs = DirectoryBlobs(self._blobs_path)
 
     def news(self) -> list[Entry]:
         sql = (
@@ -192,6 +196,7 @@ class RunLog:
 
         with self.claimed():
             self.atomically(delete)
+            shutil.rmtree(self._blobs_path, ignore_errors=True)
             self._lock_path.unlink()
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Durable map, parallel and flow, on threads or on worker processes."""
 
 from durable_parallel._api.maps import map, map_steps, parallel
+from durable_parallel._api.stream import imap
 from durable_parallel._flow.graph import Flow
 from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
 from durable_parallel._flow.results import (
@@ -45,6 +46,7 @@ __all__ = [
     "Threads",
     "WorkerDiedError",
     "flow",
+    "imap",
     "map",
     "map_steps",
     "parallel",

@@ -104,7 +104,7 @@ def unpack_flow(text: str) -> dict[str, Outcome | None]:
     return {name: _from_cell(cell) for name, cell in json.loads(text)["nodes"].items()}
 
 
-def pack_chunk(outcomes: Sequence[Outcome | None]) -> str:
+def pack_chunk(outcomes: Sequence[Outcome | None], must_fit: bool = True) -> str:
     """Each item is its result's text, null, or [error, message, path].
 
     Equal errors are stored once, and are shortened until the chunk fits.
@@ -114,7 +114,7 @@ def pack_chunk(outcomes: Sequence[Outcome | None]) -> str:
         for offset, each in enumerate(outcomes)
         if each and each.error is not None
     }
-    if not failures:
+    if not (failures and must_fit):
         return _chunk_text(outcomes, failures, None)
     for detail, is_compressed in _WAYS_TO_FIT:
         text = _chunk_text(outcomes, failures, detail)

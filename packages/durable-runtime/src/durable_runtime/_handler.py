@@ -7,8 +7,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, overload
 
-from durable_core import Context, Observer, UsageError
-from durable_core.extend.hosts import Host, Role, receiver, serve, signature
+from durable_core import Blobs, Context, Observer, Serde, UsageError
+from durable_core.extend.hosts import (
+    DEFAULT_STORAGE,
+    Host,
+    Role,
+    Storage,
+    receiver,
+    serve,
+    signature,
+)
 from durable_core.service import Response, ServiceClient
 from durable_runtime._input import input_reader
 
@@ -24,6 +32,8 @@ class DurableHandler:
         client: ServiceClient | None,
         announce_steps: bool,
         observers: Sequence[Observer],
+        blobs: Blobs | None = None,
+        serde: Serde[Any] | None = None,
     ) -> None:
         _check_workflow(workflow)
         functools.update_wrapper(self, workflow)
@@ -31,6 +41,9 @@ class DurableHandler:
         self._client = client
         self._announce_steps = announce_steps
         self._observers = tuple(observers)
+        self._storage = DEFAULT_STORAGE
+        if blobs is not None or serde is not None:
+            self._storage = Storage(serde or DEFAULT_STORAGE.serde, blobs)
         if _is_lambda_init():
             self._warm_up()
 
@@ -68,7 +81,7 @@ class DurableHandler:
         if not isinstance(host, Host):
             self._client = self._client or _lambda_client()
             host = Host(self._client)
-        return host.with_options(self._announce_steps, self._observers)
+        return host.with_options(self._announce_steps, self._observers, self._storage)
 
 
 @overload
@@ -79,6 +92,8 @@ def durable(
     client: ServiceClient | None = ...,
     announce_steps: bool = ...,
     observers: Sequence[Observer] = ...,
+    blobs: Blobs | None = ...,
+    serde: Serde[Any] | None = ...,
 ) -> Callable[[Workflow], DurableHandler]: ...
 def durable(
     workflow: Workflow | None = None,
@@ -87,17 +102,24 @@ def durable(
     client: ServiceClient | None = None,
     announce_steps: bool = False,
     observers: Sequence[Observer] = (),
+    blobs: Blobs | None = None,
+    serde: Serde[Any] | None = None,
 ) -> Any:
     """Make `workflow(event, ctx)` a durable Lambda handler.
 
     `announce_steps` stores each step's start before it runs, which gives true durations in the
-    history for one more call a step.
+    history for one more call a step. Whatever is too large for a checkpoint goes to `blobs`.
+    `serde` replaces the default serde wherever an operation names none.
     """
     if client is not None and not hasattr(client, "checkpoint"):
         raise TypeError("client must be a ServiceClient. Wrap a boto3 client in LambdaClient.")
+    if blobs is not None and not (hasattr(blobs, "put") and hasattr(blobs, "get")):
+        raise TypeError(f"blobs must be a store, such as DirectoryBlobs(path), not {blobs!r}.")
+    if serde is not None and (isinstance(serde, type) or not hasattr(serde, "dumps")):
+        raise TypeError(f"serde must be an object such as Pickle(), not {serde!r}.")
 
     def decorate(workflow: Workflow) -> DurableHandler:
-        return DurableHandler(workflow, client, announce_steps, observers)
+        return DurableHandler(workflow, client, announce_steps, observers, blobs, serde)
 
     return decorate if workflow is None else decorate(workflow)
 

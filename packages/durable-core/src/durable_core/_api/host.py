@@ -1,13 +1,15 @@
 """What an invocation is given by whatever runs it: Lambda or the local runner."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from durable_core._history.journal import DirectJournal
 from durable_core._history.labels import Label
 from durable_core._history.notifier import Notifier
 from durable_core._history.observers import Observer
+from durable_core._history.survey import Survey
+from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 from durable_core.service import Event, ServiceClient
 
 
@@ -23,14 +25,23 @@ class Host:
 
     is_local: bool = False
     """Whether it is the local runner, which keeps labels, and shows failures itself."""
+    storage: Storage = DEFAULT_STORAGE
+    survey: Survey | None = None
+    reruns: Mapping[str, int] = field(default_factory=dict)
 
-    def with_options(self, announce_steps: bool, observers: Sequence[Observer]) -> Self:
+    def with_options(
+        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+    ) -> Self:
         """Add what the handler itself asks for."""
         return replace(
             self,
             announce_steps=self.announce_steps or announce_steps,
             observers=(*observers, *self.observers),
+            storage=self.choose_storage(storage),
         )
+
+    def choose_storage(self, handlers: Storage) -> Storage:
+        return handlers
 
     def open_journal(self, event: Event) -> DirectJournal:
         labels = self.labels

@@ -56,6 +56,9 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         clock_skew=host.clock_skew,
         deadline=time.monotonic() + remaining / 1000,
         notifier=notifier,
+        storage=host.storage,
+        survey=host.survey,
+        reruns=host.reruns,
     )
     request_id = getattr(lambda_context, "aws_request_id", None)
     info = InvocationInfo(arn, request_id, moment(execution.get("StartTimestamp")))

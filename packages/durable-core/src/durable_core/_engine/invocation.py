@@ -3,11 +3,15 @@
 import json
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from durable_core._history.ids import operation_id
 from durable_core._history.notifier import Notifier
+from durable_core._history.survey import Survey
+from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 
 LEVEL_KEY = "__recursive_level"
 CONTEXT_FIELDS = (
@@ -44,6 +48,10 @@ class Invocation:
     deadline: float = math.inf
     """On the monotonic clock, which all of a machine's processes share."""
     notifier: Notifier = field(default_factory=Notifier)
+    storage: Storage = DEFAULT_STORAGE
+    survey: Survey | None = None
+    reruns: Mapping[str, int] = field(default_factory=dict)
+    """By id, how often a step that had succeeded was made to run again."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
 
@@ -61,7 +69,12 @@ class Invocation:
         level = self.input.get(LEVEL_KEY) if isinstance(self.input, dict) else None
         return level if type(level) is int else 0
 
+    def idempotency_key(self, id: str) -> str:
+        if rerun := self.reruns.get(id):
+            id = f"{id}-{rerun}"
+        return operation_id(self.execution_arn, id)
+
     def portable(self) -> Self:
-        """A copy that can be pickled."""
+        """A copy that holds none of the user's objects, so its storage has to travel apart."""
         context = LambdaContextCopy(self.lambda_context, self.deadline)
-        return replace(self, lambda_context=context, notifier=Notifier())
+        return replace(self, lambda_context=context, notifier=Notifier(), storage=DEFAULT_STORAGE)

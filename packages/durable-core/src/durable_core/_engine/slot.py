@@ -15,14 +15,19 @@ from durable_core._engine.strand import Strand
 from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.names import typed_name, wire_name
 from durable_core._history.records import Record, Update
-from durable_core._serde import Serde
+from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
+from durable_core._serde.storage import DEFAULT_STORAGE, checked
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import KIB, PAYLOAD_BYTES
 from durable_core.service import FINISHED, Action, Status
 
 T = TypeVar("T")
 
+USE_BLOBS = (
+    "give the handler a store for large values: "
+    "@durable(blobs=S3Blobs(bucket)), or DirectoryBlobs(path) on one machine."
+)
 _SAME_ORDER = "A handler must make the same operations, in the same order, in every invocation."
 
 
@@ -54,6 +59,8 @@ class Slot:
                 or (recorded.get("Name") or None) != wire_name(identity.name)
             ):
                 raise slot.mismatch(_describe(record, identity))
+            if survey := strand.invocation.survey:
+                survey.visit(identity.id)
         elif kind.type:
             if identity.closed:
                 raise slot.mismatch("nothing here, in a context that has finished")
@@ -102,22 +109,49 @@ class Slot:
             raise self.unexpected(record)
         self.strand.has_run_before = False
 
-    def encode(self, serde: Serde[T] | None, value: T, what: str = "result") -> str:
-        """Here and in `decode`, no serde means the default one."""
+    def encode(self, serde: Serde[T] | None, value: T) -> tuple[str, T]:
+        """The text to store, and the value as replay will give it. No serde means the handler's.
+
+        It is decoded before anything is stored, so that an unreadable result never is.
+        """
+        storage = self.strand.invocation.storage
+        doing = "store its result"
         try:
-            text = (serde or DEFAULT).dumps(value)
-            if not isinstance(text, str):
-                raise TypeError(f"dumps must return str, not {type(text).__name__}")
-            size_in_bytes(text)  # raises on a lone surrogate, which no call could carry
+            if serde is None and storage is DEFAULT_STORAGE:  # the usual case, and the hottest
+                text = DEFAULT.dumps(value)
+                doing = "read its result"
+                return text, DEFAULT.loads(text)
+            draft = storage.draft(serde or storage.serde, value)
+            doing = "read its result"
+            decoded = draft.read()
+            doing = "store its result"
+            return draft.save(), decoded
         except Exception as error:
-            raise self._serde_failed(f"store its {what}", error) from error
-        return text
+            raise self._serde_failed(doing, error) from error
 
     def decode(self, serde: Serde[T] | None, text: str) -> T:
+        storage = self.strand.invocation.storage
         try:
-            return (serde or DEFAULT).loads(text)
+            return storage.read(serde or storage.serde, text)  # type: ignore[no-any-return]
         except Exception as error:
             raise self._serde_failed("read its result", error) from error
+
+    def put_text(self, text: str) -> str:
+        """What to store for text of the SDK's own: itself, or a reference to a blob."""
+        try:
+            return self.strand.invocation.storage.put_text(text)
+        except Exception as error:
+            raise self._serde_failed("store its result", error) from error
+
+    def get_text(self, stored: str) -> str:
+        return self.decode(TEXT, stored)
+
+    def encode_outside(self, serde: Serde[T], value: T) -> str:
+        """For another program, which knows nothing of our blobs."""
+        try:
+            return checked(serde.dumps(value))
+        except Exception as error:
+            raise self._serde_failed("store its payload", error) from error
 
     def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
         """What another program sent may be anything, so the handler gets an error it can catch."""
@@ -133,7 +167,7 @@ class Slot:
     def fit(
         self,
         text: str,
-        remedy: str = "Return less, or pass serde=Offload(...).",
+        remedy: str = f"Return less, or {USE_BLOBS}",
         limit: int = PAYLOAD_BYTES,
     ) -> str:
         """Return `text` if a checkpoint can hold it."""

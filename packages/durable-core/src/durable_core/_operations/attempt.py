@@ -13,7 +13,7 @@ from durable_core._basics.failure import Failure
 from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.slot import Slot
 from durable_core._engine.timeouts import TimeLimit, call_within
-from durable_core._history.ids import Kind, operation_id
+from durable_core._history.ids import Kind
 from durable_core._history.records import Outcome, Update
 from durable_core._serde import Serde
 from durable_core.service import FINISHED, Status
@@ -129,9 +129,8 @@ class StepSlot(Slot):
             value = strand.call(None, call)
         except Exception as error:
             return self.judge(error, plan), None
-        text = self.encode(plan.serde, value)
-        # Decoded now, so that an unreadable result is never stored.
-        return Verdict(Outcome(text)), self.decode(plan.serde, text)
+        text, result = self.encode(plan.serde, value)
+        return Verdict(Outcome(text)), result
 
     def was_killed(self, plan: StepPlan) -> bool:
         """Whether the attempt that is due has already run out of time, in another process."""
@@ -156,7 +155,7 @@ class StepSlot(Slot):
 
         id, attempt, invocation = self.identity.id, self.attempt, self.strand.invocation
         logger = ReplayLogger(invocation, self.identity, attempt=attempt)
-        return StepInfo(attempt, logger, operation_id(invocation.execution_arn, id))
+        return StepInfo(attempt, logger, invocation.idempotency_key(id))
 
 
 def retry_delay(slot: Slot, retry: RetryStrategy, error: Exception, attempt: int) -> int | None:

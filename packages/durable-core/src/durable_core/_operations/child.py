@@ -1,6 +1,7 @@
 """A child context groups operations, and stores their result as one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
@@ -12,9 +13,10 @@ from durable_core._basics.errors import (
     UsageError,
 )
 from durable_core._basics.failure import Failure, describe
-from durable_core._basics.signals import Suspend
+from durable_core._basics.signals import Abort, Suspend
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
+from durable_core._engine.strand import Strand
 from durable_core._history.ids import Kind, operation_id
 from durable_core._history.journal import Journal
 from durable_core._history.records import Outcome, Update
@@ -40,8 +42,14 @@ class ContextSlot(Slot):
 
     @property
     def only_rebuilds(self) -> bool:
-        """Whether the body runs only to rebuild a result that was too large to store."""
-        return self.record is not None and self.record.status == Status.SUCCEEDED
+        """Whether it has ended, so its body runs only to rebuild a result, or for a survey."""
+        return self.record is not None and self.record.status in FINISHED
+
+    def _is_open_and_empty(self) -> bool:
+        return bool(self.record) and not self.only_rebuilds and not self._has_operations()
+
+    def _has_operations(self) -> bool:
+        return first_record(self.strand.journal, operation_id(self.identity.id, 1)) is not None
 
     def has_history(self) -> bool:
         """Whether it has begun. A virtual context shows that only by the operations in it."""
@@ -67,7 +75,8 @@ class ContextSlot(Slot):
             case Status.SUCCEEDED:
                 return None if record.details.get("ReplayChildren") else Outcome(record.result)
             case Status.FAILED:
-                return Outcome(error=record.error)
+                is_surveyed = self.strand.invocation.survey and self._has_operations()
+                return None if is_surveyed else Outcome(error=record.error)
             case Status.STARTED:
                 return None
             case _:
@@ -94,6 +103,11 @@ class ContextSlot(Slot):
 
     def run_body(self, body: Callable[[Scope], T], serde: Serde[T] | None) -> tuple[Outcome, Any]:
         """Run the context's function, and return its outcome with the decoded result."""
+        if self.record and self.record.status == Status.FAILED:
+            self._survey_failure(body)
+            return Outcome(error=self.record.error), None
+        if self.strand.invocation.survey and self._is_open_and_empty():
+            raise self.strand.halt(Suspend({}))  # it has nothing to show, and may be hours of work
         scope, path = self.enter(), self.identity.path
         try:
             value = self.strand.call(scope, lambda: body(scope))
@@ -102,8 +116,17 @@ class ContextSlot(Slot):
                 message = f"{path} once succeeded, but on replay it raised {describe(error)}."
                 raise self.strand.abort(NonDeterminismError(message)) from error
             return Outcome(error=Failure.capture(error, path).to_wire()), None
-        text = self.encode(serde, value)
-        return Outcome(text), self.decode(serde, text)
+        text, result = self.encode(serde, value)
+        return Outcome(text), result
+
+    def _survey_failure(self, body: Callable[[Scope], object]) -> None:
+        """Today's code may go another way, so nothing that it does may reach our strand."""
+        strand = Strand(
+            self.strand.invocation, self.strand.journal, is_branch=self.strand.is_branch
+        )
+        scope = ContextSlot(strand, self.identity, self.record).enter()
+        with suppress(Exception, Abort, Suspend):
+            strand.call(scope, lambda: body(scope))
 
     def closing(self, outcome: Outcome, summary: Callable[[], str] | None = None) -> list[Update]:
         if not self.identity.kind.type or self.only_rebuilds:

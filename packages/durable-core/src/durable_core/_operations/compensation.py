@@ -8,6 +8,7 @@ from durable_core._basics.failure import add_note
 from durable_core._basics.retry import RetryStrategy
 from durable_core._basics.signals import is_cancellation, is_debugger_quit
 from durable_core._engine.scope import Scope
+from durable_core._history.survey import UndoBlock
 from durable_core._operations.attempt import StepPlan
 from durable_core._operations.child import CHILD, ContextSlot, run_child
 from durable_core._operations.step import step
@@ -27,6 +28,11 @@ class UndoStack:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._undos: list[Callable[[], object]] = []
+        self._survey = survey = scope.strand.invocation.survey
+        if survey:
+            own = scope.identity
+            self._block = UndoBlock(own.id if own.kind.type else own.parent_id, survey.position)
+            survey.blocks.append(self._block)
 
     def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
         self._add(partial(step, self._scope, StepPlan(fn, retry, _Discard()), name))
@@ -38,17 +44,28 @@ class UndoStack:
 
     def unwind(self, error: BaseException | None) -> None:
         """Run the undos, newest first, if `error` is a failure of the block's own."""
-        if error is None or isinstance(error, FatalError) or is_debugger_quit(error):
+        if isinstance(error, FatalError) or (error is not None and not _is_own_failure(error)):
             return
-        if not (isinstance(error, Exception) or is_cancellation(error)):
+        if self._survey:
+            self._block.closed = self._survey.position
+        if error is None:
             return
         for undo in reversed(self._undos):
             try:
                 undo()
             except (StepError, ChildContextError) as failed:
                 add_note(error, f"While undoing, {failed}")
+            finally:
+                if self._survey:
+                    self._block.undone = self._survey.position
 
     def _add(self, undo: Callable[[], object]) -> None:
         # An undo added inside a step or a child would be missing on replay, which skips them.
         self._scope.check_usable()
         self._undos.append(undo)
+        if self._survey:
+            self._block.has_undos = True
+
+
+def _is_own_failure(error: BaseException) -> bool:
+    return is_cancellation(error) or (isinstance(error, Exception) and not is_debugger_quit(error))

@@ -14,6 +14,7 @@ from durable_core._history.ids import Kind
 from durable_core._history.records import Outcome
 from durable_core._operations.attempt import StepSlot
 from durable_core._serde import Serde
+from durable_core._serde.storage import needs_fetching
 from durable_core.service import Status
 
 S = TypeVar("S")
@@ -43,8 +44,9 @@ def wait_for_condition(
     attempt, start = slot.attempt, slot.opening()
     state = slot.decode(serde, slot.record.result) if slot.record and attempt > 1 else initial
     try:
-        text = slot.fit(slot.encode(serde, strand.call(None, bind(check, state, extra=attempt))))
-        delay = strand.call(None, partial(poll, slot.decode(serde, text), attempt))
+        text, state = slot.encode(serde, strand.call(None, bind(check, state, extra=attempt)))
+        slot.fit(text)
+        delay = strand.call(None, partial(poll, state, attempt))
         seconds = None if delay is None else whole_seconds(delay, "A polling delay")
     except Exception as error:
         wire = Failure.capture(error, path).to_wire()
@@ -53,4 +55,4 @@ def wait_for_condition(
     strand.commit(*start, slot.ending(Outcome(text), seconds))
     if seconds is not None:
         raise slot.suspend(Status.PENDING)
-    return slot.decode(serde, text)
+    return state if needs_fetching(text) else slot.decode(serde, text)  # poll may have changed it

@@ -47,7 +47,7 @@ def invoke(
         _check_target(scope.strand.invocation, function, tenant_id)
     slot = Slot.claim(scope.strand, identity)
     if (record := slot.record) is None:
-        text = slot.encode(payload_serde, payload, "payload")
+        text = slot.encode_outside(payload_serde, payload)
         slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         record = slot.start(Payload=text, ChainedInvokeOptions=options)
     slot.await_end(record)

@@ -22,6 +22,8 @@ def step(
         )
     slot = StepSlot.reserve(scope, StepSlot.KIND, name)
     strand, path = slot.strand, slot.identity.path
+    if at_most_once and (survey := strand.invocation.survey):
+        survey.at_most_once.add(slot.identity.id)
     if outcome := slot.recall():
         if outcome.error is not None:
             raise StepError.as_raised(outcome.error, path)

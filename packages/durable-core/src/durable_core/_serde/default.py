@@ -2,17 +2,18 @@
 
 import json
 import math
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
-from durable_core._serde import Serde
-from durable_core._serde.text import compact_json, is_unicode, too_deep
+from durable_core._serde.buffers import BUFFER_MARK, Buffers, BufferSerde, Fetch
+from durable_core._serde.text import compact_json, is_unicode, no_store, too_deep
 from durable_core.limits import VALUE_DEPTH
 
 TAG = "$t"
 _LONGEST_INT_BITS = 2000  # longer ones can pass Python's limit on decimal digits
 
 
-def encode(value: Any, depth: int) -> Any:
+def encode(value: Any, depth: int, buffers: Buffers | None) -> Any:
     # Exact types: a subclass would come back as its base.
     kind = type(value)
     if kind is str:
@@ -26,12 +27,14 @@ def encode(value: Any, depth: int) -> Any:
     elif depth >= VALUE_DEPTH:
         raise too_deep()
     elif kind is list:
-        return [encode(each, depth + 1) for each in value]
+        return [encode(each, depth + 1, buffers) for each in value]
     elif kind is dict and _has_plain_keys(value):
-        return {key: encode(each, depth + 1) for key, each in value.items()}
+        return {key: encode(each, depth + 1, buffers) for key, each in value.items()}
+    elif kind is bytes and buffers and (key := buffers.set_aside(value)):
+        return {TAG: "blob", "v": key}
     from durable_core._serde import tags  # slow to import, and JSON values never need it
 
-    tag, data = tags.encode(value, lambda inner: encode(inner, depth + 1))
+    tag, data = tags.encode(value, lambda inner: encode(inner, depth + 1, buffers))
     return {TAG: tag, "v": data}
 
 
@@ -42,9 +45,13 @@ def _has_plain_keys(value: dict[Any, Any]) -> bool:
     return TAG not in value
 
 
-def _decode_object(found: dict[str, Any]) -> Any:
+def _decode_object(found: dict[str, Any], fetch: Fetch | None = None) -> Any:
     if TAG not in found:
         return found
+    if found[TAG] == "blob":
+        if fetch is None:
+            raise no_store()
+        return fetch(found["v"])
     from durable_core._serde import tags
 
     return tags.decode(found[TAG], found["v"])
@@ -54,12 +61,19 @@ _decode_plain = json.JSONDecoder().decode
 _decode_tagged = json.JSONDecoder(object_hook=_decode_object).decode
 
 
-class _Default:
-    def dumps(self, value: Any) -> str:
-        return repr(encoded) if type(encoded := encode(value, 0)) is int else compact_json(encoded)
+class _Default(BufferSerde):
+    def _dumps(self, value: Any, buffers: Buffers | None) -> str:
+        encoded = encode(value, 0, buffers)
+        if type(encoded) is int:  # the commonest result, and repr is several times as fast
+            return repr(encoded)
+        return compact_json(encoded)
 
-    def loads(self, text: str) -> Any:
-        return _decode_tagged(text) if '"$t"' in text else _decode_plain(text)
+    def _loads(self, text: str, fetch: Fetch | None) -> Any:
+        if '"$t"' not in text:
+            return _decode_plain(text)
+        if fetch and BUFFER_MARK in text:
+            return json.loads(text, object_hook=partial(_decode_object, fetch=fetch))
+        return _decode_tagged(text)
 
 
-DEFAULT: Serde[Any] = _Default()
+DEFAULT: Final = _Default()

@@ -81,7 +81,7 @@ def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
             return tag, [class_names.describe(cls), family.write(value, encode_inner)]
     raise SerializationError(
         f"the default serde cannot store a {cls.__module__}.{cls.__qualname__}. "
-        "Return plain data or a dataclass, or pass a serde of your own."
+        "Return plain data or a dataclass, or store it with @durable(serde=Pickle())."
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any, Protocol
@@ -9,10 +10,11 @@ from typing import Any, Protocol
 from durable_core._basics.errors import SerializationError, ServiceError
 from durable_core._serde import Serde
 from durable_core._serde.default import DEFAULT
+from durable_core._serde.text import no_store
 from durable_core.limits import KIB, PAYLOAD_BYTES
 
-_PREFIX = "blob:sha256:"
-_REFERENCE = re.compile(_PREFIX + "([0-9a-f]{64})")
+OFFLOADED = "blob:sha256:"
+_REFERENCE = re.compile(OFFLOADED + "([0-9a-f]{64})")
 
 
 class Blobs(Protocol):
@@ -38,30 +40,38 @@ class Offload:
         self._threshold = threshold
 
     def dumps(self, value: Any) -> str:
-        text = self._inner.dumps(value)
+        return self._put(self._inner.dumps(value))
+
+    def loads(self, text: str) -> Any:
+        if reference := _REFERENCE.fullmatch(text):
+            text = fetch([self._blobs], reference[1]).decode()
+        return self._inner.loads(text)
+
+    def _put(self, text: str) -> str:
         data = text.encode()
         # Text that looks like a reference is offloaded too, so it cannot be taken for one.
         if len(data) <= self._threshold and not _REFERENCE.fullmatch(text):
             return text
         key = sha256(data).hexdigest()
         self._blobs.put(key, data)
-        return _PREFIX + key
+        return OFFLOADED + key
 
-    def loads(self, text: str) -> Any:
-        if reference := _REFERENCE.fullmatch(text):
-            key = reference[1]
-            data = self._blobs.get(key)
-            if data is None:
-                raise SerializationError(
-                    f"the blob {key} is missing from {self._blobs}. "
-                    "Blobs must be kept for as long as their execution runs."
-                )
+
+def fetch(stores: Sequence[Blobs], key: str) -> bytes:
+    """The blob from the first store that has it."""
+    if not (stores and re.fullmatch("[0-9a-f]{64}", key)):
+        raise no_store()
+    for store in stores:
+        if (data := store.get(key)) is not None:
             if sha256(data).hexdigest() != key:
                 raise SerializationError(
-                    f"the blob {key} in {self._blobs} has been altered: its hash does not match."
+                    f"the blob {key} in {store} has been altered: its hash does not match."
                 )
-            text = data.decode()
-        return self._inner.loads(text)
+            return data
+    raise SerializationError(
+        f"the blob {key} is missing from {stores[0]}. "
+        "Blobs must be kept for as long as their execution runs."
+    )
 
 
 class DirectoryBlobs:

@@ -69,8 +69,11 @@ def _as_data(value: Any) -> Any:
         return value.total_seconds()
     if isinstance(value, bytes | bytearray):
         return b64encode(value).decode()
-    if isinstance(value, Number) and hasattr(value, "item"):  # a NumPy scalar
-        return value.item()
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        if value.dtype.kind in "mM":  # tolist would give bare nanoseconds
+            return value.astype(str).tolist()
+        if type(simple := value.tolist()) is not type(value):
+            return simple
     if isinstance(value, Number | UUID | PurePath):  # a Decimal would lose digits as a float
         return str(value)
     raise SerializationError(f"a {type(value).__qualname__} cannot be written as JSON.")

@@ -12,7 +12,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from durable_core._basics.errors import SerializationError
-from durable_core._serde import instances
+from durable_core._serde import data, instances
 from durable_core._serde.attributes import Encode
 from durable_core._serde.text import compact_json
 
@@ -130,8 +130,12 @@ _READERS = {tag.name: tag.read for tag in TAGS.values()}
 def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
     if tag := TAGS.get(type(value)):
         return tag.name, tag.write(value, encode_inner)
-    return instances.encode(value, encode_inner)
+    return data.encode(value, encode_inner) or instances.encode(value, encode_inner)
 
 
-def decode(tag: str, data: Any) -> Any:
-    return _READERS[tag](data) if tag in _READERS else instances.decode(tag, data)
+def decode(tag: str, stored: Any) -> Any:
+    if tag in _READERS:
+        return _READERS[tag](stored)
+    if tag in data.LIBRARIES:
+        return data.decode(tag, stored)
+    return instances.decode(tag, stored)

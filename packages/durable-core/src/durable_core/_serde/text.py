@@ -14,6 +14,12 @@ def too_deep() -> SerializationError:
     return SerializationError(f"a value may nest {VALUE_DEPTH} deep, and may not contain itself.")
 
 
+def no_store() -> SerializationError:
+    return SerializationError(
+        "it is kept in a blob store, but the handler has none. Restore @durable(blobs=...)."
+    )
+
+
 def is_unicode(text: str) -> bool:
     """False if it holds a lone surrogate, as an undecodable file name does."""
     try:

@@ -13,15 +13,20 @@ from durable_core._basics.signals import Abort, Suspend, is_interruption
 from durable_core._engine.forks import Role, exit_at_once
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.scope import Scope
+from durable_core._engine.slot import USE_BLOBS
 from durable_core._engine.strand import Strand
 from durable_core._history.ids import Identity, Kind
 from durable_core._history.journal import DirectJournal
 from durable_core._history.labels import show_as_index
 from durable_core._history.records import Outcome, Record, Update
+from durable_core._history.survey import Part
 from durable_core._operations.attempt import StepPlan, StepSlot, Verdict
 from durable_core._operations.child import ContextSlot
+from durable_core._serde.storage import DEFAULT_STORAGE, needs_fetching
 
 __all__ = [
+    "DEFAULT_STORAGE",
+    "USE_BLOBS",
     "Abort",
     "ContextSlot",
     "DirectJournal",
@@ -30,6 +35,7 @@ __all__ = [
     "Invocation",
     "Kind",
     "Outcome",
+    "Part",
     "Record",
     "Role",
     "Scope",
@@ -43,6 +49,7 @@ __all__ = [
     "classes",
     "exit_at_once",
     "is_interruption",
+    "needs_fetching",
     "require_callable",
     "scope_of",
     "show_as_index",

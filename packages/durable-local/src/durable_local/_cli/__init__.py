@@ -25,6 +25,7 @@ class _Commands(click.Group):
     commands=[
         running.run,
         running.resume,
+        running.retry,
         running.advance,
         inspecting.list_runs,
         inspecting.show,
@@ -40,6 +41,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Run durable functions on this machine, and look at their runs.
 
-    run, resume and advance exit with 0 if the run succeeded, 1 if it failed and 3 if it is
+    run, resume, retry and advance exit with 0 if the run succeeded, 1 if it failed and 3 if it is
     waiting. Bad usage exits with 2.
     """

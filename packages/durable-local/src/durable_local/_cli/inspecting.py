@@ -2,6 +2,8 @@
 
 import json
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from durable_core import DurableError
+from durable_core import DurableError, SerializationError
 from durable_core.extend.hosts import moment
 from durable_local._cli.shared import (
     BadUsage,
@@ -77,6 +79,9 @@ def show(
             operation = run.operation(path)
         except LookupError as error:
             raise BadUsage(str(error)) from None
+        if operation.type in ("STEP", "CONTEXT") and operation.payload:
+            with suppress(SerializationError):  # it lies in the handler's own store
+                operation = replace(operation, payload=root.reader.get_text(operation.payload))
         return _print_json(_facts(operation)) if wants_json else _show_operation(operation)
     if wants_json:
         callbacks = [{"id": c.id, "name": c.name, "path": c.path} for c in run.callbacks]
@@ -157,7 +162,7 @@ def _stored_value(operation: Operation) -> Any:
 
 def _facts(operation: Operation) -> dict[str, Any]:
     facts = vars(operation) | {"result": _stored_value(operation)}
-    del facts["execution_arn"], facts["payload"]
+    del facts["execution_arn"], facts["payload"], facts["_reader"]
     return facts | {"error": _error_facts(operation.error)}
 
 

@@ -8,19 +8,19 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
-from rich.console import Console
 
 from durable_core import SerializationError
 from durable_local._cautions import is_caution
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
     BadUsage,
-    command,
+    Opened,
+    existing_store,
     open_run,
     read_json,
     read_json_file,
@@ -28,28 +28,17 @@ from durable_local._cli.shared import (
     say_what_next,
     store_option,
 )
+from durable_local._jobs import NOTHING_RAN, Job, command
 from durable_local._replay import find_difference, read_history
+from durable_local._retry.reopening import check_can_retry
 from durable_local._run import Run
-from durable_local._runner import LocalRunner
 from durable_local._service.execution import RunStatus
-from durable_local._stopping import move_until_stopped
-from durable_local._store import RunLog, Store
-from durable_local._views.progress import ProgressDisplay
+from durable_local._source import Source
+from durable_local._store import RunLog
 from durable_local._views.text import as_json, printable
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_NOTHING_RAN = "It had already ended, so nothing ran. For a new run, give another --name."
 _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
-
-
-@dataclass
-class Source:
-    """What `resume` must remember of `run`. It is stored as JSON."""
-
-    handler: str
-    functions: dict[str, str]
-    directory: str
-    invocation_timeout: float
 
 
 @click.command()
@@ -71,6 +60,7 @@ class Source:
     metavar="SECONDS",
     help="The longest that one invocation may take.",
 )
+@click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
 @store_option
 def run(
     target: str,
@@ -78,6 +68,7 @@ def run(
     name: str | None,
     functions: tuple[str, ...],
     invocation_timeout: float,
+    strict: bool,
     store: str,
 ) -> None:
     """Run a handler, skipping its waits, and print its result."""
@@ -85,7 +76,7 @@ def run(
     if not all("=" in each for each in functions):
         raise BadUsage("--function takes NAME=FILE.py[:HANDLER].")
     targets = {key: absolute_target(to) for key, to in (each.split("=", 1) for each in functions)}
-    source = Source(target, targets, os.getcwd(), invocation_timeout)
+    source = Source(target, targets, os.getcwd(), invocation_timeout, strict)
     _drive(source, event, name, store, Run.resume)
 
 
@@ -95,6 +86,21 @@ def run(
 def resume(name: str, store: str) -> None:
     """Continue a run, with the handler and the input that it had."""
     _continue(name, store, Run.resume)
+
+
+@click.command()
+@click.argument("name")
+@click.option("--from", "path", metavar="PATH", help="Start from this operation instead.")
+@store_option
+def retry(name: str, path: str | None, store: str) -> None:
+    """Run again what made a run fail, with today's code, and then all that follows."""
+    opened = open_run(store, name)
+    check_can_retry(world := opened.world)
+    if opened.row.source is not None:
+        _drive_stored(opened, store, lambda run: run.retry(path))
+        return
+    world.transact(lambda: world.record(None, {"EventType": "RetryRequested", "Path": path}))
+    say(f"A script or a notebook started {name}. Run that again, by this name, to retry.")
 
 
 @click.command()
@@ -112,12 +118,15 @@ def advance(name: str, duration: str, store: str) -> None:
 @click.command()
 @click.argument("history", metavar="HISTORY.json")
 @click.argument("target", metavar="FILE.py[:HANDLER]")
-@click.option("--store", hidden=True, expose_value=False)
-def replay(history: str, target: str) -> None:
+@store_option
+def replay(history: str, target: str, store: str) -> None:
     """Check today's code against a saved history. No step runs."""
     execution = read_history(read_json_file(history))
+    folder = None  # of the run's large values, if it is a local one
+    if (opened := existing_store(store)) and (row := opened.find(execution.name)):
+        folder = RunLog(opened, row).blobs
     with _stdout_to_stderr():
-        difference = find_difference(execution, load_handler(target))
+        difference = find_difference(execution, load_handler(target), folder)
     if difference:
         say(f"The code does not match the history.\n{difference}")
         sys.exit(1)
@@ -126,18 +135,20 @@ def replay(history: str, target: str) -> None:
 
 def _continue(name: str, store: str, move: Callable[[Run], object]) -> None:
     opened = open_run(store, name)
-    root = opened.world.root
-    if root.status != RunStatus.RUNNING:
-        say(_NOTHING_RAN)
+    if opened.world.root.status != RunStatus.RUNNING:
+        say(NOTHING_RAN)
         _conclude(opened.run, store)
     if opened.row.source is None:
         raise BadUsage(f"{name!r} was not started here. Continue it with durable run --name.")
-    event = json.loads(root.input_text)
+    _drive_stored(opened, store, move)
+
+
+def _drive_stored(opened: Opened, store: str, move: Callable[[Run], object]) -> None:
     try:
-        source = Source(**json.loads(opened.row.source))
+        source = Source(**json.loads(opened.row.source or ""))
     except (ValueError, TypeError) as error:
         raise opened.log.damaged(error) from error
-    _drive(source, event, name, store, move)
+    _drive(source, json.loads(opened.world.root.input_text), opened.row.name, store, move)
 
 
 def _drive(
@@ -146,41 +157,22 @@ def _drive(
     path = Path(store).resolve()
     with suppress(OSError):
         os.chdir(source.directory)  # the input may hold relative paths
-    console = Console(stderr=True)
-    display = ProgressDisplay(console)
     with _stdout_to_stderr():
-        runner = LocalRunner(
-            load_handler(source.handler),
-            functions={k: load_handler(v, may_be_plain=True) for k, v in source.functions.items()},
-            store=path,
-            invocation_timeout=source.invocation_timeout,
-            announce_steps=True,
-            observers=[display],
-        )
+        handler = load_handler(source.handler)
+        functions = {k: load_handler(v, may_be_plain=True) for k, v in source.functions.items()}
+        job = Job(handler, path, functions, source.invocation_timeout, source.is_strict)
         _show_logs()
         try:
-            run = runner.open(event, name)
+            run = job.begin(event, name)
         except SerializationError as error:
             raise BadUsage(f"The input cannot be used: {error}") from None
-        _remember(source, path, run.name)
-        say(f"Run {run.name}")
-        if run.status != RunStatus.RUNNING:
-            say(_NOTHING_RAN)
+        replace(source, handler=absolute_target(source.handler)).remember(path, run.name)
         try:
-            with display.showing():
-                move_until_stopped(run, move)
+            job.carry_on(run, move)
         except KeyboardInterrupt:
             say(f"\nInterrupted. To go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(130)
     _conclude(run, store)
-
-
-def _remember(source: Source, path: Path, name: str) -> None:
-    store = Store(path)
-    row = store.find(name)
-    assert row
-    with (log := RunLog(store, row)).claimed():  # a runner that is refused changes nothing
-        log.set_source(json.dumps(asdict(source) | {"handler": absolute_target(source.handler)}))
 
 
 def _conclude(run: Run, store: str) -> NoReturn:
@@ -194,6 +186,7 @@ def _conclude(run: Run, store: str) -> NoReturn:
         say(error.stack_trace)
     say(f"{run.name} {run.status.lower().replace('_', ' ')}: {error}")
     say(f"For its operations:\n  {command(store, 'show', run.name)}")
+    say(f"To run again only what failed:\n  {command(store, 'retry', run.name)}")
     sys.exit(1)
 
 

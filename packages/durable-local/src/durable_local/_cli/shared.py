@@ -1,19 +1,18 @@
 """What the commands have in common: the store, errors, and the commands that they suggest."""
 
 import json
-import shlex
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
+from durable_local._jobs import DEFAULT_STORE, command
 from durable_local._run import Run
 from durable_local._service.world import World
 from durable_local._store import RunLog, Store, StoredRun
 from durable_local._views.text import printable
 
-DEFAULT_STORE = ".durable/runs.db"
 _MOST_HINTS = 10
 
 store_option = click.option(
@@ -84,14 +83,6 @@ def read_json_file(path: str) -> Any:
 
 def say(text: str) -> None:
     click.echo(printable(text, keep="\n"), err=True)
-
-
-def command(store: str, verb: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
-    """A command that can be pasted into a shell."""
-    options += () if store == DEFAULT_STORE else ("--store", store)
-    is_dashed = any(each.startswith("-") for each in arguments)
-    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
-    return shlex.join(["durable", *verb.split(), *words])
 
 
 def say_what_next(store: str, run: Run, state: str) -> None:

@@ -43,6 +43,11 @@ class Connection:
         self._listing: list[Operation] = []
         self._progress: dict[str, Progress] = {}
 
+    @property
+    def has_timed_out(self) -> bool:
+        """With the limits lifted, maps still pause at the deadline, but nothing is cut off."""
+        return self._world.limits != "lifted" and time.monotonic() >= self.deadline
+
     def event(self) -> Event:
         execution = self._execution
         self._listing = execution.visible_operations()
@@ -68,7 +73,7 @@ class Connection:
         number = self._number_call()
         if number == faults.fail_before_write:
             raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
-        check_batch(execution, updates)
+        check_batch(execution, updates, may_store_more=world.limits == "lifted")
         for update in updates:
             record_update(world, execution, update, self._functions)
         self._record_progress()
@@ -94,7 +99,7 @@ class Connection:
     def _admit(self, arn: str, token: str) -> None:
         if arn != self._execution.arn:
             raise Refused(f"there is no execution {arn}.")
-        is_live = self._execution.status == RunStatus.RUNNING and time.monotonic() < self.deadline
+        is_live = self._execution.status == RunStatus.RUNNING and not self.has_timed_out
         # After an interrupt, the world reads its log again and makes new executions.
         is_live = is_live and self._world.executions[self._execution.index] is self._execution
         if not (is_live and token and token == self._token):

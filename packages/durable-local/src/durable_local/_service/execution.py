@@ -6,11 +6,19 @@ Entries are a stored format: add to it, never change it.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
-from durable_core.extend.hosts import Label, Record, label_from_names, show_as_index
+from durable_core.extend.hosts import (
+    DEFAULT_STORAGE,
+    Label,
+    Record,
+    Storage,
+    label_from_names,
+    show_as_index,
+)
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
 
 # A saved history may hold maps, whether or not durable_parallel is installed.
@@ -59,8 +67,9 @@ def payload(content: Any) -> dict[str, Any]:
 
 
 class Execution:
-    def __init__(self, index: int = 0) -> None:
+    def __init__(self, index: int = 0, reader: Storage = DEFAULT_STORAGE) -> None:
         self.index = index
+        self.reader = reader
         self.id = self.arn = self.function = ""
         self.tenant_id: str | None = None
         self.caller: tuple[int, str] | None = None
@@ -82,11 +91,19 @@ class Execution:
         self.invocation: Entry | None = None
         """The start of the invocation that is open."""
         self.invocations = self.crashes = self.counted = self.stored_bytes = 0
+        self.earlier_errors: list[ErrorObject] = []
+        """What it had ended with before each retry."""
+        self.reruns: Counter[str] = Counter()
         self._needs_invocation = True
+        self._stopped_timers: dict[tuple[str, str], int] = {}
 
     @property
     def is_due(self) -> bool:
         return self.status == RunStatus.RUNNING and (self._needs_invocation or bool(self.unseen))
+
+    @property
+    def name(self) -> str:
+        return self.operations[self.id].get("Name", "")
 
     @property
     def input_text(self) -> str:
@@ -120,6 +137,8 @@ class Execution:
             case "CallbackHeartbeat":
                 heartbeat = self.starts[id].get("HeartbeatTimeout")
                 return self._set_timers(id, entry["EventTimestamp"], heartbeat=heartbeat)
+            case "ExecutionRetried":
+                return self._reopen(details, entry["EventTimestamp"])
             case "Progress":
                 self.progress[id] = local["Counts"]
         return []
@@ -152,6 +171,28 @@ class Execution:
     def is_abandoned(self, id: str) -> bool:
         return any(each["Status"] in FINISHED for each in self.ancestors(id))
 
+    def _reopen(self, changes: dict[str, Any], now: int) -> list[tuple[str, str]]:
+        for id in changes["Removed"]:
+            del self.operations[id]
+        for id in (*changes["Reopened"], self.id):
+            self._reset(id, "STARTED", {"InputPayload": self.input_text} if id == self.id else {})
+        for id, text in changes["Carried"].items():
+            self._reset(id, "READY", {"Attempt": 0, "Result": text})
+        self.reruns.update(changes["Rerun"])
+        self.earlier_errors.append(self.error or {})
+        self.status, self.result, self.error = RunStatus.RUNNING, None, None
+        self.unseen, self.crashes, self._needs_invocation = {}, 0, True
+        self.counted = len(self.operations)
+        self.stored_bytes = sum(len(Record(each).result) for each in self.operations.values())
+        self.timers = {k: due for k, due in self._stopped_timers.items() if k[0] in self.operations}
+        self._set_timers(self.id, now, timeout=self.starts[self.id].get("ExecutionTimeout"))
+        return list(self.timers)
+
+    def _reset(self, id: str, status: str, details: dict[str, Any]) -> None:
+        operation: Any = dict(self.operations[id])
+        operation.pop("EndTimestamp", None)
+        self.operations[id] = operation | {"Status": status, DETAILS[operation["Type"]]: details}
+
     def _change(
         self, entry: Entry, kind: str, status: str, facts: dict[str, Any], local: dict[str, Any]
     ) -> list[tuple[str, str]]:
@@ -179,7 +220,7 @@ class Execution:
             else:
                 operation["EndTimestamp"] = now
             if kind == "EXECUTION":
-                self.status, self.timers = RunStatus(status), {}
+                self.status, self.timers, self._stopped_timers = RunStatus(status), {}, self.timers
                 self.result, self.error = details.pop("Result", None), details.pop("Error", None)
         self.operations[id] = operation | {"Status": status, DETAILS[kind]: details}
         if kind != "EXECUTION":

@@ -44,7 +44,9 @@ class Refused(ServiceError):
         super().__init__(f"The service refused a checkpoint: {message}", retryable=False)
 
 
-def check_batch(execution: Execution, updates: list[OperationUpdate]) -> None:
+def check_batch(
+    execution: Execution, updates: list[OperationUpdate], may_store_more: bool = False
+) -> None:
     """Raise `Refused` unless all of the updates can be applied, in order."""
     if len(updates) > limits.CALL_UPDATES:
         raise Refused(f"a call may carry {limits.CALL_UPDATES} updates, not {len(updates)}.")
@@ -62,7 +64,7 @@ def check_batch(execution: Execution, updates: list[OperationUpdate]) -> None:
             status = _check_transition(execution, staged, update)
             counted += update["Action"] == "START"
             stored += size_in_bytes(update.get("Payload", ""))
-            _check_quotas(counted, stored)
+            _check_quotas(counted, 0 if may_store_more else stored)
         except ValueError as error:
             raise Refused(f"{label.path if label else update['Id']}: {error}.") from None
         staged[update["Id"]] = {**update, "Status": status}
@@ -133,5 +135,5 @@ def _check_quotas(counted: int, stored: int) -> None:
     if stored > limits.STORED_BYTES:
         raise ValueError(
             f"an execution may store {limits.STORED_BYTES // limits.MIB} MiB in all. "
-            "Keep large results outside it with Offload"
+            "Keep the results outside it with Offload(blobs, threshold=0) as their serde"
         )

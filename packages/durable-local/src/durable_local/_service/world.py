@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
-from durable_core.extend.hosts import size_in_bytes
+from durable_core import Blobs
+from durable_core.extend.hosts import Storage, size_in_bytes
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
@@ -45,8 +46,14 @@ class Log(Protocol):
     def damaged(self, error: Exception) -> StoreError:
         """What to raise for an entry that makes no sense."""
 
+    @property
+    def blobs(self) -> Blobs | None:
+        """The run's own folder for large values."""
+
 
 class MemoryLog:
+    blobs = None
+
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = list(entries)
         self._read = 0
@@ -91,6 +98,11 @@ class World:
         """Milliseconds. The clock is the wall clock plus this."""
         self.is_attached = False
         """Whether a runner has taken the run up, and not put it down again."""
+        self.limits: str | None = None
+        """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
+        self.retry_request: Entry | None = None
+        self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
+        """Reads payloads for those who look at the run."""
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
         self._order = itertools.count()
         self._lock = threading.RLock()
@@ -112,6 +124,11 @@ class World:
         if self.is_attached:
             return "ATTACHED"
         return "READY" if any(each.is_due for each in self.executions) else "WAITING"
+
+    def callee_of(self, execution: Execution, id: str) -> Execution | None:
+        """The execution that this invoke started."""
+        arn = execution.starts.get(id, {}).get("DurableExecutionArn")
+        return next((each for each in self.executions if each.arn == arn), None)
 
     def is_abandoned(self, execution: Execution, id: str) -> bool:
         """Whether the operation lies in a branch that has lost, here or in a caller."""
@@ -252,9 +269,13 @@ class World:
                     self.skipped += entry["Milliseconds"]
                 case "RunnerAttached" | "RunnerDetached" as name:
                     self.is_attached = name == "RunnerAttached"
+                    self.limits = entry.get("Limits", self.limits)
+                    self.retry_request = None
+                case "RetryRequested":
+                    self.retry_request = entry
                 case _:
                     if (index := entry.get("Execution", 0)) == len(self.executions):
-                        self.executions.append(Execution(index))
+                        self.executions.append(Execution(index, self.reader))
                     execution = self.executions[index]
                     for key in execution.apply(entry):
                         timer = execution.timers[key], next(self._order), index, key

@@ -1,18 +1,21 @@
 """An execution's operations as a hierarchy, for the tree and the timeline."""
 
 from collections import defaultdict
+from heapq import nlargest
 
-from durable_local._operations import Operation, operations_of
+from durable_local._operations import Operation, items_of, operations_of
 from durable_local._service.execution import Execution
 from durable_local._views.text import batch_end
 
 _BATCHES = ("Map", "Parallel", "Flow")
 _BRANCHES = ("MapIteration", "ParallelBranch")
 _MOST_UNFOLDED = 12
+_SLOWEST = 3
 
 
 class Outline:
     def __init__(self, execution: Execution) -> None:
+        self._execution = execution
         self._progress = execution.progress
         self._paths: dict[str | None, str] = {None: ""}
         self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
@@ -26,6 +29,17 @@ class Outline:
         name = operation.name or ""
         is_default = name.startswith(("map-item", "parallel-branch-"))
         return label if is_default or label.endswith(name) else f"{label} {name}"
+
+    def failed_items(self, chunk: Operation) -> list[Operation]:
+        return [item for item in items_of(self._execution, chunk) if item.error]
+
+    def slowest(self, batch: Operation) -> list[tuple[float, Operation]]:
+        timed = [
+            ((each.ended - each.started).total_seconds(), each)
+            for each in self.children[batch.id]
+            if each.started and each.ended
+        ]
+        return [each for each in nlargest(_SLOWEST, timed, key=lambda pair: pair[0]) if each[0]]
 
     def is_folded(self, operation: Operation) -> bool:
         return operation.subtype in _BATCHES and len(self.children[operation.id]) > _MOST_UNFOLDED

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -49,6 +49,8 @@ class _Repeats:
 
 class ProgressDisplay(Observer):
     def __init__(self, console: Console) -> None:
+        self.look_up: Callable[[OperationInfo], list[DurableError]] = lambda chunk: []
+        """Finds the failed items of a chunk, whose own record has succeeded."""
         self._console = console
         self._batches: dict[str, _Batch] = {}
         self._printed: dict[str, float] = {}
@@ -97,6 +99,9 @@ class ProgressDisplay(Observer):
             self._say(line, "" if status == "succeeded" else "red")
         elif operation.error and operation.error.path == operation.path:
             self._tell_failure("failed", operation.error)
+        else:
+            for error in self.look_up(operation):
+                self._tell_failure("failed", error)
 
     def _tell_failure(self, what: str, error: DurableError) -> None:
         frames = [line for line in error.stack_trace.splitlines() if line.startswith("  File ")]

@@ -24,9 +24,16 @@ h1 { font-size: 1.3em; margin-bottom: .2em } p, small { color: #59636e }
 .time { flex: 0 0 6em; text-align: right; color: #59636e }
 .key { padding: 1px 8px; border-radius: 2px; color: #1f2328 }
 .done { background: #6fcf87 } .failed { background: #f47c7c } .open { background: #f2c94c }
+.failed { z-index: 1 } .lane, .lane .track { min-height: 0; height: 9px; border: 0 }
+.lane .bar { top: 1px; height: 7px; min-width: 1px; border-radius: 0; box-shadow: none }
+.lane .bar:nth-child(even).done { background: #46b065 } .lane .bar.failed { min-width: 4px }
+.tick { position: absolute; bottom: 0; padding-left: 3px; border-left: 1px solid #59636e;
+        font-size: 11px; color: #59636e; white-space: nowrap }
+.axis { position: sticky; top: 0; z-index: 2; background: #fff }
 .waited { background: #c5d3e8 } .invocation { background: #d9c9f5 }
 """
 _GAP = 0.06  # the width given to each pause between invocations, as a share of the busy time
+_TICKS = 8
 _ROOM_FOR_TEXT = 7  # percent; a narrower bar would cut its text off
 
 
@@ -49,11 +56,23 @@ class _Axis:
         index = max(1, bisect_right(self._times, time))
         if index == len(self._times):
             return 100 if len(self._times) > 1 else 0
-        (early, late), (left, right) = (
-            self._times[index - 1 : index + 1],
-            self._places[index - 1 : index + 1],
-        )
+        (early, late), (left, right) = self._segment(index)
         return 100 * (left + (right - left) * (time - early) / (late - early)) / self._places[-1]
+
+    def ticks(self) -> str:
+        """Evenly spaced on the page, each with the time since the start."""
+        marks = ""
+        for number in range(_TICKS if len(self._times) > 1 else 0):
+            place = self._places[-1] * number / _TICKS
+            index = bisect_right(self._places, place)
+            (early, late), (left, right) = self._segment(index)
+            time = early + (late - early) * (place - left) / (right - left)
+            label = duration_text(time - self._times[0]) if number else "0"
+            marks += f'<div class="tick" style="left:{100 * number / _TICKS:g}%">{label}</div>'
+        return marks
+
+    def _segment(self, index: int) -> tuple[list[float], list[float]]:
+        return self._times[index - 1 : index + 1], self._places[index - 1 : index + 1]
 
     def bar(self, start: float, end: float, kind: str, title: str, text: str = "") -> str:
         left = self.percent(start)
@@ -78,7 +97,8 @@ def timeline_page(name: str, execution: Execution, state: str) -> str:
     def bar(operation: Operation) -> str:
         begin, stop = span(operation)
         title = f"{operation.path}: {operation.status.lower()}, {duration_text(stop - begin)}"
-        return axis.bar(begin, stop, _kind(operation), title)
+        kind = "failed" if outline.failed_items(operation) else _kind(operation)
+        return axis.bar(begin, stop, kind, title)
 
     def rows(parent: str | None, depth: int) -> Iterator[str]:
         for operation in outline.children[parent]:
@@ -89,8 +109,11 @@ def timeline_page(name: str, execution: Execution, state: str) -> str:
             if not outline.is_folded(operation):
                 yield from rows(operation.id, depth + 1)
                 continue
-            for number, lane in enumerate(_lanes(outline.children[operation.id], end), 1):
-                yield _row(f"<small>lane {number}</small>", depth + 1, "".join(map(bar, lane)), "")
+            for lane in _lanes(outline.children[operation.id], end):
+                yield _row("", depth + 1, "".join(map(bar, lane)), "", "lane")
+            for took, slow in outline.slowest(operation):
+                label = f"<small>slowest</small> {_text(outline.label(slow))}"
+                yield _row(label, depth + 1, bar(slow), duration_text(took))
 
     bars = ""
     for number, (begin, stop) in enumerate(invocations, 1):
@@ -104,6 +127,7 @@ def timeline_page(name: str, execution: Execution, state: str) -> str:
         f"<title>{_text(name)}</title><style>{_STYLE}</style>"
         f"<h1>{_text(name)}: {state.lower()}</h1>"
         f"<p>{keys} &nbsp; Pauses between invocations are squeezed. Point at a bar for more.</p>"
+        + _row("<small>time since the start</small>", 0, axis.ticks(), "", "axis")
         + _row("<b>invocations</b>", 0, bars, duration_text(end - start))
         + "".join(rows(None, 0))
         + "</html>\n"
@@ -125,9 +149,10 @@ def _lanes(operations: list[Operation], end: float) -> list[list[Operation]]:
     return lanes
 
 
-def _row(label: str, depth: int, bars: str, time: str) -> str:
+def _row(label: str, depth: int, bars: str, time: str, kind: str = "") -> str:
     return (
-        f'<div class="row"><div class="name" style="padding-left:{1.2 * depth:.1f}em">{label}</div>'
+        f'<div class="row {kind}">'
+        f'<div class="name" style="padding-left:{1.2 * depth:.1f}em">{label}</div>'
         f'<div class="track">{bars}</div><div class="time">{time}</div></div>\n'
     )
 

@@ -32,20 +32,30 @@ def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False)
     title.append("  " + ", ".join(facts), "dim")
     if execution.error:
         title.append("\n" + brief(str(DurableError.as_raised(execution.error)), 400), "red")
+    for error in execution.earlier_errors:
+        title.append("\nretried after: " + brief(str(DurableError.as_raised(error)), 200), "dim")
     tree, outline = Tree(title, guide_style="dim"), Outline(execution)
 
     def add(branch: Tree, operations: list[Operation]) -> None:
         for operation in operations:
             twig = branch.add(_line(outline, operation))
             children = outline.children[operation.id]
+            add_some(twig, outline.failed_items(operation))
             if unfold or not outline.is_folded(operation):
                 add(twig, children)
                 continue
             notable = [each for each in children if each.status != "SUCCEEDED"]
-            notable.sort(key=lambda each: each.status != "FAILED")
-            add(twig, notable[:_MOST_OF_A_FOLD])
-            if len(notable) > _MOST_OF_A_FOLD:
-                twig.add(Text(f"and {len(notable) - _MOST_OF_A_FOLD} more", "dim"))
+            notable += [item for each in children for item in outline.failed_items(each)]
+            add_some(twig, sorted(notable, key=lambda each: each.status != "FAILED"))
+            if slowest := outline.slowest(operation):
+                times = (f"{brief(outline.label(e))} {duration_text(took)}" for took, e in slowest)
+                twig.add(Text(f"slowest: {', '.join(times)}", "dim"))
+
+    def add_some(branch: Tree, operations: list[Operation]) -> None:
+        shown = operations if unfold else operations[:_MOST_OF_A_FOLD]
+        add(branch, shown)
+        if len(operations) > len(shown):
+            branch.add(Text(f"and {len(operations) - len(shown)} more", "dim"))
 
     add(tree, outline.children[None])
     return tree

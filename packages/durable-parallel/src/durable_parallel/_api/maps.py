@@ -2,30 +2,34 @@
 
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 from itertools import islice
 from operator import length_hint
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from durable_core import Context, Duration, Retry, RetryStrategy, Serde, StepError, StepInfo
+from durable_core import Context, Duration, Retry, RetryStrategy, Serde, StepInfo
 from durable_core.extend.operations import (
     ContextSlot,
-    Identity,
     Kind,
     Scope,
     StepPlan,
-    StepSlot,
-    bind,
     require_callable,
     scope_of,
     show_as_index,
 )
+from durable_parallel._api.items import (
+    MAP,
+    StepBranches,
+    as_name,
+    name_item,
+    refuse_sets,
+    step_body,
+    steps_layout,
+)
 from durable_parallel._branches.base import Branch
-from durable_parallel._branches.chunk import ChunkBody, ChunkBranch
 from durable_parallel._branches.flat import FLAT, FlatBranch
 from durable_parallel._branches.nested import MapBody, NestedBranch, call_branch
-from durable_parallel._branches.step import StepBody, StepBranch
 from durable_parallel._schedule.batch import Batch, Job, Layout
-from durable_parallel._tasks.task import Body
 from durable_parallel._values.completion import DEFAULT_COMPLETION, Completion
 from durable_parallel._values.results import BatchResult
 from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_count
@@ -33,7 +37,6 @@ from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Thread
 T = TypeVar("T")
 X = TypeVar("X")
 
-MAP = Kind("CONTEXT", "Map", "map")
 MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
 PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
 PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
@@ -99,7 +102,7 @@ def map(
     values, count = _ordered(items, layout)
 
     def make_branch(inner: Scope, index: int, is_new: bool) -> Branch[Any]:
-        label = _item_name(item_name, values, index)
+        label = name_item(item_name, values[index], index)
         path = f"{inner.identity.path}[{index}]"
         identity = inner.identity.child(FLAT if flat else MAP_ITEM, index, label, path)
         return (FlatBranch if flat else NestedBranch)(inner, identity, index, values[index], is_new)
@@ -133,7 +136,7 @@ def parallel(
 ) -> BatchResult[T]:
     """Run each `fn(ctx)` of a list, or of a dictionary that names them."""
     scope = scope_of(ctx)
-    names = [_text(key) for key in branches] if isinstance(branches, Mapping) else None
+    names = [as_name(key) for key in branches] if isinstance(branches, Mapping) else None
     layout = _context_layout(flat)
     given = branches.values() if isinstance(branches, Mapping) else branches
     functions, count = _ordered(given, layout)
@@ -213,33 +216,15 @@ def map_steps(
     require_callable(fn, "map_steps")
     check_count("batch_size", batch_size or 0)
     plan = StepPlan(fn, retry, item_serde, timeout)
-    layout = Layout(f"steps of {batch_size}", StepError.as_raised, batch_size)
+    layout = steps_layout(batch_size)
     values, count = _ordered(items, layout)
-
-    def make_branch(inner: Scope, first: int, is_new: bool) -> Branch[Any]:
-        batch = inner.identity
-        label = _item_name(item_name, values, first)
-        if batch_size == 1:
-            identity = batch.child(StepSlot.KIND, first, label, f"{batch.path}[{first}]")
-            return StepBranch(inner, identity, first, values[first], is_new)
-        last = min(first + batch_size, count) - 1
-        if item_name is None:
-            label = f"map-items-{first}-{last}"
-        elif last > first:
-            label = f"{label} to {_item_name(item_name, values, last)}"
-        path = f"{batch.path}[{first}-{last}]"
-        identity = batch.child(StepSlot.KIND, first // batch_size, label, path)
-        return ChunkBranch(inner, identity, first, values[first : last + 1], is_new)
-
-    def make_body(batch: Identity) -> Body:
-        return StepBody(plan) if batch_size == 1 else ChunkBody(plan, batch)
 
     job = Job(
         items=values,
         count=count,
         layout=layout,
-        make_branch=make_branch,
-        make_body=make_body,
+        make_branch=StepBranches(values, batch_size, item_name),
+        make_body=partial(step_body, plan, batch_size, 0),
         workers=workers,
         max_concurrency=max_concurrency,
         completion=completion,
@@ -255,11 +240,7 @@ def _context_layout(flat: bool) -> Layout:
 
 def _ordered(items: Iterable[X], layout: Layout) -> tuple[list[X], int]:
     """The items and their count. Of too many, no more are drawn than it takes to refuse them."""
-    if isinstance(items, set | frozenset):
-        raise TypeError(
-            "A set's order differs between invocations, so replay would mix up its items' results. "
-            "Pass sorted(items)."
-        )
+    refuse_sets(items)
     try:
         count = length_hint(items)
     except OverflowError:
@@ -268,15 +249,3 @@ def _ordered(items: Iterable[X], layout: Layout) -> tuple[list[X], int]:
         return [], count
     values = list(islice(items, layout.most_items + 1))
     return values, len(values)
-
-
-def _item_name(item_name: Callable[..., str] | None, values: list[Any], index: int) -> str:
-    if item_name is None:
-        return f"map-item-{index}"
-    return _text(bind(item_name, values[index], extra=index)())
-
-
-def _text(name: object) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"A branch's name must be text, not {name!r}.")
-    return str.__str__(name)  # an enum's member would be shown by its Python name

@@ -9,6 +9,7 @@ from durable_core.extend.operations import (
     Identity,
     Kind,
     Outcome,
+    Part,
     Record,
     Scope,
     StepSlot,
@@ -67,6 +68,11 @@ class Branch(ABC, Generic[B]):
     def split(self, outcome: Outcome) -> Sequence[Outcome]:
         """The outcome of each of its items."""
         return (outcome,)
+
+    def report_to_survey(self, outcomes: Sequence[Outcome]) -> list[Part]:
+        own = self.identity
+        deaths = [self._death(number).identity.id for number in (1, 2)]
+        return [Part(own.id, own.path, outcomes[0].error, own.id, notes=deaths)]
 
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
         self._killed_attempts |= {attempt}

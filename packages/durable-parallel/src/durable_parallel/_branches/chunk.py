@@ -4,39 +4,62 @@ The step succeeds even if they fail: its payload holds each outcome. While some 
 retried, it carries those of the others from one attempt to the next.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from durable_core.extend.operations import (
+    USE_BLOBS,
     Identity,
     Outcome,
+    Part,
     Scope,
     StepPlan,
     StepSlot,
     Strand,
     Verdict,
 )
+from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject
 from durable_parallel._branches.step import StepBranch, StepBrief, await_attempt, end_attempt
 from durable_parallel._outcomes import Outcomes, pack_chunk, unpack_chunk
 from durable_parallel._tasks.task import Closing, Supervisor, Task
 
-_REMEDY = "Pass a smaller batch_size, return less, or pass item_serde=Offload(...)."
-
 
 class ChunkBranch(StepBranch):
     def __init__(
-        self, scope: Scope, identity: Identity, index: int, items: Sequence[Any], is_new: bool
+        self,
+        scope: Scope,
+        identity: Identity,
+        index: int,
+        items: Sequence[Any],
+        is_new: bool,
+        first_index: int,
     ) -> None:
         super().__init__(scope, identity, index, items, is_new)
         self.size = len(items)
+        self._first_index = first_index
 
     def split(self, outcome: Outcome) -> Sequence[Outcome]:
-        outcomes = unpack_chunk(outcome.text)
+        outcomes = unpack_chunk(self.slot.get_text(outcome.text))
         if len(outcomes) != self.size:
             raise self.slot.mismatch(f"a batch of {len(outcomes)}", f"{self.size} items")
         return [each for each in outcomes if each]
+
+    def report_to_survey(self, outcomes: Sequence[Outcome]) -> list[Part]:
+        items = [
+            _item_identity(self.scope.identity, self._first_index, index) for index in self.indexes
+        ]
+        pairs = list(zip(items, outcomes, strict=True))
+
+        def without(ids: Collection[str]) -> str:
+            return pack_chunk([None if item.id in ids else outcome for item, outcome in pairs])
+
+        if survey := self.scope.strand.invocation.survey:
+            survey.without[self.identity.id] = without
+        return [
+            Part(item.id, item.path, outcome.error, self.identity.id) for item, outcome in pairs
+        ]
 
     def fail(self, error: ErrorObject) -> Closing:
         slot = self._reread()
@@ -48,6 +71,7 @@ class ChunkBranch(StepBranch):
 class ChunkBody(NamedTuple):
     plan: StepPlan
     batch: Identity
+    first_index: int
 
     def __call__(
         self,
@@ -74,9 +98,9 @@ class ChunkBody(NamedTuple):
         self, chunk: StepSlot, index: int, item: Any, supervisor: Supervisor | None
     ) -> Verdict:
         chunk.strand.go_live()  # so that a cancelled chunk stops between items
-        # The identity that it would have as a step of its own, so batch_size changes no key.
-        identity = self.batch.child(StepSlot.KIND, index, None, f"{self.batch.path}[{index}]")
-        slot = StepSlot(chunk.strand, identity, chunk.record)
+        slot = StepSlot(
+            chunk.strand, _item_identity(self.batch, self.first_index, index), chunk.record
+        )
         verdict, _ = copy_context().run(slot.run_attempt, self.plan, item)
         if supervisor and self.plan.timeout is not None:  # a later item may get us killed
             supervisor.keep(index, verdict)
@@ -87,7 +111,7 @@ def _ended(slot: StepSlot, first: int, size: int, verdicts: Mapping[int, Verdict
     """The outcomes from earlier attempts, and from a process that was lost during this one."""
     outcomes: Outcomes = [None] * size
     if slot.record and slot.record.result:
-        outcomes = unpack_chunk(slot.record.result)
+        outcomes = unpack_chunk(slot.get_text(slot.record.result))
     if len(outcomes) != size:
         raise slot.mismatch(f"a batch of {len(outcomes)}", f"{size} items")
     for index, verdict in verdicts.items():
@@ -97,4 +121,18 @@ def _ended(slot: StepSlot, first: int, size: int, verdicts: Mapping[int, Verdict
 
 
 def _pack(slot: StepSlot, outcomes: Sequence[Outcome | None]) -> Outcome:
-    return Outcome(slot.fit(pack_chunk(outcomes), _REMEDY))
+    has_blobs = slot.strand.invocation.storage.blobs is not None
+    text = slot.put_text(pack_chunk(outcomes, must_fit=not has_blobs))
+    if len(text.encode()) <= PAYLOAD_BYTES:
+        return Outcome(text)
+    largest = max(len(pack_chunk([each]).encode()) for each in outcomes)
+    if (count := PAYLOAD_BYTES // largest) > 0:
+        return Outcome(
+            slot.fit(text, f"Pass a smaller batch_size, such as {count}, or {USE_BLOBS}")
+        )
+    return Outcome(slot.fit(text))
+
+
+def _item_identity(batch: Identity, first_index: int, index: int) -> Identity:
+    """The identity that it would have as a step of its own, so batch_size changes no key."""
+    return batch.child(StepSlot.KIND, index, None, f"{batch.path}[{first_index + index}]")

@@ -16,6 +16,7 @@ from durable_core.extend.operations import (
 from durable_core.service import ErrorObject
 from durable_parallel._branches.base import Branch
 from durable_parallel._tasks.task import Closing, Supervisor, Task
+from durable_parallel._values.results import WorkerDiedError
 
 B = TypeVar("B")
 
@@ -31,6 +32,9 @@ class ContextBranch(Branch[B]):
         self.only_rebuilds = self.slot.only_rebuilds
 
     def recall(self) -> Outcome | None:
+        record = self.slot.record
+        if record and record.error.get("ErrorType") == WorkerDiedError.__name__:
+            return Outcome(error=record.error)  # not even a survey may enter it
         return self.slot.recall()
 
     def still_awaits(self) -> Mapping[str, str] | None:

@@ -64,7 +64,6 @@ class StepBody(NamedTuple):
     ) -> Closing:
         slot = await_attempt(strand, task)
         verdict, _ = slot.run_attempt(self.plan, item)
-        slot.fit(verdict.outcome.text, "Return less, or pass item_serde=Offload(...).")
         return end_attempt(slot, task, verdict)
 
 

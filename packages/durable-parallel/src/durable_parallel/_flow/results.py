@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from durable_core import Context, DurableError, Serde
-from durable_core.extend.operations import ContextSlot, Outcome, Scope
+from durable_core.extend.operations import ContextSlot, Outcome, Scope, needs_fetching
 from durable_parallel._flow.handles import Node
+from durable_parallel._values.deferred import Deferred, defer
 from durable_parallel._values.results import summing_up
 
 T = TypeVar("T")
@@ -20,10 +22,13 @@ class NodeStatus(StrEnum):
 
 
 @dataclass(frozen=True)
-class NodeResult(Generic[T]):
+class NodeResult(Deferred, Generic[T]):
     status: NodeStatus
     value: T | None = None
     error: DurableError | None = None
+
+
+delattr(NodeResult, "value")  # or the default would stand in for a value that is deferred
 
 
 class FlowError(DurableError):
@@ -46,6 +51,9 @@ def node_result(
         return NodeResult(NodeStatus.SKIPPED)
     if outcome.error is not None:
         return NodeResult(NodeStatus.FAILED, error=slot.error(outcome.error))
+    if needs_fetching(outcome.text):
+        empty: NodeResult[T] = NodeResult(NodeStatus.SUCCEEDED)
+        return defer(empty, "value", partial(slot.decode, serde, outcome.text))
     return NodeResult(NodeStatus.SUCCEEDED, slot.decode(serde, outcome.text))
 
 

@@ -2,11 +2,19 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from durable_core import Context
-from durable_core.extend.operations import ContextSlot, Identity, Kind, Outcome, StepSlot, scope_of
+from durable_core.extend.operations import (
+    ContextSlot,
+    Identity,
+    Kind,
+    Outcome,
+    Part,
+    StepSlot,
+    scope_of,
+)
 from durable_parallel._branches.base import Branch
 from durable_parallel._flow.branch import NodeBranch, NodeBrief, NodeItem, run_node
 from durable_parallel._flow.gates import Gate
@@ -58,7 +66,7 @@ def flow(
         raise FlowDefinitionError("outputs must list nodes, as_error() or as_result() selections.")
     needed = graph._freeze(selected)
     slot = ContextSlot.reserve(scope, FLOW, name)
-    if stored := slot.recall():
+    if (stored := slot.recall()) and not scope.strand.invocation.survey:
         outcomes = _restore(slot, stored, needed)
     else:
         outcomes = _FlowRun(slot, graph, needed, max_concurrency).run(workers)
@@ -87,14 +95,18 @@ def _conclude(
     for output in selected:
         node = output.node
         result = node_result(slot, outcomes[node.name], definitions[node].serde)
-        projections = {"value": result.value, "error": result.error, "result": result}
-        done.outputs.append(projections[output.projection])
+        is_whole = output.projection == "result"
+        done.outputs.append(result if is_whole else getattr(result, output.projection))
 
     # A route that ran handles every failure that it names, so no race decides this.
     handled = {output.node.name for output in selected if output.projection != "value"}
     for each in definitions.values():
         if outcomes.get(each.name):
             handled |= {edge.node.name for edge in edges(each.condition) if edge.wanted == "failed"}
+    if survey := slot.strand.invocation.survey:
+        parts = survey.parts.get(slot.identity.id, [])
+        paths = {f"{slot.identity.path}/{name}" for name in handled}
+        parts[:] = [part._replace(is_handled=part.path in paths) for part in parts]
     try:
         if errors := [
             each.error for name, each in nodes.items() if each.error and name not in handled
@@ -102,7 +114,10 @@ def _conclude(
             message = f"No route of {slot.identity.path} handles this failure: {errors[0]}"
             raise FlowError(summing_up(FlowError, message, errors))
         for output in selected:
-            if output.projection == "value":
+            if (
+                output.projection == "value"
+                and nodes[output.node.name].status != NodeStatus.SUCCEEDED
+            ):
                 done.value(output.node)
     except FlowError as error:
         error.result = done
@@ -142,8 +157,24 @@ class _FlowRun:
         for index in list(self._gates):
             self._consider(index)
         self._propagate()
-        run_branches(self._slot, self._scope, self._scheduler, workers, run_node)
+        try:
+            run_branches(self._slot, self._scope, self._scheduler, workers, run_node)
+        finally:
+            if survey := self._slot.strand.invocation.survey:
+                survey.parts[self._slot.identity.id] = list(self._parts())
         return self._outcomes
+
+    def _parts(self) -> Iterator[Part]:
+        identities = {each.identity.name: each.identity for each in self._branches}
+        for index, definition in enumerate(self._needed):
+            own, outcome = identities[definition.name], self._outcomes.get(definition.name)
+            follows = [identities[edge.node.name].id for edge in edges(definition.condition)]
+            choice = self._choice(index, definition).id
+            error = outcome.error if outcome else None
+            yield Part(own.id, own.path, error, own.id, follows, [choice])
+
+    def _choice(self, index: int, definition: Definition) -> Identity:
+        return self._identity(CHOICE, f"{index}-choice", f"{definition.name} choice")
 
     def _identity(self, kind: Kind, position: int | str, name: str) -> Identity:
         own = self._scope.identity
@@ -155,8 +186,7 @@ class _FlowRun:
         condition = definition.condition
         if not any(isinstance(part, Group) and part.is_any for part, _ in walk(condition)):
             return condition
-        identity = self._identity(CHOICE, f"{index}-choice", f"{definition.name} choice")
-        choice = StepSlot.claim(self._slot.strand, identity)
+        choice = StepSlot.claim(self._slot.strand, self._choice(index, definition))
         if choice.record is None:
             self._unrecorded[index] = choice
             return condition

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from durable_core import DurableError, LimitError, NonDeterminismError, Progress, Serde, UsageError
-from durable_core.extend.operations import ContextSlot, Identity, Outcome, Scope
+from durable_core.extend.operations import ContextSlot, Identity, Outcome, Scope, needs_fetching
 from durable_core.limits import BATCH_ITEMS, OPERATIONS
 from durable_core.service import ErrorObject
 from durable_parallel._branches.base import Branch
@@ -15,6 +16,7 @@ from durable_parallel._schedule.running import run_branches, tell_progress
 from durable_parallel._schedule.scheduler import Scheduler
 from durable_parallel._tasks.task import Body
 from durable_parallel._values.completion import Completion, reason_to_end
+from durable_parallel._values.deferred import defer
 from durable_parallel._values.results import BatchItem, BatchResult, CompletionReason, ItemStatus
 from durable_parallel._values.settings import Processes, Threads, check_settings
 
@@ -51,6 +53,9 @@ class Job:
     completion: Completion
     item_serde: Serde[Any] | None
     serde: Serde[Any] | None
+    first_index: int = 0
+    """That of its first item in paths and names, if it is one window of a stream."""
+    defers_decoding: bool = False
 
     def __post_init__(self) -> None:
         check_settings(self.workers, self.max_concurrency)
@@ -72,6 +77,8 @@ class Batch:
     def run(self) -> BatchResult[Any]:
         slot, job = self._slot, self._job
         if stored := slot.recall():
+            if slot.strand.invocation.survey:
+                self._survey(stored)
             return self._restore(stored)
         if slot.record and slot.only_rebuilds:
             return self._rebuild(slot.record.result)
@@ -80,14 +87,24 @@ class Batch:
         summary = StoredBatch(job.layout.name, reason, self._statuses)
         result = self._result(reason)
         if job.serde:
-            text = slot.encode(job.serde, result)
-            result = slot.decode(job.serde, text)
+            text, result = slot.encode(job.serde, result)
         else:
             text = pack_batch(summary._replace(outcomes=self._outcomes))
         slot.close(Outcome(text), lambda: pack_batch(summary))
         return result
 
-    def _run_items(self, starts: Iterable[int]) -> None:
+    def _survey(self, outcome: Outcome) -> None:
+        """Go through the items that have ended, if any has failed."""
+        job, stored = self._job, unpack_batch(outcome.text)
+        starts: Iterable[int] = range(0, job.count, job.layout.branch_size)
+        if stored:
+            self._adopt(stored)
+            starts = [index for index in starts if stored.statuses[index] in ENDED]
+        if not stored or ItemStatus.FAILED in stored.statuses:
+            self._reason = CompletionReason.ALL_COMPLETED
+            self._run_items(starts, only_ended=stored is None)
+
+    def _run_items(self, starts: Iterable[int], only_ended: bool = False) -> None:
         slot, job = self._slot, self._job
         scope = slot.enter()
         branches = [job.make_branch(scope, index, slot.record is None) for index in starts]
@@ -96,7 +113,7 @@ class Batch:
         for branch in branches:
             if outcome := branch.recall():
                 self._settle(branch, outcome)
-            else:
+            elif branch.only_rebuilds or not only_ended:
                 unfinished.append(branch)
         self._tell_progress()
         # Ended branches count first, so that a decision which they imply starts nothing new.
@@ -119,7 +136,7 @@ class Batch:
         begun = (index for each in branches if each.has_begun for index in each.indexes)
         if (index := find_move(slot.record.digests, self._job.items, begun)) is not None:
             message = (
-                f"{slot.identity.path}[{index}] began with another item: the items have moved "
+                f"{self._path(index)} began with another item: the items have moved "
                 "since an earlier invocation. List them in a step, so that they stay the same."
             )
             raise slot.strand.abort(NonDeterminismError(message))
@@ -129,7 +146,11 @@ class Batch:
         self._tell_progress()
 
     def _settle(self, branch: Branch[Any], outcome: Outcome) -> None:
-        for index, each in enumerate(branch.split(outcome), branch.index):
+        outcomes = branch.split(outcome)
+        if survey := self._slot.strand.invocation.survey:
+            parts = survey.parts.setdefault(self._slot.identity.id, [])
+            parts += branch.report_to_survey(outcomes)
+        for index, each in enumerate(outcomes, branch.index):
             self._outcomes[index] = each
             if each.error is None:
                 self._statuses[index] = ItemStatus.SUCCEEDED
@@ -148,6 +169,9 @@ class Batch:
             if self._reason:
                 self._scheduler.stop(job.completion.cancel_running)
 
+    def _path(self, index: int) -> str:
+        return f"{self._slot.identity.path}[{self._job.first_index + index}]"
+
     def _tell_progress(self) -> None:
         tell_progress(self._slot, self._job.count, self._successes, self._failures)
 
@@ -158,9 +182,13 @@ class Batch:
             if outcome is None:
                 item: BatchItem[Any] = BatchItem(index, status)
             elif outcome.error is None:
-                item = BatchItem(index, status, self._slot.decode(job.item_serde, outcome.text))
+                if job.defers_decoding or needs_fetching(outcome.text):
+                    load = partial(self._slot.decode, job.item_serde, outcome.text)
+                    item = defer(BatchItem(index, status), "result", load)
+                else:
+                    item = BatchItem(index, status, self._slot.decode(job.item_serde, outcome.text))
             else:
-                path = f"{self._slot.identity.path}[{index}]"
+                path = self._path(index)
                 item = BatchItem(index, status, error=job.layout.rebuild_error(outcome.error, path))
             items.append(item)
         return BatchResult(items, reason)
@@ -196,11 +224,10 @@ class Batch:
         self._run_items(index for index in starts if stored.statuses[index] in ENDED)
         for index, (then, now) in enumerate(zip(stored.statuses, self._statuses, strict=True)):
             if then != now:
-                path = f"{slot.identity.path}[{index}]"
-                message = f"{path} was recorded as {then}, but replays as {now}."
+                message = f"{self._path(index)} was recorded as {then}, but replays as {now}."
                 raise slot.strand.abort(NonDeterminismError(message))
         result = self._result(stored.reason)
-        return slot.decode(job.serde, slot.encode(job.serde, result)) if job.serde else result
+        return slot.encode(job.serde, result)[1] if job.serde else result
 
 
 def _check_size(slot: ContextSlot, job: Job) -> None:

@@ -92,7 +92,9 @@ def _prepare(
     scope: Scope, settings: Threads | Processes, body: Body, first: Branch[Any]
 ) -> MakeWorkers:
     strand = scope.strand
-    if isinstance(settings, Threads):
+    if strand.invocation.survey:
+        count = 1
+    elif isinstance(settings, Threads):
         count = settings.count or (_NESTED_THREADS if strand.is_branch else _THREADS)
     elif strand.is_branch and cast(SharedJournal, strand.journal).is_in_worker:
         count = settings.count or usable_cores()  # on threads, or nesting would multiply processes
@@ -101,7 +103,12 @@ def _prepare(
         from durable_parallel._workers.processes.packing import Packer
         from durable_parallel._workers.processes.workers import ProcessWorkers
 
-        packer = Packer(scope.identity.path, body, has_chunks=isinstance(first, ChunkBranch))
+        packer = Packer(
+            scope.identity.path,
+            body,
+            strand.invocation.storage,
+            has_chunks=isinstance(first, ChunkBranch),
+        )
         packer.check_first(first.index, first.identity.path, first.item)
         return partial(ProcessWorkers, settings, strand.invocation, packer)
     return lambda journal: ThreadWorkers(count, strand.invocation, journal, body)

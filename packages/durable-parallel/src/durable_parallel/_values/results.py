@@ -7,6 +7,7 @@ from typing import Generic, TypeVar, cast
 
 from durable_core import DurableError
 from durable_core.extend.operations import Failure
+from durable_parallel._values.deferred import Deferred
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ def summing_up(kind: type[DurableError], message: str, causes: Sequence[DurableE
 
 
 @dataclass(frozen=True, slots=True)
-class BatchItem(Generic[T]):
+class BatchItem(Deferred, Generic[T]):
     index: int
     status: ItemStatus
     result: T | None = None

@@ -88,9 +88,10 @@ def _load(sent: SentError) -> BaseException:
     """The exception itself or, if pickling loses or changes it, one that reads the same."""
     # pytest's outcomes claim to be built in, so pickling could only make copies of their classes.
     if sent.module == "builtins" and (base := classes.find("_pytest.outcomes:OutcomeException")):
-        for outcome in base.__subclasses__():
+        outcomes: list[type[BaseException]] = base.__subclasses__()
+        for outcome in outcomes:
             if outcome.__name__ == sent.name:
-                return outcome(sent.text)  # type: ignore[no-any-return]
+                return outcome(sent.text)
     with suppress(Exception):
         error = cloudpickle.loads(sent.pickled)
         if isinstance(error, BaseException) and str(error) == sent.text:

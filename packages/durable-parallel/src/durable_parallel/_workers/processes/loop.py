@@ -3,8 +3,9 @@
 import selectors
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import BinaryIO
 
 from durable_parallel._workers.processes.messages import READ_SIZE, ToParent
 from durable_parallel._workers.processes.process import Process
@@ -38,8 +39,8 @@ class Loop:
         with suppress(OSError):  # it has been woken already, or is closed
             self._waker.send(b"!")
 
-    def send(self, process: Process, data: bytes) -> None:
-        process.unsent.append(memoryview(data))
+    def send(self, process: Process, data: bytes, files: Sequence[BinaryIO] = ()) -> None:
+        process.unsent.append((memoryview(data), files))
         self._write(process)
 
     def poll(self, seconds: float) -> list[Process]:
@@ -79,8 +80,13 @@ class Loop:
         unsent = process.unsent
         try:
             while unsent:
-                if rest := unsent[0][process.socket.send(unsent[0]) :]:
-                    unsent[0] = rest
+                data, files = unsent[0]
+                if files:
+                    sent = socket.send_fds(process.socket, [data], [f.fileno() for f in files])
+                else:
+                    sent = process.socket.send(data)
+                if sent < len(data):
+                    unsent[0] = data[sent:], ()
                 else:
                     unsent.popleft()
         except BlockingIOError:

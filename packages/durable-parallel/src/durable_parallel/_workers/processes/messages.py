@@ -14,6 +14,7 @@ from durable_core.extend.operations import Invocation, Suspend, Update, Verdict
 from durable_parallel._tasks.pace import Pace
 from durable_parallel._tasks.reports import Ended, Suspended
 from durable_parallel._tasks.task import Task
+from durable_parallel._workers.processes.buffers import Packed
 from durable_parallel._workers.processes.exceptions import SentError
 from durable_parallel._workers.processes.logs import SentRecord
 from durable_parallel._workers.processes.surroundings import Surroundings
@@ -28,17 +29,22 @@ class Setup(NamedTuple):
     """Sent before a worker's first task of a batch."""
 
     invocation: Invocation
-    body: bytes
+    body: Packed
+    storage: bytes | None
     surroundings: Surroundings
     idle_seconds: float | None
 
 
 class Start(NamedTuple):
     task: Task[Any]
-    item: bytes
+    item: Packed
     pace: Pace
     refusal: Suspend | None
     """What to raise instead of doing anything new, when a history is only being checked."""
+
+
+class Release(NamedTuple):
+    """Let go of the batch's function, which holds large buffers."""
 
 
 class Answer(NamedTuple):
@@ -126,7 +132,7 @@ class Leaving(NamedTuple):
     """It has been idle for long, and will begin no more tasks."""
 
 
-ToWorker = Setup | Start | Answer
+ToWorker = Setup | Start | Release | Answer
 ToParent = (
     Ask | Finished | Post | ClockSet | ClockStopped | ItemEnded | SentRecord | Warned | Leaving
 )

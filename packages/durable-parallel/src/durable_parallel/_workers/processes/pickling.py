@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from durable_core.extend.operations import classes
+from durable_parallel._workers.processes.buffers import is_large
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _CACHED_FUNCTION = type(functools.cache(abs))
@@ -32,11 +33,12 @@ class Pickling:
         self._modules_seen: set[str] = set()
         self._caches: dict[int, object] = {}  # held, so that no id is used twice
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: Any, large: list[memoryview] | None = None) -> bytes:
+        """Large buffers are put in `large` instead, if it is given."""
         if type(value) in _PLAIN:
             return pickle.dumps(value)
         file = io.BytesIO()
-        _Pickler(file, self).dump(value)
+        _Pickler(file, self, large).dump(value)
         return file.getvalue()
 
     def try_dumps(self, value: Any) -> bytes | None:
@@ -81,8 +83,16 @@ class Pickling:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, pickling: Pickling) -> None:
-        super().__init__(file)
+    def __init__(
+        self, file: io.BytesIO, pickling: Pickling, large: list[memoryview] | None
+    ) -> None:
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if large is None or not is_large(buffer):
+                return True
+            large.append(buffer.raw())
+            return False
+
+        super().__init__(file, buffer_callback=stays_inside)
         self._pickling = pickling
 
     def reducer_override(self, obj: Any) -> Any:

@@ -13,7 +13,11 @@ from typing import Any
 from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Record, Update, Verdict
 from durable_parallel._workers.processes import messages
-from durable_parallel._workers.processes.messages import Question, Setup, Start
+from durable_parallel._workers.processes.messages import Question, Release, Setup, Start
+
+Order = Setup | Start | Release
+
+_MOST_DESCRIPTORS = 253  # in one message, on Linux
 
 
 class Parent:
@@ -34,7 +38,8 @@ class Parent:
         self._numbers = itertools.count()
         self._awaited: dict[int, Callable[[Any], None]] = {}
         self._unattended: set[int] = set()
-        self._orders: deque[Setup | Start] = deque()
+        self._orders: deque[Order] = deque()
+        self._descriptors: deque[int] = deque()
 
     def tell(self, message: messages.ToParent) -> bool:
         """Returns whether the parent is still there."""
@@ -68,13 +73,17 @@ class Parent:
                 threading.Thread(target=self._listen, name="durable-pipe", daemon=True).start()
                 self._has_listener = True
 
-    def next_order(self, idle_seconds: float | None) -> Setup | Start | None:
+    def next_order(self, idle_seconds: float | None) -> Order | None:
         """None if the parent has no more use for us."""
         with self._changed:  # the last task's watches will never be answered
             self._awaited.clear()
             self._unattended.clear()
         self._read_until(lambda: bool(self._orders), idle_seconds)
         return self._orders.popleft() if self._orders else None
+
+    def take_descriptors(self, count: int) -> list[int]:
+        """Those that came with an order. They arrive in the same sequence as the orders do."""
+        return [self._descriptors.popleft() for _ in range(count)]
 
     def disown(self) -> None:
         """In a forked child, which must neither speak nor keep the socket open."""
@@ -108,7 +117,10 @@ class Parent:
                 return False
             data = b""
             with suppress(ConnectionError):
-                data = self._connection.recv(messages.READ_SIZE)
+                data, descriptors, *_ = socket.recv_fds(
+                    self._connection, messages.READ_SIZE, _MOST_DESCRIPTORS
+                )
+                self._descriptors += descriptors
         finally:
             self._changed.acquire()
             self._is_reading = False

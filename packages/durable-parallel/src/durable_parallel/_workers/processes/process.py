@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from durable_parallel._workers.processes.launch import Launch
 from durable_parallel._workers.processes.messages import READ_SIZE, FrameReader
@@ -55,7 +56,7 @@ class Process:
         self.launch = launch
         self.pid = self._popen.pid
         self.reader = FrameReader()
-        self.unsent: deque[memoryview] = deque()
+        self.unsent: deque[tuple[memoryview, Sequence[BinaryIO]]] = deque()
         self.batch: object = None
         """The batch that it was last set up for."""
         self.items_run = 0

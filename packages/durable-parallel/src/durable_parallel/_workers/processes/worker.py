@@ -1,6 +1,7 @@
 """The program that a worker process runs: one task at a time, on its main thread."""
 
 import faulthandler
+import gc
 import io
 import os
 import pickle
@@ -11,16 +12,18 @@ import time
 import warnings
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import replace
 from importlib import invalidate_caches
 from typing import Any
 
 from durable_core import SerializationError
-from durable_core.extend.operations import Abort, Role, classes, exit_at_once
+from durable_core.extend.operations import DEFAULT_STORAGE, Abort, Role, classes, exit_at_once
 from durable_parallel._journal.gate import GatedJournal
 from durable_parallel._tasks.pace import pace_of
 from durable_parallel._tasks.reports import Ended, Halted, Suspended
 from durable_parallel._tasks.task import Body, run_task
 from durable_parallel._workers.processes import logs, messages
+from durable_parallel._workers.processes.buffers import unpack
 from durable_parallel._workers.processes.exceptions import send_error
 from durable_parallel._workers.processes.lifeline import die_with_parent
 from durable_parallel._workers.processes.pickling import loaded_caches
@@ -34,6 +37,7 @@ class Worker:
     def __init__(self, parent: Parent) -> None:
         self._parent = parent
         self._body: Body | None = None
+        self._body_files: list[int] = []
 
     def serve(self) -> None:
         idle_seconds = None
@@ -41,39 +45,51 @@ class Worker:
             if isinstance(order, messages.Setup):
                 self._set_up(order)
                 idle_seconds = order.idle_seconds
+            elif isinstance(order, messages.Release):
+                self._release()
+                gc.collect()  # a function and its globals are a circle
             else:
                 self._parent.tell(self._run(order))
         self._parent.tell(messages.Leaving())
 
     def _set_up(self, setup: messages.Setup) -> None:
-        self._setup, self._body = setup, None
+        self._release()
+        self._setup = setup
+        self._body_files = self._parent.take_descriptors(setup.body.file_count)
         invalidate_caches()
-        loaded_caches.clear()
         classes.reset(self._fetch_class)
         follow(setup.surroundings)
+
+    def _release(self) -> None:
+        self._body = None
+        loaded_caches.clear()
+        _close(self._body_files)
 
     def _fetch_class(self, name: str) -> type | None:
         pickled = self._parent.ask(messages.FindClass(name))
         return pickle.loads(pickled) if pickled else None
 
     def _run(self, start: messages.Start) -> messages.Finished:
-        task, invocation = start.task, self._setup.invocation
-        if start.pace.has_progressed:
-            pace_of(invocation).note_progress(start.pace.longest)
+        task = start.task
         journal = PipeJournal(self._parent, start)
         gate = GatedJournal(journal)
         report: Ended | Suspended | Halted
         began = time.monotonic()
+        files = self._parent.take_descriptors(start.item.file_count)
         try:
-            body, item = self._load_body(), pickle.loads(start.item)
+            body, item = self._load_body(), unpack(start.item, files)
         except Exception as error:
             path = task.identity.path
             message = f"A worker cannot load the function or item of {path}: {error!r}"
             report = Halted(task.key, Abort(SerializationError(message)))
         else:
+            invocation = self._invocation
+            if start.pace.has_progressed:
+                pace_of(invocation).note_progress(start.pace.longest)
             began = time.monotonic()  # imports say nothing of the items
             supervisor = PipeSupervisor(self._parent, task.killed_attempts)
             report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
+        _close(files)
         gate.cancel()
         _flush()
         is_spoiled = threading.active_count() > 1 and any(
@@ -84,9 +100,11 @@ class Worker:
 
     def _load_body(self) -> Body:
         if self._body is None:
-            modules = len(sys.modules)
+            setup, modules = self._setup, len(sys.modules)
             with warnings.catch_warnings(action="ignore"):  # the parent has imported the same
-                self._body = pickle.loads(self._setup.body)
+                self._body = unpack(setup.body, self._body_files)
+                storage = pickle.loads(setup.storage) if setup.storage else DEFAULT_STORAGE
+                self._invocation = replace(setup.invocation, storage=storage)
             if len(sys.modules) != modules:  # an import may set what the parent has changed since
                 follow(self._setup.surroundings)
         return self._body
@@ -102,6 +120,11 @@ def _portable(report: Ended | Suspended | Halted) -> Ended | Suspended | message
         return messages.Raised(send_error(signal), is_abort=False)
     error = None if signal.error is None else send_error(signal.error)
     return messages.Raised(error, is_abort=True)
+
+
+def _close(descriptors: list[int]) -> None:
+    while descriptors:
+        os.close(descriptors.pop())
 
 
 def _flush() -> None:

@@ -59,7 +59,10 @@ class ProcessWorkers:
         self._launch = plan_launch(self._count)
         surroundings = read_surroundings(self._launch.thread_variables)
         idle_seconds = None if is_on_lambda() else IDLE_SECONDS
-        setup = messages.Setup(invocation.portable(), packer.body, surroundings, idle_seconds)
+        body, self._body_files = packer.body
+        setup = messages.Setup(
+            invocation.portable(), body, packer.storage, surroundings, idle_seconds
+        )
         self._setup = messages.frame(setup)
         self._batch = object()
         self._leases: dict[Process, _Lease] = {}
@@ -80,7 +83,7 @@ class ProcessWorkers:
         return self._has_seat
 
     def start(self, task: Task[Any], item: Any) -> None:
-        packed = self._packer.pack(task.key, task.identity.path, item)
+        packed, files = self._packer.pack(task.key, task.identity.path, item)
         refusal = None
         try:
             self._journal.check()
@@ -90,7 +93,7 @@ class ProcessWorkers:
         lease.key = task.key
         lease.process.items_run += task.size
         start = messages.Start(task, packed, self._pace, refusal)
-        self._loop.send(lease.process, messages.frame(start))
+        self._loop.send(lease.process, messages.frame(start), files)
 
     def cancel(self, key: int) -> None:
         for lease in list(self._leases.values()):
@@ -135,12 +138,15 @@ class ProcessWorkers:
         self._loop.add(process)
         if process.batch is not self._batch:
             process.batch = self._batch
-            self._loop.send(process, self._setup)
+            self._loop.send(process, self._setup, self._body_files)
         return lease
 
     def _let_go(self, lease: _Lease) -> None:
         process = lease.process
         del self._leases[process]
+        if self._body_files and lease.key is None:
+            process.batch = None
+            self._loop.send(process, messages.frame(messages.Release()))
         self._loop.remove(process)
         try:
             if lease.key is not None or process.unsent:

@@ -1,0 +1,28 @@
+"""The items inside a chunk of `map_steps`, which share one record."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+_RANGE = re.compile(r"(.*)\[(\d+)-\d+\]", re.S)
+
+
+def is_chunk(path: str, kind: str) -> bool:
+    return kind == "STEP" and _RANGE.fullmatch(path) is not None
+
+
+def items_in(path: str, text: str) -> list[tuple[str, Any]]:
+    """The path and the outcome of each that has ended, if durable-parallel is installed."""
+    found, read = _RANGE.fullmatch(path), _reader()
+    if not (found and read and text.startswith(('{"items":', "zlib:"))):
+        return []
+    numbered = enumerate(read(text), int(found[2]))
+    return [(f"{found[1]}[{index}]", outcome) for index, outcome in numbered if outcome]
+
+
+@cache
+def _reader() -> Callable[[str], list[Any]] | None:
+    from importlib.metadata import entry_points  # slow to import
+
+    return next((each.load() for each in entry_points(group="durable.formats", name="chunk")), None)

@@ -1,0 +1,119 @@
+"""Running a handler as a job, which `durable run` and `run()` share: progress, and no limits."""
+
+import math
+import os
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from durable_core.extend.hosts import Record, needs_fetching
+from durable_core.limits import INVOCATION_SECONDS, KIB, MIB, PAYLOAD_BYTES, STORED_BYTES
+from durable_local._invoker import Handler, has_blobs
+from durable_local._operations import failed_items
+from durable_local._run import Run
+from durable_local._runner import LocalRunner
+from durable_local._service.execution import Execution, RunStatus
+from durable_local._stopping import move_until_stopped
+from durable_local._views.progress import ProgressDisplay
+from durable_local._views.text import brief, duration_text, printable
+
+DEFAULT_STORE = ".durable/runs.db"
+NOTHING_RAN = "It had already ended, so nothing ran. For a new run, give it another name."
+
+
+class Job(LocalRunner):
+    def __init__(
+        self,
+        handler: Handler,
+        store: str | os.PathLike[str],
+        functions: Mapping[str, Handler] | None = None,
+        invocation_timeout: float = INVOCATION_SECONDS,
+        is_strict: bool = False,
+    ) -> None:
+        self._console = Console(stderr=True, force_jupyter=False)
+        self._display = ProgressDisplay(self._console)
+        self._seconds = invocation_timeout
+        if not is_strict and invocation_timeout == INVOCATION_SECONDS:
+            invocation_timeout = math.inf  # or cores would idle before each pause
+        super().__init__(
+            handler,
+            functions=functions,
+            store=store,
+            invocation_timeout=invocation_timeout,
+            announce_steps=True,
+            observers=[self._display],
+        )
+        self._settings = replace(self._settings, limits="strict" if is_strict else "lifted")
+
+    def begin(self, event: Any, name: str | None) -> Run:
+        run, driver = self._open(event, name)
+        self._world = driver.world
+        self._display.look_up = partial(failed_items, driver.world)
+        return run
+
+    def carry_on(self, run: Run, move: Callable[[Run], object]) -> None:
+        self.say(f"Run {run.name}")
+        invocations = run.invocations
+        with self._display.showing():
+            move_until_stopped(run, move)
+        if run.status != RunStatus.RUNNING and run.invocations == invocations:
+            self.say(NOTHING_RAN)
+        elif self._settings.limits == "lifted":
+            passed = (line for each in self._world.executions for line in self._limits_passed(each))
+            for line in dict(passed).values():
+                self.say(f"On Lambda this would pass a limit: {line}")
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(printable(text, keep="\n")), soft_wrap=True)
+
+    def _limits_passed(self, execution: Execution) -> list[tuple[str, str]]:
+        """Each with its kind, so that only one of a kind need be told."""
+        passed = []
+        settings = self._settings
+        handler = settings.functions.get(execution.function, settings.handler)
+        for id, operation in execution.operations.items() if not has_blobs(handler) else ():
+            text = Record(operation).result
+            if (
+                operation["Type"] == "STEP"
+                and needs_fetching(text)
+                and not text.startswith("blob:")
+            ):
+                path = brief(execution.label(id).path)
+                line = f"{path} stored over {PAYLOAD_BYTES // KIB} KiB. Pass @durable(blobs=...)."
+                passed.append(("payload", line))
+                break
+        if execution.stored_bytes > STORED_BYTES:
+            size = f"{execution.stored_bytes // MIB:,} MiB, and may store {STORED_BYTES // MIB} MiB"
+            passed.append(("total", f"the execution stored {size}."))
+        seconds, id = max(_step_times(execution), default=(0, ""))
+        if seconds > self._seconds and id in execution.operations:
+            path, most = brief(execution.label(id).path), duration_text(self._seconds)
+            took = f"{path} took {duration_text(seconds)}, but an invocation may take {most}."
+            passed.append(("time", took))
+        return passed
+
+
+def command(store: str, verb: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
+    """A command that can be pasted into a shell."""
+    options += () if store == DEFAULT_STORE else ("--store", store)
+    is_dashed = any(each.startswith("-") for each in arguments)
+    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
+    return shlex.join(["durable", *verb.split(), *words])
+
+
+def _step_times(execution: Execution) -> list[tuple[float, str]]:
+    times, began = [], {}
+    for event in execution.events:
+        match event["EventType"]:
+            case "StepStarted":
+                began[event["Id"]] = event["EventTimestamp"]
+            case "StepSucceeded" | "StepFailed" if event["Id"] in began:
+                times.append(((event["EventTimestamp"] - began[event["Id"]]) / 1000, event["Id"]))
+            case "InvocationCompleted":
+                began = {}
+    return times

@@ -1,0 +1,170 @@
+"""imap: a stream of results, made of one map for each window of its items."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
+
+from durable_core import Context, Duration, Retry, RetryStrategy, Serde, StepInfo
+from durable_core.extend.operations import (
+    ContextSlot,
+    Kind,
+    Scope,
+    StepPlan,
+    require_callable,
+    scope_of,
+)
+from durable_parallel._api.items import MAP, StepBranches, refuse_sets, step_body, steps_layout
+from durable_parallel._schedule.batch import Batch, Job
+from durable_parallel._values.completion import Completion
+from durable_parallel._values.results import BatchItem
+from durable_parallel._values.settings import (
+    DEFAULT_WORKERS,
+    Processes,
+    Threads,
+    check_count,
+    check_settings,
+)
+
+T = TypeVar("T")
+X = TypeVar("X")
+
+STREAM = Kind("", "", "imap")
+STEPS_IN_A_WINDOW = 128  # part of the stored format: a running execution depends on it
+DEFAULT_RETRY = Retry()
+
+
+class _Options(TypedDict, Generic[T], total=False):
+    name: str | None
+    workers: Threads | Processes
+    window: int | None
+    retry: RetryStrategy
+    timeout: Duration | None
+    batch_size: int
+    item_serde: Serde[T] | None
+
+
+@overload
+def imap(
+    ctx: Context,
+    fn: Callable[[X], Awaitable[T]],
+    items: Iterable[X],
+    **options: Unpack[_Options[T]],
+) -> Iterator[T]: ...
+@overload
+def imap(
+    ctx: Context, fn: Callable[[X], T], items: Iterable[X], **options: Unpack[_Options[T]]
+) -> Iterator[T]: ...
+@overload
+def imap(
+    ctx: Context,
+    fn: Callable[[X, StepInfo], Awaitable[T]],
+    items: Iterable[X],
+    **options: Unpack[_Options[T]],
+) -> Iterator[T]: ...
+@overload
+def imap(
+    ctx: Context, fn: Callable[[X, StepInfo], T], items: Iterable[X], **options: Unpack[_Options[T]]
+) -> Iterator[T]: ...
+def imap(
+    ctx: Context,
+    fn: Callable[..., Any],
+    items: Iterable[Any],
+    *,
+    name: str | None = None,
+    workers: Threads | Processes = DEFAULT_WORKERS,
+    window: int | None = None,
+    retry: RetryStrategy = DEFAULT_RETRY,
+    timeout: Duration | None = None,
+    batch_size: int = 1,
+    item_serde: Serde[Any] | None = None,
+) -> Any:
+    """Yield `fn(item[, info])` for each item, in order, each run as a step.
+
+    Items are drawn and run a `window` at a time, by default 128 times `batch_size`, so they may
+    be endless. A failed item raises its `StepError` in its turn. The rest is as for `map_steps`.
+    """
+    scope = scope_of(ctx)
+    require_callable(fn, "imap")
+    refuse_sets(items)
+    check_settings(workers, None)
+    check_count("batch_size", batch_size or 0)
+    check_count("window", window)
+    plan = StepPlan(fn, retry, item_serde, timeout)
+
+    def make_job(values: list[Any], first_index: int) -> Job:
+        return Job(
+            items=values,
+            count=len(values),
+            layout=steps_layout(batch_size),
+            make_branch=StepBranches(values, batch_size, None, first_index),
+            make_body=partial(step_body, plan, batch_size, first_index),
+            workers=workers,
+            max_concurrency=None,
+            completion=Completion.all_completed(),
+            item_serde=item_serde,
+            serde=None,
+            first_index=first_index,
+            defers_decoding=True,
+        )
+
+    return _Stream(scope, name, iter(items), window or STEPS_IN_A_WINDOW * batch_size, make_job)
+
+
+class _Stream:
+    """Not a generator, which would end for good at the first item that fails."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        name: str | None,
+        items: Iterator[Any],
+        window: int,
+        make_job: Callable[[list[Any], int], Job],
+    ) -> None:
+        self._scope = scope
+        self._identity = scope.next_identity(STREAM, name)
+        self._items = items
+        self._window = window
+        self._make_job = make_job
+        self._windows = self._drawn = 0
+        self._window_id = ""
+        self._results: deque[BatchItem[Any]] = deque()
+        self._items_error: Exception | None = None
+
+    def __iter__(self) -> "_Stream":
+        return self
+
+    def __next__(self) -> Any:
+        self._scope.check_usable()  # replay would skip a step or a child that took an item
+        if not self._results and (values := self._draw()):
+            self._run_window(values)
+        if not self._results:
+            error, self._items_error = self._items_error, None
+            raise StopIteration if error is None else error
+        item = self._results.popleft()
+        if item.error is None:
+            return item.result
+        if survey := self._scope.strand.invocation.survey:
+            survey.raised_at[self._window_id] = survey.position
+        raise item.error
+
+    def _draw(self) -> list[Any]:
+        """If the items' iterator raises, that comes after the results of what it has given."""
+        values: list[Any] = []
+        try:
+            for value in islice(self._items, self._window):
+                values.append(value)
+        except Exception as error:
+            self._items, self._items_error = iter(()), error
+        return values
+
+    def _run_window(self, values: list[Any]) -> None:
+        own = self._identity
+        self._windows += 1
+        identity = own.child(MAP, self._windows, own.name, own.path)
+        slot = ContextSlot.claim(self._scope.strand, identity)
+        self._results.extend(Batch(slot, self._make_job(values, self._drawn)).run().items)
+        self._window_id = identity.id
+        self._drawn += len(values)
