@@ -30,7 +30,7 @@ def clone(tmp_path):
     return tmp_path
 
 
-def shell(command, folder):
+def shell(command, folder, codes=(0, 3)):  # 3 is waiting
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     finished = subprocess.run(
         command.removeprefix("uv run "),  # the tests are already in that environment
@@ -42,7 +42,7 @@ def shell(command, folder):
         encoding="utf-8",
         timeout=2 * PATIENCE,
     )
-    assert finished.returncode in (0, 3), f"$ {command}\n{finished.stdout}"  # 3 is waiting
+    assert finished.returncode in codes, f"$ {command}\n{finished.stdout}"
     return finished.stdout
 
 
@@ -70,8 +70,9 @@ def test_the_commands_at_the_top_of_an_example_work(example, clone):
     commands = re.findall(
         r"(?m)^\s*(durable .*)", ast.get_docstring(ast.parse(example.read_bytes()))
     )
-    outputs = [shell(command, clone) for command in commands]
-    assert ": succeeded" in outputs[-1]
+    for command in commands[:-1]:
+        shell(command, clone)
+    assert shell(commands[-1], clone, codes=[0]).strip()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

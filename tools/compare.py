@@ -108,8 +108,8 @@ def stream_row(rounds):
     added = peak_memory("ours", jobs[1]) - peak_memory("ours", jobs[0])
     return (
         f"A stream of 20,000 empty items takes {ratio(long, short) / 10:.2f} times as long for "
-        f"each as one of 2,000, start-up included, and {1024 * added / 18_000:.1f} KiB more for each, "
-        "which is its history.\n"
+        f"each as one of 2,000, start-up included, and {1024 * added / 18_000:.1f} KiB more for "
+        "each, which is its history.\n"
     )
 
 

@@ -167,7 +167,7 @@ class Slot:
     def fit(
         self,
         text: str,
-        remedy: str = f"Return less, or {USE_BLOBS}",
+        remedy: str = f"Return less, pass serde=Offload(...), or {USE_BLOBS}",
         limit: int = PAYLOAD_BYTES,
     ) -> str:
         """Return `text` if a checkpoint can hold it."""

@@ -28,7 +28,7 @@ from durable_local._cli.shared import (
     say_what_next,
     store_option,
 )
-from durable_local._jobs import NOTHING_RAN, Job, command
+from durable_local._jobs import DEFAULT_STORE, NOTHING_RAN, Job, command
 from durable_local._replay import find_difference, read_history
 from durable_local._retry.reopening import check_can_retry
 from durable_local._run import Run
@@ -118,12 +118,12 @@ def advance(name: str, duration: str, store: str) -> None:
 @click.command()
 @click.argument("history", metavar="HISTORY.json")
 @click.argument("target", metavar="FILE.py[:HANDLER]")
-@store_option
-def replay(history: str, target: str, store: str) -> None:
+@click.option("--store", metavar="PATH", help="Where a local run's large values are.")
+def replay(history: str, target: str, store: str | None) -> None:
     """Check today's code against a saved history. No step runs."""
     execution = read_history(read_json_file(history))
     folder = None  # of the run's large values, if it is a local one
-    if (opened := existing_store(store)) and (row := opened.find(execution.name)):
+    if (opened := existing_store(store or DEFAULT_STORE)) and (row := opened.find(execution.name)):
         folder = RunLog(opened, row).blobs
     with _stdout_to_stderr():
         difference = find_difference(execution, load_handler(target), folder)

@@ -6,7 +6,7 @@ Log formatters and error trackers walk those themselves, so formatted text would
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 
@@ -88,10 +88,10 @@ def _load(sent: SentError) -> BaseException:
     """The exception itself or, if pickling loses or changes it, one that reads the same."""
     # pytest's outcomes claim to be built in, so pickling could only make copies of their classes.
     if sent.module == "builtins" and (base := classes.find("_pytest.outcomes:OutcomeException")):
-        outcomes: list[type[BaseException]] = base.__subclasses__()
+        outcomes: list[Any] = base.__subclasses__()
         for outcome in outcomes:
             if outcome.__name__ == sent.name:
-                return outcome(sent.text)
+                return cast(BaseException, outcome(sent.text))
     with suppress(Exception):
         error = cloudpickle.loads(sent.pickled)
         if isinstance(error, BaseException) and str(error) == sent.text:
