@@ -36,7 +36,7 @@ class Service:
         self.most_threads = max(self.most_threads, threading.active_count())
         if self.latency:
             time.sleep(self.latency)
-        changed = {update["Id"]: _operation(update) for update in Updates}
+        changed = {update["Id"]: as_operation(update) for update in Updates}
         self.operations.update(changed)
         state = {"Operations": list(changed.values())}
         return {"CheckpointToken": "dG9rZW4=", "NewExecutionState": state}
@@ -59,7 +59,7 @@ def invoke(handler, event):
     return json.loads(response["Result"])
 
 
-def _operation(update):
+def as_operation(update):
     operation = {
         key: update[key] for key in ("Id", "Type", "SubType", "Name", "ParentId") if key in update
     }

@@ -1,6 +1,7 @@
 import pytest
 
 import durable_parallel as dp
+from benchmarks import many_machines
 from benchmarks.service import Service, invoke
 from benchmarks.work import checksum
 from durable_aws import LambdaClient
@@ -55,3 +56,11 @@ def test_a_flow_that_is_one_chain(benchmark, nodes):
         return dp.flow(ctx, graph, outputs=[last]).value(last)
 
     assert benchmark(run, body) == checksum(nodes)
+
+
+def test_20_items_on_10_functions(benchmark):
+    benchmark.pedantic(many_machines.seconds_for, (20, 10), rounds=3)
+
+
+def test_the_parent_of_20_parts(benchmark):
+    assert benchmark(many_machines.parent_of, 20).invocations == 21

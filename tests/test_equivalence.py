@@ -1,6 +1,7 @@
 """Neither the kind of workers nor a fault in the service may change what a workflow does."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import durable_parallel as dp
+from durable_core import Retry
 from durable_core._history.ids import operation_id
 from durable_local import Faults, LocalRunner
-from support import Tally, answer_all, everything, programs, runner_for
+from support import ALL, Tally, answer_all, everything, programs, runner_for
 
 FAULTS = ["fail_before_write", "fail_after_write"]
 
@@ -107,3 +109,82 @@ def test_every_checkpoint_call_of_a_random_program_may_fail(folder, workers, pro
     for faults in [*sweep, {"replay_always": True, "page_size": 2}]:
         faulty = run_program(folder(), program, workers, **faults)
         assert (faulty.result, shape(faulty)) == (clean.result, shape(clean)), faults
+
+
+@dp.remote
+def interpret_item(path, ctx, program):
+    return programs.interpret(dp.Threads(2), Tally(path), program, ctx)
+
+
+def items_of(batch):
+    return [(each.status, repr(each.result), repr(each.error)) for each in batch.items]
+
+
+@settings(max_examples=settings().max_examples // 4)
+@given(items=st.lists(programs.parts, max_size=4), flat=st.booleans())
+def test_a_random_map_does_the_same_on_lambdas(folder, items, flat):
+    def outcome(workers):
+        fn = partial(interpret_item, folder() / "tally")
+        options = {"workers": workers, "flat": flat, "completion": ALL}
+        runner = runner_for(
+            lambda ctx: items_of(dp.map(ctx, fn, items, **options)), functions=programs.FUNCTIONS
+        )
+        return answer_all(runner.run())
+
+    here, there = outcome(dp.Threads()), outcome(dp.Lambdas(2, inside=dp.Threads()))
+    assert there.result == here.result is not None
+    for operation in here.operations:
+        assert there.operation(operation.path).status == operation.status
+
+
+@dp.remote
+def audited(path, n, info):
+    Tally(path)(f"m[{n}] {info.idempotency_key}")
+    if n == 1 and info.attempt == 1:
+        raise OSError("again")
+    return 6 // n
+
+
+class ItemAuditor:
+    """Notes which items were stored, in any part, whenever an invocation began."""
+
+    def __init__(self, folder):
+        self.tally = Tally(folder / "tally")
+        self.stored_before = []
+
+    def invocation_started(self, invocation):
+        stored = set()
+        for path in {mark.split()[0] for mark in self.tally.marks}:
+            with suppress(LookupError):
+                if self.run.operation(path).status in ("SUCCEEDED", "FAILED"):
+                    stored.add(path)
+        self.stored_before.append((len(self.tally.marks), stored))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_every_call_of_a_parent_and_of_its_parts_may_fail(folder, workers, batch_size, fault):
+    def attempt(**faults):
+        auditor = ItemAuditor(folder())
+        options = {"batch_size": batch_size, "completion": ALL, "retry": Retry(on=OSError)}
+        options["workers"] = dp.Lambdas(2, part_size=3, inside=workers)
+
+        def body(ctx):
+            fn = partial(audited, auditor.tally.path)
+            return items_of(dp.map_steps(ctx, fn, range(7), name="m", **options))
+
+        auditor.run = runner_for(body, faults=Faults(**faults), observers=[auditor]).open()
+        auditor.run.resume()
+        paths = [mark.split()[0] for mark in auditor.tally.marks]
+        assert any(stored for _, stored in auditor.stored_before)
+        for position, stored in auditor.stored_before:
+            assert not stored & set(paths[position:]), "a stored item ran again"
+        keys = {mark.split()[1] for mark in auditor.tally.marks}
+        assert len(set(auditor.tally.marks)) == len(keys) == 7, "an item has one key of its own"
+        return auditor.run
+
+    clean = attempt()
+    assert clean.checkpoint_calls > 6
+    for call in range(1, clean.checkpoint_calls + 1):
+        assert attempt(**{fault: call}).result == clean.result
+    assert attempt(replay_always=True, page_size=1).result == clean.result

@@ -65,6 +65,6 @@ def test_the_pipeline_reports_or_takes_its_failure_route(example, tmp_path):
 
 
 def test_fan_out_runs_the_whole_tree(example):
-    run = example("fan_out").run({"stop": 10_000, "leaf_size": 1000})
+    run = example("fan_out").run({"stop": 10_000, "piece_size": 1000, "machines": 4})
     assert run.result == 1229
     assert [each.type for each in run.operations].count("CHAINED_INVOKE") == 4

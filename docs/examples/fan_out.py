@@ -1,9 +1,8 @@
-"""Count the primes in a range with many machines. Lambda is the cluster.
+"""Count the primes in a range, on every core of many machines.
 
-    durable run docs/examples/fan_out.py --input '{"stop": 2000000}'
+    durable run docs/examples/fan_out.py --input '{"stop": 200000, "machines": 4}'
 
-A range that is too large for one function is split, and each part goes to a new execution of this
-same function. A part that is small enough is counted on all the cores of its machine.
+Each part of the map is an execution of this same function. Locally they run one after another.
 """
 
 from math import isqrt
@@ -12,30 +11,18 @@ import durable_parallel as dp
 from durable_core import Context
 from durable_runtime import durable
 
-FAN_OUT = 4
-PIECES_IN_A_LEAF = 16
+
+@dp.remote
+def count_primes(numbers: range) -> int:
+    return sum(n > 1 and all(n % d for d in range(2, isqrt(n) + 1)) for n in numbers)
 
 
 @durable
 def handler(event: dict, ctx: Context) -> int:
     numbers = range(event.get("start", 0), event.get("stop", 1_000_000))
+    size = max(1, event.get("piece_size", 10_000))
+    pieces = [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
-    if len(numbers) <= max(1, event.get("leaf_size", 200_000)):
-        pieces = split(numbers, PIECES_IN_A_LEAF)
-        counts = dp.map_steps(ctx, count_primes, pieces, name="count", workers=dp.Processes())
-        return sum(counts.results())
-
-    def delegate(ctx: Context, part: range) -> int:
-        return ctx.recurse(event | {"start": part.start, "stop": part.stop})
-
-    # While its parts run, this execution is suspended and no invocation is billed for it.
-    return sum(dp.map(ctx, delegate, split(numbers, FAN_OUT), name="split", flat=True).results())
-
-
-def split(numbers: range, parts: int) -> list[range]:
-    size = max(1, -(-len(numbers) // parts))
-    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
-
-
-def count_primes(numbers: range) -> int:
-    return sum(n > 1 and all(n % d for d in range(2, isqrt(n) + 1)) for n in numbers)
+    # With dp.Processes() instead, this would stay on one machine.
+    workers = dp.Lambdas(event.get("machines", 10))
+    return sum(dp.map_steps(ctx, count_primes, pieces, name="count", workers=workers).results())

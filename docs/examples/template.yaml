@@ -46,7 +46,7 @@ Resources:
                 Action:
                   - lambda:CheckpointDurableExecution
                   - lambda:GetDurableExecutionState
-                  - lambda:InvokeFunction # only for ctx.recurse
+                  - lambda:InvokeFunction # for dp.Lambdas and ctx.recurse, which invoke this version
                 Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}:*
               - Effect: Allow
                 Action: [logs:CreateLogStream, logs:PutLogEvents]

@@ -39,7 +39,8 @@ def composites(inner):
     )
 
 
-programs = st.lists(st.recursive(leaves, composites, max_leaves=6), min_size=1, max_size=3).map(
+parts = st.recursive(leaves, composites, max_leaves=6)
+programs = st.lists(parts, min_size=1, max_size=3).map(
     lambda parts: ("sequence", tuple(("catch", part) for part in parts))
 )
 

@@ -1,28 +1,39 @@
-"""The items inside a chunk of `map_steps`, which share one record."""
+"""The items inside a chunk of `map_steps`, or inside a part on `Lambdas`. They share one record."""
 
 import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-_RANGE = re.compile(r"(.*)\[(\d+)-\d+\]", re.S)
+_RANGE = re.compile(r"(.*)\[(\d+)-(\d+)\]", re.S)
 
 
 def is_chunk(path: str, kind: str) -> bool:
     return kind == "STEP" and _RANGE.fullmatch(path) is not None
 
 
+def count_items(path: str) -> int:
+    found = _RANGE.fullmatch(path)
+    return int(found[3]) - int(found[2]) + 1 if found else 0
+
+
 def items_in(path: str, text: str) -> list[tuple[str, Any]]:
     """The path and the outcome of each that has ended, if durable-parallel is installed."""
-    found, read = _RANGE.fullmatch(path), _reader()
+    found, read = _RANGE.fullmatch(path), _reader("chunk")
     if not (found and read and text.startswith(('{"items":', "zlib:"))):
         return []
     numbered = enumerate(read(text), int(found[2]))
     return [(f"{found[1]}[{index}]", outcome) for index, outcome in numbered if outcome]
 
 
+def read_part(result: str) -> tuple[int, str]:
+    """How many of a part's items failed, and the stored text of their outcomes."""
+    read = _reader("part")
+    return (read and read(result)) or (0, "")
+
+
 @cache
-def _reader() -> Callable[[str], list[Any]] | None:
+def _reader(name: str) -> Callable[[str], Any] | None:
     from importlib.metadata import entry_points  # slow to import
 
-    return next((each.load() for each in entry_points(group="durable.formats", name="chunk")), None)
+    return next((each.load() for each in entry_points(group="durable.formats", name=name)), None)

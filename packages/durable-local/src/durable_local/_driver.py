@@ -64,7 +64,7 @@ class Driver:
             # The newest first: a tree of invokes then wakes each caller only once.
             for execution in reversed(world.executions):
                 if execution.is_due:
-                    return execution
+                    return _first_of_its_kind(world, execution)
             due = world.next_timer()
             if due is None or (gap := due - world.now()) > (allowed := allowance()):
                 return None
@@ -105,3 +105,11 @@ class Driver:
                 world.transact(lambda: world.record(None, {"EventType": "RunnerDetached"}))
             finally:
                 self._is_driving = False
+
+
+def _first_of_its_kind(world: World, due: Execution) -> Execution:
+    """The parts of a map run in the order of their items."""
+    if not (due.is_part and due.caller):
+        return due
+    siblings = world.executions[due.caller[0]].callees.values()
+    return next((each for each in siblings if each.is_part and each.is_due), due)

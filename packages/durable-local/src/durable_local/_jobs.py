@@ -15,6 +15,7 @@ from durable_core.extend.hosts import Record, needs_fetching
 from durable_core.limits import INVOCATION_SECONDS, KIB, MIB, PAYLOAD_BYTES, STORED_BYTES
 from durable_local._invoker import Handler, has_blobs
 from durable_local._operations import failed_items
+from durable_local._parts import progress_around
 from durable_local._run import Run
 from durable_local._runner import LocalRunner
 from durable_local._service.execution import Execution, RunStatus
@@ -54,6 +55,7 @@ class Job(LocalRunner):
         run, driver = self._open(event, name)
         self._world = driver.world
         self._display.look_up = partial(failed_items, driver.world)
+        self._display.look_around = partial(progress_around, driver.world)
         return run
 
     def carry_on(self, run: Run, move: Callable[[Run], object]) -> None:

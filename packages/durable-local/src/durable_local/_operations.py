@@ -2,14 +2,15 @@
 
 import copy
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from durable_core import DurableError, OperationInfo, SerializationError
 from durable_core.extend.hosts import DEFAULT_SERDE, DEFAULT_STORAGE, Record, Storage, moment
 from durable_core.service import Status
-from durable_local._chunks import is_chunk, items_in
-from durable_local._service.execution import Execution
+from durable_local._chunks import is_chunk, items_in, read_part
+from durable_local._service.execution import PART, Execution
 from durable_local._service.world import World
 
 
@@ -37,27 +38,45 @@ def operations_of(execution: Execution) -> list[Operation]:
 
 
 def find_operation(execution: Execution, path: str) -> Operation:
-    """The first operation with that path or, failing that, with that name."""
-    labels = {id: each for id, each in list(execution.labels.items()) if id in execution.operations}
+    """The first operation with that path or, failing that, with that name. It may be in a part."""
+    executions = list(with_parts(execution))
+    labelled = [
+        (each, id, each.label(id))
+        for each in executions
+        for id in list(each.operations)
+        if id != each.id
+    ]
     for key in ("path", "name"):
-        for id, label in labels.items():
+        for owner, id, label in labelled:
             if getattr(label, key) == path:
-                return _view(execution, id)
-    for id, label in labels.items():
+                return _view(owner, id)
+    for owner, id, label in labelled:
         if path.startswith(label.path.rpartition("[")[0]):
-            for item in items_of(execution, _view(execution, id)):
+            for item in items_of(owner, _view(owner, id)):
                 if item.path == path:
                     return item
-    some = ", ".join(repr(label.path) for label in list(labels.values())[:8])
+    some = ", ".join(repr(label.path) for _, _, label in labelled[:8])
     raise LookupError(f"There is no operation {path!r}. The first paths are: {some or 'none'}.")
 
 
+def with_parts(execution: Execution) -> Iterator[Execution]:
+    """The execution, and those that run the parts of its maps."""
+    yield execution
+    for callee in list(execution.callees.values()):
+        if callee.is_part:
+            yield from with_parts(callee)
+
+
 def items_of(execution: Execution, chunk: Operation) -> list[Operation]:
-    """The ended items of a chunk, each as if it were a step. Any other operation has none."""
-    if not (chunk.payload and is_chunk(chunk.path, chunk.type)):
+    """The ended items of a chunk or a part, each as if it were a step. Others have none."""
+    if chunk.payload and chunk.subtype == PART:
+        stored = read_part(chunk.payload)[1]
+    elif chunk.payload and is_chunk(chunk.path, chunk.type):
+        stored = chunk.payload
+    else:
         return []
     try:
-        text = execution.reader.get_text(chunk.payload)
+        text = execution.reader.get_text(stored)
     except SerializationError:  # it lies in the handler's own store
         return []
     return [
@@ -65,6 +84,8 @@ def items_of(execution: Execution, chunk: Operation) -> list[Operation]:
             chunk,
             path=path,
             name=None,
+            type="STEP",
+            subtype="Step",
             status=Status.SUCCEEDED if outcome.error is None else Status.FAILED,
             error=DurableError.as_raised(outcome.error, path) if outcome.error else None,
             payload=outcome.text or None,

@@ -130,7 +130,7 @@ def take_survey(
         for id, operation in execution.operations.items()
     ]
     survey = Survey()
-    host = _ReplayHost(_Nowhere(), folder=folder, survey=survey)
+    host = _ReplayHost(_Nowhere(), folder=folder, survey=survey, reruns=dict(execution.reruns))
     error = _replay(execution, operations, handler, host).get("Error")
     return survey, DurableError.as_raised(error) if error else None
 

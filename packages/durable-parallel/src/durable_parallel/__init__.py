@@ -1,6 +1,7 @@
-"""Durable map, parallel and flow, on threads or on worker processes."""
+"""Durable map, parallel and flow, on threads, on worker processes or on many machines."""
 
 from durable_parallel._api.maps import map, map_steps, parallel
+from durable_parallel._api.remote import remote
 from durable_parallel._api.stream import imap
 from durable_parallel._flow.graph import Flow
 from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
@@ -22,7 +23,7 @@ from durable_parallel._values.results import (
     ItemStatus,
     WorkerDiedError,
 )
-from durable_parallel._values.settings import Processes, Threads
+from durable_parallel._values.settings import Lambdas, Processes, Threads
 
 __all__ = [
     "BatchError",
@@ -37,6 +38,7 @@ __all__ = [
     "FlowError",
     "FlowResult",
     "ItemStatus",
+    "Lambdas",
     "Node",
     "NodeContext",
     "NodeResult",
@@ -50,4 +52,5 @@ __all__ = [
     "map",
     "map_steps",
     "parallel",
+    "remote",
 ]

@@ -1,4 +1,4 @@
-"""Every stored list of outcomes: of a batch, of a chunk, and of a flow.
+"""Every stored list of outcomes: of a batch, a chunk, a part and a flow.
 
 These are stored formats. Add to them, and never change what is there.
 """
@@ -104,23 +104,39 @@ def unpack_flow(text: str) -> dict[str, Outcome | None]:
     return {name: _from_cell(cell) for name, cell in json.loads(text)["nodes"].items()}
 
 
-def pack_chunk(outcomes: Sequence[Outcome | None], must_fit: bool = True) -> str:
+class StoredPart(NamedTuple):
+    """A part's result. Its parent needs only the count until the whole map has ended."""
+
+    failed: int
+    outcomes: str
+    """A chunk's text, or the reference to one in a blob store."""
+
+
+def unpack_part(text: str) -> StoredPart | None:
+    """None if it is the result of something else."""
+    match json.loads(text or "null"):
+        case {"failed": int(failed), "outcomes": str(outcomes)}:
+            return StoredPart(failed, outcomes)
+    return None
+
+
+def pack_chunk(outcomes: Sequence[Outcome | None], limit: int | None = PAYLOAD_BYTES) -> str:
     """Each item is its result's text, null, or [error, message, path].
 
-    Equal errors are stored once, and are shortened until the chunk fits.
+    Equal errors are stored once, and are shortened until the chunk fits `limit` bytes.
     """
     failures = {
         offset: Failure.from_wire(each.error)
         for offset, each in enumerate(outcomes)
         if each and each.error is not None
     }
-    if not (failures and must_fit):
+    if not (failures and limit):
         return _chunk_text(outcomes, failures, None)
     for detail, is_compressed in _WAYS_TO_FIT:
         text = _chunk_text(outcomes, failures, detail)
         if is_compressed:
             text = _compress(text)
-        if len(text.encode()) <= PAYLOAD_BYTES:
+        if len(text.encode()) <= limit:
             return text
     # An item's path follows from its index, and is all that is left to drop.
     pathless = {offset: each._replace(path="") for offset, each in failures.items()}
@@ -135,7 +151,8 @@ def _chunk_text(
     for offset, failure in failures.items():
         kind = failure.error_type, failure.lineage, failure.raised_as
         trace = failure.stack_trace if detail is None else _frames(failure)[: 20 * detail]
-        entry = table.setdefault((*kind, trace), len(table))
+        data = (failure.data,) if failure.data and detail is None else ()
+        entry = table.setdefault((*kind, trace, *data), len(table))
         cells[offset] = [entry, failure.message[:detail], failure.path]
     return compact_json({"items": cells, "errors": list(table)})
 
@@ -156,8 +173,9 @@ def unpack_chunk(text: str) -> Outcomes:
     for cell in stored["items"]:
         if isinstance(cell, list):
             entry, message, path = cell
-            error_type, lineage, raised_as, trace = stored["errors"][entry]
-            cell = Failure(error_type, message, trace, path, tuple(lineage), raised_as).to_wire()
+            error_type, lineage, raised_as, trace, *data = stored["errors"][entry]
+            failure = Failure(error_type, message, trace, path, tuple(lineage), raised_as, *data)
+            cell = failure.to_wire()
         outcomes.append(_from_cell(cell))
     return outcomes
 

@@ -15,6 +15,7 @@ from durable_core._api.host import Host
 from durable_core._basics.errors import DurableError, LimitError, SerializationError, ServiceError
 from durable_core._basics.failure import Failure
 from durable_core._basics.signals import Abort, Suspend
+from durable_core._engine.extensions import Extensions
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
@@ -65,6 +66,9 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     notifier.tell("invocation_started", info)
     notifier.resumed(event.get("UpdatedOperationIds") or (), journal.history)
     info = replace(info, status="RETRY")
+    if Extensions.claim_input:
+        handler = Extensions.claim_input(invocation.input_text) or handler
+    serving = Extensions.is_serving.set(True)
     try:
         try:
             response = _drive(handler, invocation, journal, execution)
@@ -76,6 +80,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         info = replace(info, status=response["Status"], error=error)
         return response
     finally:
+        Extensions.is_serving.reset(serving)
         notifier.tell("invocation_ended", info)
 
 
@@ -122,7 +127,7 @@ def _wait_out_deadline(strand: Strand) -> dict[str, str]:
     ids = (operation_id("deadline", number) for number in count(1))
     id = next(id for id in ids if strand.journal.get(id) is None)
     slot = Slot(strand, Identity(WAIT, id, None, DEADLINE_WAIT, DEADLINE_WAIT))
-    slot.start(WaitOptions={"WaitSeconds": 1})
+    slot.start(slot.update("START", WaitOptions={"WaitSeconds": 1}))
     return {id: Status.STARTED}
 
 

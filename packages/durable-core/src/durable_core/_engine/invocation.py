@@ -54,6 +54,7 @@ class Invocation:
     """By id, how often a step that had succeeded was made to run again."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
+    key_prefix: str | None = None
 
     def now(self) -> float:
         """The service's time, in epoch seconds."""
@@ -72,7 +73,11 @@ class Invocation:
     def idempotency_key(self, id: str) -> str:
         if rerun := self.reruns.get(id):
             id = f"{id}-{rerun}"
-        return operation_id(self.execution_arn, id)
+        return operation_id(self.key_prefix or self.execution_arn, id)
+
+    def derive_keys_from(self, prefix: str) -> None:
+        """For an execution that does another's work: its steps keep their keys if it runs again."""
+        self.key_prefix = prefix
 
     def portable(self) -> Self:
         """A copy that holds none of the user's objects, so its storage has to travel apart."""

@@ -83,10 +83,10 @@ class Slot:
             wire["ParentId"] = identity.parent_id
         return Update(wire, identity.path, identity.name)
 
-    def start(self, **fields: Any) -> Record:
+    def start(self, opening: Update) -> Record:
         """Hand the operation to the service, which may already have ended it in its reply."""
         self.strand.go_live()
-        self.strand.commit(self.update("START", **fields))
+        self.strand.commit(opening)
         return self.reread()
 
     def reread(self) -> Record:

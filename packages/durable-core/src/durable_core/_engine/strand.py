@@ -8,9 +8,9 @@ import time
 from collections.abc import Awaitable, Callable
 from inspect import iscoroutine
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeVar
 
-from durable_core._basics.errors import FatalError, UsageError
+from durable_core._basics.errors import FatalError, ServiceError, UsageError
 from durable_core._basics.failure import Cancellation
 from durable_core._basics.signals import Abort, is_cancellation, is_debugger_quit
 from durable_core._engine import forks
@@ -18,6 +18,8 @@ from durable_core._engine.invocation import Invocation
 from durable_core._engine.timeouts import Watchdog
 from durable_core._history.journal import Journal
 from durable_core._history.records import Update
+
+T = TypeVar("T")
 
 _MOST_UNSTORED_SECONDS = 1.0
 
@@ -90,6 +92,13 @@ class Strand:
     def store_pure_results(self) -> None:
         if self.has_unstored:
             self.commit()
+
+    def block(self, fn: Callable[[], T]) -> T:
+        """Do slow work of the SDK's own, such as an upload. If that fails, the invocation ends."""
+        try:
+            return fn()
+        except (FatalError, ServiceError) as error:
+            raise self.abort(error) from error
 
     def call(self, scope: object, fn: Callable[[], Any]) -> Any:
         """Run user code in `scope`, or in none for a step.

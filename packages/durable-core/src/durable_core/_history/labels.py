@@ -1,10 +1,13 @@
 """The paths by which people know operations, such as `count[17]/parse`."""
 
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from durable_core._history.names import typed_name
 from durable_core.service import Operation
+
+_NUMBERED = re.compile(r"(\D+)(\d+(?:-\d+)?)")
 
 _index_prefixes: set[str] = set()
 
@@ -19,7 +22,7 @@ class Label(NamedTuple):
 
 
 def show_as_index(*prefixes: str) -> None:
-    """Have a name that is one of `prefixes` and a number appear in paths as `[number]`."""
+    """Have a name that is one of `prefixes` and a number, or a range, appear in paths as `[7]`."""
     _index_prefixes.update(prefixes)
 
 
@@ -28,8 +31,10 @@ def label_from_names(operation: Operation, history: Mapping[str, Operation]) -> 
     name = typed_name(operation.get("Name"))
     path = name or operation["Type"].lower()
     if parent := history.get(operation.get("ParentId") or ""):
-        prefix = path.rstrip("0123456789")
-        is_index = prefix != path and prefix in _index_prefixes
-        segment = f"[{path.removeprefix(prefix)}]" if is_index else f"/{path}"
+        numbered = _NUMBERED.fullmatch(path)
+        if numbered and numbered[1] in _index_prefixes:
+            segment = f"[{numbered[2]}]"
+        else:
+            segment = f"/{path}"
         path = label_from_names(parent, history).path + segment
     return Label(path, name)

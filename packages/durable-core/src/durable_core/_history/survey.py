@@ -45,6 +45,8 @@ class Survey:
     """By the id of their context."""
     without: dict[str, Callable[[Collection[str]], str]] = field(default_factory=dict)
     """For a record that holds several parts: its payload without the parts that have these ids."""
+    inputs: dict[str, Callable[[], str]] = field(default_factory=dict)
+    """For an invoke that runs several parts: the payload that today's code would give it."""
     raised_at: dict[str, int] = field(default_factory=dict)
     """Where a context's failure was raised, if that was later than its end."""
 

@@ -80,7 +80,7 @@ def create_callback(
     slot = Slot.reserve(scope, CALLBACK, name)
     if slot.record:
         scope.strand.has_run_before = True  # as far as result(), which leaves no record
-    record = slot.record or slot.start(CallbackOptions=options)
+    record = slot.record or slot.start(slot.update("START", CallbackOptions=options))
     if not (id := record.details.get("CallbackId")):
         message = f"The service gave {slot.identity.path} no callback id."
         raise scope.strand.abort(ServiceError(message, retryable=False))

@@ -10,6 +10,7 @@ from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kind
+from durable_core._history.records import Outcome, Record, Update
 from durable_core._serde import Serde
 from durable_core._serde.plain import PLAIN
 from durable_core.limits import INVOKE_BYTES, NAME_LENGTH
@@ -29,6 +30,26 @@ _EXECUTION = (
 )
 
 
+class InvokeSlot(Slot):
+    """The acts of an invoke: make the update that starts it, and say how it ended."""
+
+    __slots__ = ()
+
+    def opening(self, text: str, options: dict[str, str] | None = None) -> Update:
+        """With no `options`, it invokes this same function and version."""
+        self.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
+        if options is None:
+            invocation = self.strand.invocation
+            options = _options(own_name(invocation), _own_tenant(invocation))
+        return self.update("START", Payload=text, ChainedInvokeOptions=options)
+
+    def outcome(self, record: Record, function: str = "The function") -> Outcome:
+        if record.status == Status.SUCCEEDED:
+            return Outcome(record.result)
+        message = record.error.get("ErrorMessage") or f"{function} ended as {record.status}."
+        return Outcome(error={**record.error, "ErrorMessage": message})
+
+
 def invoke(
     scope: Scope,
     function: str,
@@ -38,26 +59,18 @@ def invoke(
     payload_serde: Serde[Any],
     result_serde: Serde[T],
 ) -> T | None:
-    options = {"FunctionName": function} | ({} if tenant_id is None else {"TenantId": tenant_id})
-    for key, text in options.items():
-        if not isinstance(text, str) or not 0 < len(text) <= NAME_LENGTH:
-            raise ValueError(f"An invoke's {key} must be 1-{NAME_LENGTH} characters: {text!r}")
+    options = _options(function, tenant_id)
     identity = scope.next_identity(INVOKE, name)
     if scope.strand.journal.get(identity.id) is None:
         _check_target(scope.strand.invocation, function, tenant_id)
-    slot = Slot.claim(scope.strand, identity)
+    slot = InvokeSlot.claim(scope.strand, identity)
     if (record := slot.record) is None:
-        text = slot.encode_outside(payload_serde, payload)
-        slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
-        record = slot.start(Payload=text, ChainedInvokeOptions=options)
+        record = slot.start(slot.opening(slot.encode_outside(payload_serde, payload), options))
     slot.await_end(record)
-    if record.status == Status.SUCCEEDED:
-        return (
-            slot.decode_outside(result_serde, record.result, InvokeError) if record.result else None
-        )
-    failure = Failure.from_wire(record.error)
-    message = failure.message or f"{function} ended as {record.status}."
-    raise InvokeError(failure._replace(message=message, path=slot.identity.path))
+    text, error = slot.outcome(record, function)
+    if error is not None:
+        raise InvokeError(Failure.from_wire(error)._replace(path=identity.path))
+    return slot.decode_outside(result_serde, text, InvokeError) if text else None
 
 
 def recurse(
@@ -80,9 +93,8 @@ def recurse(
             "recurse was given the same payload as this execution's input, so it would never end. "
             "Pass a smaller piece of the work."
         )
-    context = invocation.lambda_context
     if tenant_id is None:
-        tenant_id = getattr(context, "tenant_id", None) or None
+        tenant_id = _own_tenant(invocation)
     return invoke(scope, function or own_name(invocation), payload, name, tenant_id, PLAIN, PLAIN)
 
 
@@ -99,6 +111,20 @@ def own_name(invocation: Invocation) -> str:
         return str(name)
     prefix, marker, rest = name.rpartition(":function:")
     return f"{prefix}{marker}{rest.partition(':')[0]}:{version}"
+
+
+def _own_tenant(invocation: Invocation) -> str | None:
+    return getattr(invocation.lambda_context, "tenant_id", None) or None
+
+
+def _options(function: str, tenant_id: str | None) -> dict[str, str]:
+    options = {"FunctionName": function}
+    if tenant_id is not None:
+        options["TenantId"] = tenant_id
+    for key, text in options.items():
+        if not isinstance(text, str) or not 0 < len(text) <= NAME_LENGTH:
+            raise ValueError(f"An invoke's {key} must be 1-{NAME_LENGTH} characters: {text!r}")
+    return options
 
 
 def _check_target(invocation: Invocation, function: str, tenant_id: str | None) -> None:

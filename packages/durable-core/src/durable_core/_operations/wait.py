@@ -12,7 +12,7 @@ WAIT = Kind("WAIT", "Wait", "wait")
 def wait(scope: Scope, duration: Duration, name: str | None) -> None:
     seconds = whole_seconds(duration, f"The wait {name!r}" if name else "A wait")
     slot = Slot.reserve(scope, WAIT, name)
-    record = slot.record or slot.start(WaitOptions={"WaitSeconds": seconds})
+    record = slot.record or slot.start(slot.update("START", WaitOptions={"WaitSeconds": seconds}))
     slot.await_end(record)
     if record.status != Status.SUCCEEDED:
         raise slot.unexpected(record)

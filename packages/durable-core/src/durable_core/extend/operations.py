@@ -10,6 +10,7 @@ from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.classes import classes
 from durable_core._basics.failure import Failure
 from durable_core._basics.signals import Abort, Suspend, is_interruption
+from durable_core._engine.extensions import Extensions
 from durable_core._engine.forks import Role, exit_at_once
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.scope import Scope
@@ -22,6 +23,7 @@ from durable_core._history.records import Outcome, Record, Update
 from durable_core._history.survey import Part
 from durable_core._operations.attempt import StepPlan, StepSlot, Verdict
 from durable_core._operations.child import ContextSlot
+from durable_core._operations.invoke import InvokeSlot
 from durable_core._serde.storage import DEFAULT_STORAGE, needs_fetching
 
 __all__ = [
@@ -30,9 +32,11 @@ __all__ = [
     "Abort",
     "ContextSlot",
     "DirectJournal",
+    "Extensions",
     "Failure",
     "Identity",
     "Invocation",
+    "InvokeSlot",
     "Kind",
     "Outcome",
     "Part",

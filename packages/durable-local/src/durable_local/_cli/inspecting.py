@@ -24,7 +24,8 @@ from durable_local._cli.shared import (
     state_of,
     store_option,
 )
-from durable_local._operations import Operation
+from durable_local._operations import Operation, with_parts
+from durable_local._service.execution import PART, Execution
 from durable_local._store import RunLog, Store, StoredRun
 from durable_local._views.text import as_json, brief, printable
 from durable_local._views.timeline import timeline_page
@@ -65,7 +66,10 @@ def list_runs(wants_json: bool, store: str) -> None:
 def show(
     name: str, path: str | None, unfold: bool, timeline: str | None, wants_json: bool, store: str
 ) -> None:
-    """Draw a run's operations, or print the result or traceback of the one at PATH."""
+    """Draw a run's operations, or print the result or traceback of the one at PATH.
+
+    The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part.
+    """
     opened = open_run(store, name)
     run, root, state = opened.run, opened.world.root, opened.state
     if timeline:
@@ -79,6 +83,8 @@ def show(
             operation = run.operation(path)
         except LookupError as error:
             raise BadUsage(str(error)) from None
+        if not wants_json and (part := _part_of(root, operation)):
+            return _print(draw_tree(operation.path, part, part.status, unfold))
         if operation.type in ("STEP", "CONTEXT") and operation.payload:
             with suppress(SerializationError):  # it lies in the handler's own store
                 operation = replace(operation, payload=root.reader.get_text(operation.payload))
@@ -119,6 +125,11 @@ def history(name: str, wants_json: bool, store: str) -> None:
         parts = (label.path if label else "", _gist(event[f"{event['EventType']}Details"]))
         click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
     return None
+
+
+def _part_of(root: Execution, operation: Operation) -> Execution | None:
+    owner = next(each for each in with_parts(root) if each.arn == operation.execution_arn)
+    return owner.callees.get(operation.id) if operation.subtype == PART else None
 
 
 def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:

@@ -17,8 +17,8 @@ class Plan:
         self.reopened: set[str] = set()
         self.dropped_parts: defaultdict[str, set[str]] = defaultdict(set)
         """By the id of the record that holds them with others."""
-        self.invokes: list[str] = []
-        """Those that failed, and whose callees might be retried in their turn."""
+        self.invokes: dict[str, str | None] = {}
+        """Those whose callees might be retried in their turn, each with a path to start from."""
         self.unexplained: list[tuple[str | None, list[str]]] = []
         """Contexts whose own code raised, with their operations."""
         self._todays_error = todays_error
@@ -27,13 +27,23 @@ class Plan:
         execution = self.history.execution
         error = Failure.from_wire(execution.error or {}) if execution.status != "STOPPED" else None
         top = self.history.children[None]
+        if execution.is_part:  # it succeeds even if its items fail
+            for id in top:
+                if self.history.record(id).status == "STARTED":
+                    self._look_inside(id)
+                else:
+                    self._retry(id)
+            return
         self._retry_sequence(None, top, error, still_fails=self._todays_error is not None)
 
     def from_path(self, path: str) -> None:
         history = self.history
         if (id := self._find(path)) is None:
             id, part = self._find_part(path)
-            self._remove_part(id, part)
+            if part.record_id in history.survey.inputs:
+                self.invokes[part.record_id] = path
+            else:
+                self._remove_part(id, part)
             self.reopened.add(id)
         else:
             if (parent := history.parent(id)) and history.subtype(parent) == "WaitForCallback":
@@ -66,7 +76,8 @@ class Plan:
     def _find_part(self, path: str) -> tuple[str, Part]:
         for batch, parts in self.history.survey.parts.items():
             for part in parts:
-                if part.path == path:
+                is_elsewhere = part.record_id in self.history.survey.inputs
+                if part.path == path or (is_elsewhere and path.startswith(f"{part.path}/")):
                     return batch, part
         raise RunnerError(f"There is no operation {path!r} to start from.")
 
@@ -81,7 +92,7 @@ class Plan:
     ) -> None:
         """`ids` are the operations that one strand made, and `error` is what it ended with."""
         history = self.history
-        if error and error.lineage and not any(name.endswith(_ABRUPT) for name in error.lineage):
+        if error and error.lineage and not _is_abrupt(error):
             if culprit := self._find_culprit(ids, error, still_fails):
                 self._retry(culprit)
                 self._remove_followers(ids, culprit)
@@ -127,13 +138,15 @@ class Plan:
             self.reopened.add(id)
             self._retry_sequence(id, history.children[id], Failure.from_wire(record.error))
         elif kind == "CHAINED_INVOKE" and record.status != "SUCCEEDED":
-            self.invokes.append(id)
+            self.invokes[id] = None
         else:
             self._remove(id)
 
     def _retry_part(self, batch: str, part: Part) -> None:
         history = self.history
-        if part.record_id != part.id:
+        if part.record_id in history.survey.inputs:
+            self.invokes[part.record_id] = None
+        elif part.record_id != part.id:
             self.dropped_parts[part.record_id].add(part.id)
         elif part.id in history.execution.operations:
             self._retry(part.id)
@@ -180,3 +193,9 @@ class Plan:
 
     def _remove(self, id: str) -> None:
         self.removed.update(self.history.with_descendants(id))
+
+
+def _is_abrupt(error: Failure) -> bool:
+    """An error that only reports an abrupt end elsewhere, as a `BatchError` may, is not."""
+    names = [error.raised_as] if error.raised_as else error.lineage
+    return any(name.endswith(_ABRUPT) for name in names)

@@ -40,12 +40,12 @@ class Reopening:
         self._prepare(self._world.root, path)
         self._world.transact(self._record)
 
-    def _prepare(self, execution: Execution, path: str | None) -> None:
+    def _prepare(self, execution: Execution, path: str | None, new_input: str = "") -> None:
         plan = self._plan(execution, path)
         check_plan(plan, is_from_path=path is not None)
         history, survey = plan.history, plan.history.survey
-        for id in plan.invokes:
-            self._retry_invoke(plan, id)
+        for id, inner_path in plan.invokes.items():
+            self._retry_invoke(plan, id, inner_path)
         for id, operation in execution.operations.items():
             if operation["Type"] == "CHAINED_INVOKE" and id not in plan.reopened:
                 self._settle_invoke(plan, id)
@@ -55,7 +55,7 @@ class Reopening:
             dropped = plan.dropped_parts.get(part.record_id, ())
             if part.error is None and (part.record_id in rerun or part.id in dropped):
                 rerun.add(part.id)
-        changes = {
+        changes: dict[str, Any] = {
             "Removed": sorted(plan.removed),
             "Reopened": sorted(plan.reopened - plan.removed),
             "Carried": {
@@ -65,6 +65,8 @@ class Reopening:
             },
             "Rerun": sorted(rerun),
         }
+        if new_input:
+            changes["Input"] = new_input
         self._changes.append((execution, changes))
 
     def _plan(self, execution: Execution, path: str | None) -> Plan:
@@ -93,24 +95,32 @@ class Reopening:
                 return plan
             enter |= unseen
 
-    def _retry_invoke(self, plan: Plan, id: str) -> None:
+    def _retry_invoke(self, plan: Plan, id: str, path: str | None) -> None:
         """A durable callee keeps what it has stored. Any other is invoked afresh."""
-        callee = self._world.callee_of(plan.history.execution, id)
+        callee = plan.history.execution.callees.get(id)
         if id in plan.removed or callee is None or not is_durable(self._handler_of(callee)):
             plan.removed.add(id)
             return
+        write_input = plan.history.survey.inputs.get(id)  # a part gets today's options
         try:
-            self._prepare(callee, None)
+            self._prepare(callee, path, write_input() if write_input else "")
         except Refusal as refusal:
+            if callee.is_part:  # its paths are its caller's too
+                raise
             reason = f"In the function that {plan.history.path(id)} invoked: {refusal.reason}"
             raise Refusal(reason, plan.history.name_for_from(id)) from None
         plan.reopened.add(id)
 
     def _settle_invoke(self, plan: Plan, id: str) -> None:
-        if (callee := self._world.callee_of(plan.history.execution, id)) is None:
+        if (callee := plan.history.execution.callees.get(id)) is None:
             return
         if callee.status != RunStatus.RUNNING:
-            if plan.history.record(id).status == "STARTED":  # its end found nobody to tell
+            if plan.history.record(id).status != "STARTED":
+                return
+            # Its end found nobody to tell. A part ends again, with the items that it has stored.
+            if callee.is_part:
+                self._retry_invoke(plan, id, None)
+            else:
                 plan.removed.add(id)
         elif id in plan.removed:
             self._superseded.append(callee)

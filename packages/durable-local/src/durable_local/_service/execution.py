@@ -22,10 +22,11 @@ from durable_core.extend.hosts import (
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
 
 # A saved history may hold maps, whether or not durable_parallel is installed.
-show_as_index("map-item-", "parallel-branch-")
+show_as_index("map-item-", "map-items-", "parallel-branch-")
 
 Entry = dict[str, Any]
 
+PART = "MapPart"
 PRIVATE = {"InvocationStarted", "StepReady", "CallbackHeartbeat", "Progress"}
 EVENT_PREFIXES = {
     "EXECUTION": "Execution",
@@ -75,6 +76,10 @@ class Execution:
         self.caller: tuple[int, str] | None = None
         self.depth = 0
         """How many invokes lie above it."""
+        self.callees: dict[str, Execution] = {}
+        """By the id of the invoke that started each."""
+        self.is_part = False
+        """Whether it runs some items of its caller's map."""
         self.status = RunStatus.RUNNING
         self.result: str | None = None
         self.error: ErrorObject | None = None
@@ -143,6 +148,16 @@ class Execution:
                 self.progress[id] = local["Counts"]
         return []
 
+    def invocation_times(self) -> list[tuple[int, int]]:
+        """When each that has ended began and ended."""
+        ended = (entry.get("InvocationCompletedDetails") for entry in self.events)
+        return [(each["StartTimestamp"], each["EndTimestamp"]) for each in ended if each]
+
+    def adopt(self, id: str, callee: "Execution") -> None:
+        self.callees[id] = callee
+        callee.depth = self.depth + 1
+        callee.is_part = self.operations[id].get("SubType") == PART
+
     def visible_operations(self) -> list[Operation]:
         """All but the children of contexts that finished without ReplayChildren."""
         pruned: set[str | None] = set()
@@ -174,12 +189,15 @@ class Execution:
     def _reopen(self, changes: dict[str, Any], now: int) -> list[tuple[str, str]]:
         for id in changes["Removed"]:
             del self.operations[id]
-        for id in (*changes["Reopened"], self.id):
-            self._reset(id, "STARTED", {"InputPayload": self.input_text} if id == self.id else {})
+            self.callees.pop(id, None)
+        for id in changes["Reopened"]:
+            self._reset(id, "STARTED", {})
+        self._reset(self.id, "STARTED", {"InputPayload": changes.get("Input", self.input_text)})
         for id, text in changes["Carried"].items():
             self._reset(id, "READY", {"Attempt": 0, "Result": text})
         self.reruns.update(changes["Rerun"])
-        self.earlier_errors.append(self.error or {})
+        if self.error:
+            self.earlier_errors.append(self.error)
         self.status, self.result, self.error = RunStatus.RUNNING, None, None
         self.unseen, self.crashes, self._needs_invocation = {}, 0, True
         self.counted = len(self.operations)

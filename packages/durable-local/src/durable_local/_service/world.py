@@ -125,11 +125,6 @@ class World:
             return "ATTACHED"
         return "READY" if any(each.is_due for each in self.executions) else "WAITING"
 
-    def callee_of(self, execution: Execution, id: str) -> Execution | None:
-        """The execution that this invoke started."""
-        arn = execution.starts.get(id, {}).get("DurableExecutionArn")
-        return next((each for each in self.executions if each.arn == arn), None)
-
     def is_abandoned(self, execution: Execution, id: str) -> bool:
         """Whether the operation lies in a branch that has lost, here or in a caller."""
         while not execution.is_abandoned(id):
@@ -281,4 +276,4 @@ class World:
                         timer = execution.timers[key], next(self._order), index, key
                         heapq.heappush(self._timers, timer)
                     if execution.caller and not execution.depth:
-                        execution.depth = self.executions[execution.caller[0]].depth + 1
+                        self.executions[execution.caller[0]].adopt(execution.caller[1], execution)

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console
 from rich.live import Live
@@ -51,6 +51,9 @@ class ProgressDisplay(Observer):
     def __init__(self, console: Console) -> None:
         self.look_up: Callable[[OperationInfo], list[DurableError]] = lambda chunk: []
         """Finds the failed items of a chunk, whose own record has succeeded."""
+        self.look_around: Callable[[str], Progress | None] = lambda arn: None
+        """For an execution that is a part, finds how far the rest of its map has come."""
+        self._around: Progress | None = None
         self._console = console
         self._batches: dict[str, _Batch] = {}
         self._printed: dict[str, float] = {}
@@ -66,7 +69,16 @@ class ProgressDisplay(Observer):
             stack.callback(self._tell_repeats)
             yield
 
+    def invocation_started(self, invocation: InvocationInfo) -> None:
+        self._around = self.look_around(invocation.execution_arn)
+
     def progressed(self, progress: Progress) -> None:
+        if (around := self._around) and progress.path == around.path:
+            progress = replace(
+                around,
+                success_count=around.success_count + progress.success_count,
+                failure_count=around.failure_count + progress.failure_count,
+            )
         now = time.monotonic()
         with self._lock:
             batch = self._batches.setdefault(
@@ -86,6 +98,8 @@ class ProgressDisplay(Observer):
             self._tell_failure(f"attempt {operation.attempts} failed", operation.error)
 
     def operation_ended(self, operation: OperationInfo) -> None:
+        if self._around and operation.parent_id is None:  # only a part of the map has ended
+            return
         with self._lock:
             batch = self._batches.pop(operation.id, None)
         if operation.parent_id is None:
@@ -127,8 +141,9 @@ class ProgressDisplay(Observer):
                 self._say(f"The same {brief(error_type)} was raised {times} more.", "yellow")
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
-        with self._lock:
-            self._batches.clear()
+        if not self._around:  # the next part goes on with the same bar
+            with self._lock:
+                self._batches.clear()
 
     def _say(self, line: str, style: str = "") -> None:
         self._console.print(Text(line, style), soft_wrap=True)

@@ -85,8 +85,7 @@ class _Axis:
 def timeline_page(name: str, execution: Execution, state: str) -> str:
     start = execution.events[0]["EventTimestamp"] / 1000
     end = max(event["EventTimestamp"] for event in execution.events) / 1000
-    completed = (event.get("InvocationCompletedDetails") for event in execution.events)
-    invocations = [(e["StartTimestamp"] / 1000, e["EndTimestamp"] / 1000) for e in completed if e]
+    invocations = [(begin / 1000, stop / 1000) for begin, stop in execution.invocation_times()]
     if execution.invocation:
         invocations.append((execution.invocation["EventTimestamp"] / 1000, end))
     axis, outline = _Axis(invocations, start, end), Outline(execution)

@@ -1,53 +1,142 @@
-"""What the maps share about their items: order, names, and how items become steps."""
+"""What the maps share: their options, and how their items become branches on one machine."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import islice
+from operator import length_hint
+from typing import Any, TypeVar
 
-from durable_core import StepError
-from durable_core.extend.operations import Identity, Kind, Scope, StepPlan, StepSlot, bind
+from durable_core import Retry, Serde, StepError
+from durable_core.extend.operations import (
+    ContextSlot,
+    Identity,
+    Kind,
+    Scope,
+    StepPlan,
+    StepSlot,
+    bind,
+    show_as_index,
+)
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.chunk import ChunkBody, ChunkBranch
+from durable_parallel._branches.flat import FLAT, FlatBranch
+from durable_parallel._branches.nested import MapBody, NestedBranch
 from durable_parallel._branches.step import StepBody, StepBranch
-from durable_parallel._schedule.batch import Layout
+from durable_parallel._schedule.batch import Job, Layout
 from durable_parallel._tasks.task import Body
+from durable_parallel._values.completion import Completion
+from durable_parallel._values.settings import Processes, Threads
+
+X = TypeVar("X")
 
 MAP = Kind("CONTEXT", "Map", "map")
+MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
+DEFAULT_RETRY = Retry()
+EVERY_ITEM = Completion.all_completed()
+
+show_as_index("map-item-", "map-items-", "parallel-branch-")
 
 
-@dataclass
-class StepBranches:
-    """Makes the branches of a `map_steps`, or of one window of an `imap`."""
+@dataclass(frozen=True, kw_only=True)
+class MapPlan:
+    """A map's function and options, apart from its items and its workers."""
 
-    values: Sequence[Any]
-    batch_size: int
+    fn: Callable[..., Any]
+    steps: StepPlan | None = None
+    """If it is given, each item is a step. Otherwise each has a context."""
+    batch_size: int = 1
+    flat: bool = False
     item_name: Callable[..., str] | None = None
-    first_index: int = 0
+    max_concurrency: int | None = None
+    completion: Completion = EVERY_ITEM
+    item_serde: Serde[Any] | None = None
+    serde: Serde[Any] | None = None
+    defers_decoding: bool = False
 
-    def __call__(self, scope: Scope, start: int, is_new: bool) -> Branch[Any]:
-        batch, values = scope.identity, self.values
-        first = self.first_index + start
-        label = name_item(self.item_name, values[start], first)
+    @property
+    def layout(self) -> Layout:
+        if self.steps:
+            return Layout(f"steps of {self.batch_size}", StepError.as_raised, self.batch_size)
+        return context_layout(self.flat)
+
+    def job(
+        self, workers: Threads | Processes, items: Sequence[Any], count: int, first_index: int = 0
+    ) -> Job:
+        return Job(
+            items=items,
+            count=count,
+            layout=self.layout,
+            make_branch=partial(self._make_branch, items, first_index),
+            make_body=partial(self._make_body, first_index),
+            workers=workers,
+            max_concurrency=self.max_concurrency,
+            completion=self.completion,
+            item_serde=self.item_serde,
+            serde=self.serde,
+            first_index=first_index,
+            defers_decoding=self.defers_decoding,
+        )
+
+    def name_item(self, item: Any, index: int) -> str:
+        if self.item_name is None:
+            return f"map-item-{index}"
+        return as_name(bind(self.item_name, item, extra=index)())
+
+    def _make_body(self, first_index: int, batch: Identity) -> Body:
+        if self.steps is None:
+            return MapBody(self.fn, self.item_serde, first_index)
         if self.batch_size == 1:
-            identity = batch.child(StepSlot.KIND, start, label, f"{batch.path}[{first}]")
-            return StepBranch(scope, identity, start, values[start], is_new)
-        chunk = values[start : start + self.batch_size]
+            return StepBody(self.steps)
+        return ChunkBody(self.steps, batch, first_index)
+
+    def _make_branch(
+        self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
+    ) -> Branch[Any]:
+        if self.batch_size > 1:
+            return self._make_chunk(items, first_index, scope, start, is_new)
+        batch, item, index = scope.identity, items[start], first_index + start
+        name, path = self.name_item(item, index), f"{batch.path}[{index}]"
+        if self.steps:
+            identity = batch.child(StepSlot.KIND, start, name, path)
+            return StepBranch(scope, identity, start, item, is_new)
+        if self.flat:
+            return FlatBranch(scope, batch.child(FLAT, start, name, path), start, item, is_new)
+        return NestedBranch(scope, batch.child(MAP_ITEM, start, name, path), start, item, is_new)
+
+    def _make_chunk(
+        self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
+    ) -> Branch[Any]:
+        batch, chunk = scope.identity, items[start : start + self.batch_size]
+        first = first_index + start
         last = first + len(chunk) - 1
         if self.item_name is None:
-            label = f"map-items-{first}-{last}"
-        elif last > first:
-            label = f"{label} to {name_item(self.item_name, chunk[-1], last)}"
+            name = f"map-items-{first}-{last}"
+        elif last == first:
+            name = self.name_item(chunk[0], first)
+        else:
+            name = f"{self.name_item(chunk[0], first)} to {self.name_item(chunk[-1], last)}"
         path = f"{batch.path}[{first}-{last}]"
-        identity = batch.child(StepSlot.KIND, start // self.batch_size, label, path)
-        return ChunkBranch(scope, identity, start, chunk, is_new, self.first_index)
+        identity = batch.child(StepSlot.KIND, start // self.batch_size, name, path)
+        return ChunkBranch(scope, identity, start, chunk, is_new, first_index)
 
 
-def steps_layout(batch_size: int) -> Layout:
-    return Layout(f"steps of {batch_size}", StepError.as_raised, batch_size)
+def context_layout(flat: bool) -> Layout:
+    return Layout("flat" if flat else "nested", ContextSlot.error)
 
 
-def step_body(plan: StepPlan, batch_size: int, first_index: int, batch: Identity) -> Body:
-    return StepBody(plan) if batch_size == 1 else ChunkBody(plan, batch, first_index)
+def list_items(items: Iterable[X], most: int) -> tuple[list[X], int]:
+    """The items and their count. Of too many, no more are drawn than it takes to refuse them."""
+    refuse_sets(items)
+    try:
+        count = length_hint(items)
+    except OverflowError:
+        count = sys.maxsize
+    if count > most:
+        return [], count
+    values = list(islice(items, most + 1))
+    return values, len(values)
 
 
 def refuse_sets(items: object) -> None:
@@ -56,12 +145,6 @@ def refuse_sets(items: object) -> None:
             "A set's order differs between invocations, so replay would mix up its items' results. "
             "Pass sorted(items)."
         )
-
-
-def name_item(item_name: Callable[..., str] | None, item: Any, index: int) -> str:
-    if item_name is None:
-        return f"map-item-{index}"
-    return as_name(bind(item_name, item, extra=index)())
 
 
 def as_name(name: object) -> str:

@@ -1,13 +1,9 @@
 """map, map_steps and parallel: three ways to describe a batch."""
 
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from functools import partial
-from itertools import islice
-from operator import length_hint
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from durable_core import Context, Duration, Retry, RetryStrategy, Serde, StepInfo
+from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo
 from durable_core.extend.operations import (
     ContextSlot,
     Kind,
@@ -15,40 +11,40 @@ from durable_core.extend.operations import (
     StepPlan,
     require_callable,
     scope_of,
-    show_as_index,
 )
 from durable_parallel._api.items import (
+    DEFAULT_RETRY,
     MAP,
-    StepBranches,
+    MapPlan,
     as_name,
-    name_item,
-    refuse_sets,
-    step_body,
-    steps_layout,
+    context_layout,
+    list_items,
 )
+from durable_parallel._api.spreading import Spread
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.flat import FLAT, FlatBranch
 from durable_parallel._branches.nested import MapBody, NestedBranch, call_branch
-from durable_parallel._schedule.batch import Batch, Job, Layout
+from durable_parallel._schedule.batch import Batch, Job
 from durable_parallel._values.completion import DEFAULT_COMPLETION, Completion
 from durable_parallel._values.results import BatchResult
-from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_count
+from durable_parallel._values.settings import (
+    DEFAULT_WORKERS,
+    Lambdas,
+    Processes,
+    Threads,
+    check_count,
+)
 
 T = TypeVar("T")
 X = TypeVar("X")
 
-MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
 PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
 PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
-
-DEFAULT_RETRY = Retry()
-
-show_as_index("map-item-", "parallel-branch-")
 
 
 class _Options(TypedDict, Generic[T], total=False):
     name: str | None
-    workers: Threads | Processes
+    workers: Threads | Processes | Lambdas
     max_concurrency: int | None
     completion: Completion
     item_serde: Serde[T] | None
@@ -87,7 +83,7 @@ def map(
     items: Iterable[Any],
     *,
     name: str | None = None,
-    workers: Threads | Processes = DEFAULT_WORKERS,
+    workers: Threads | Processes | Lambdas = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
     completion: Completion = DEFAULT_COMPLETION,
     flat: bool = False,
@@ -98,28 +94,16 @@ def map(
     """Run `fn(ctx, item[, index])` for each item, each with a context of its own."""
     scope = scope_of(ctx)
     require_callable(fn, "map")
-    layout = _context_layout(flat)
-    values, count = _ordered(items, layout)
-
-    def make_branch(inner: Scope, index: int, is_new: bool) -> Branch[Any]:
-        label = name_item(item_name, values[index], index)
-        path = f"{inner.identity.path}[{index}]"
-        identity = inner.identity.child(FLAT if flat else MAP_ITEM, index, label, path)
-        return (FlatBranch if flat else NestedBranch)(inner, identity, index, values[index], is_new)
-
-    job = Job(
-        items=values,
-        count=count,
-        layout=layout,
-        make_branch=make_branch,
-        make_body=lambda _: MapBody(fn, item_serde),
-        workers=workers,
+    plan = MapPlan(
+        fn=fn,
+        flat=flat,
+        item_name=item_name,
         max_concurrency=max_concurrency,
         completion=completion,
         item_serde=item_serde,
         serde=serde,
     )
-    return Batch(ContextSlot.reserve(scope, MAP, name), job).run()
+    return _run_map(scope, plan, items, name, workers)
 
 
 def parallel(
@@ -137,9 +121,9 @@ def parallel(
     """Run each `fn(ctx)` of a list, or of a dictionary that names them."""
     scope = scope_of(ctx)
     names = [as_name(key) for key in branches] if isinstance(branches, Mapping) else None
-    layout = _context_layout(flat)
+    layout = context_layout(flat)
     given = branches.values() if isinstance(branches, Mapping) else branches
-    functions, count = _ordered(given, layout)
+    functions, count = list_items(given, layout.most_items)
     for fn in functions:
         require_callable(fn, "Each branch of parallel")
 
@@ -196,7 +180,7 @@ def map_steps(
     items: Iterable[Any],
     *,
     name: str | None = None,
-    workers: Threads | Processes = DEFAULT_WORKERS,
+    workers: Threads | Processes | Lambdas = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
     batch_size: int = 1,
@@ -215,37 +199,27 @@ def map_steps(
     scope = scope_of(ctx)
     require_callable(fn, "map_steps")
     check_count("batch_size", batch_size or 0)
-    plan = StepPlan(fn, retry, item_serde, timeout)
-    layout = steps_layout(batch_size)
-    values, count = _ordered(items, layout)
-
-    job = Job(
-        items=values,
-        count=count,
-        layout=layout,
-        make_branch=StepBranches(values, batch_size, item_name),
-        make_body=partial(step_body, plan, batch_size, 0),
-        workers=workers,
+    plan = MapPlan(
+        fn=fn,
+        steps=StepPlan(fn, retry, item_serde, timeout),
+        batch_size=batch_size,
+        item_name=item_name,
         max_concurrency=max_concurrency,
         completion=completion,
         item_serde=item_serde,
         serde=serde,
     )
+    return _run_map(scope, plan, items, name, workers)
+
+
+def _run_map(
+    scope: Scope,
+    plan: MapPlan,
+    items: Iterable[Any],
+    name: str | None,
+    workers: Threads | Processes | Lambdas,
+) -> BatchResult[Any]:
+    if isinstance(workers, Lambdas):
+        return Spread(plan, workers, items).run(scope, name)
+    job = plan.job(workers, *list_items(items, plan.layout.most_items))
     return Batch(ContextSlot.reserve(scope, MAP, name), job).run()
-
-
-def _context_layout(flat: bool) -> Layout:
-    return Layout("flat" if flat else "nested", ContextSlot.error)
-
-
-def _ordered(items: Iterable[X], layout: Layout) -> tuple[list[X], int]:
-    """The items and their count. Of too many, no more are drawn than it takes to refuse them."""
-    refuse_sets(items)
-    try:
-        count = length_hint(items)
-    except OverflowError:
-        count = sys.maxsize
-    if count > layout.most_items:
-        return [], count
-    values = list(islice(items, layout.most_items + 1))
-    return values, len(values)

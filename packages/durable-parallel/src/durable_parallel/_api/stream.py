@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from durable_core import Context, Duration, Retry, RetryStrategy, Serde, StepInfo
+from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo
 from durable_core.extend.operations import (
     ContextSlot,
     Kind,
@@ -15,9 +15,8 @@ from durable_core.extend.operations import (
     require_callable,
     scope_of,
 )
-from durable_parallel._api.items import MAP, StepBranches, refuse_sets, step_body, steps_layout
+from durable_parallel._api.items import DEFAULT_RETRY, MAP, MapPlan, refuse_sets
 from durable_parallel._schedule.batch import Batch, Job
-from durable_parallel._values.completion import Completion
 from durable_parallel._values.results import BatchItem
 from durable_parallel._values.settings import (
     DEFAULT_WORKERS,
@@ -32,7 +31,6 @@ X = TypeVar("X")
 
 STREAM = Kind("", "", "imap")
 STEPS_IN_A_WINDOW = 128  # part of the stored format: a running execution depends on it
-DEFAULT_RETRY = Retry()
 
 
 class _Options(TypedDict, Generic[T], total=False):
@@ -91,25 +89,12 @@ def imap(
     check_settings(workers, None)
     check_count("batch_size", batch_size or 0)
     check_count("window", window)
-    plan = StepPlan(fn, retry, item_serde, timeout)
-
-    def make_job(values: list[Any], first_index: int) -> Job:
-        return Job(
-            items=values,
-            count=len(values),
-            layout=steps_layout(batch_size),
-            make_branch=StepBranches(values, batch_size, None, first_index),
-            make_body=partial(step_body, plan, batch_size, first_index),
-            workers=workers,
-            max_concurrency=None,
-            completion=Completion.all_completed(),
-            item_serde=item_serde,
-            serde=None,
-            first_index=first_index,
-            defers_decoding=True,
-        )
-
-    return _Stream(scope, name, iter(items), window or STEPS_IN_A_WINDOW * batch_size, make_job)
+    steps = StepPlan(fn, retry, item_serde, timeout)
+    plan = MapPlan(
+        fn=fn, steps=steps, batch_size=batch_size, item_serde=item_serde, defers_decoding=True
+    )
+    window = window or STEPS_IN_A_WINDOW * batch_size
+    return _Stream(scope, name, iter(items), window, partial(plan.job, workers))
 
 
 class _Stream:
@@ -121,7 +106,7 @@ class _Stream:
         name: str | None,
         items: Iterator[Any],
         window: int,
-        make_job: Callable[[list[Any], int], Job],
+        make_job: Callable[[list[Any], int, int], Job],
     ) -> None:
         self._scope = scope
         self._identity = scope.next_identity(STREAM, name)
@@ -165,6 +150,7 @@ class _Stream:
         self._windows += 1
         identity = own.child(MAP, self._windows, own.name, own.path)
         slot = ContextSlot.claim(self._scope.strand, identity)
-        self._results.extend(Batch(slot, self._make_job(values, self._drawn)).run().items)
+        job = self._make_job(values, len(values), self._drawn)
+        self._results.extend(Batch(slot, job).run().items)
         self._window_id = identity.id
         self._drawn += len(values)

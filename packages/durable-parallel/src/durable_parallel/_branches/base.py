@@ -32,6 +32,8 @@ class Branch(ABC, Generic[B]):
     """How many items it stands for, from `index` on."""
     only_rebuilds = False
     """Whether it has ended, and runs only because its result was too large to store."""
+    runs_elsewhere = False
+    """Whether it goes on while it is parked, so that an early end of its batch has to join it."""
 
     def __init__(self, scope: Scope, identity: Identity, index: int, item: Any) -> None:
         """`scope` is that of the batch or flow."""
@@ -41,6 +43,8 @@ class Branch(ABC, Generic[B]):
         self.item = item
         self.has_begun = False
         self.deaths = 0
+        self._outcome: Outcome | None = None
+        self._outcomes: Sequence[Outcome] | None = None
         self._stored_deaths: int | None = None
         self._killed_attempts: frozenset[str] = frozenset()
         self._verdicts: Mapping[int, Verdict] = {}
@@ -65,14 +69,28 @@ class Branch(ABC, Generic[B]):
         """What it would suspend on at once, if the history alone proves that."""
         return None
 
-    def split(self, outcome: Outcome) -> Sequence[Outcome]:
-        """The outcome of each of its items."""
-        return (outcome,)
+    def end(self, outcome: Outcome) -> None:
+        self._outcome = outcome
 
-    def report_to_survey(self, outcomes: Sequence[Outcome]) -> list[Part]:
+    @property
+    def has_ended(self) -> bool:
+        return self._outcome is not None
+
+    @property
+    def outcomes(self) -> Sequence[Outcome]:
+        """That of each of its items, once it has ended."""
+        if self._outcomes is None:
+            assert self._outcome
+            self._outcomes = self._split(self._outcome)
+        return self._outcomes
+
+    def count_failures(self) -> int:
+        return sum(each.error is not None for each in self.outcomes)
+
+    def report_to_survey(self) -> list[Part]:
         own = self.identity
         deaths = [self._death(number).identity.id for number in (1, 2)]
-        return [Part(own.id, own.path, outcomes[0].error, own.id, notes=deaths)]
+        return [Part(own.id, own.path, self.outcomes[0].error, own.id, notes=deaths)]
 
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
         self._killed_attempts |= {attempt}
@@ -108,6 +126,9 @@ class Branch(ABC, Generic[B]):
         if stack:
             failure = failure._replace(stack_trace=f"{stack}\n{failure.stack_trace}")
         return self.fail(failure.to_wire())
+
+    def _split(self, outcome: Outcome) -> Sequence[Outcome]:
+        return (outcome,)
 
     def _task(
         self, record: Record | None, is_fresh: bool, brief: B, has_run_before: bool = False

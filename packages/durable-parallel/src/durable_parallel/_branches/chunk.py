@@ -40,17 +40,17 @@ class ChunkBranch(StepBranch):
         self.size = len(items)
         self._first_index = first_index
 
-    def split(self, outcome: Outcome) -> Sequence[Outcome]:
+    def _split(self, outcome: Outcome) -> Sequence[Outcome]:
         outcomes = unpack_chunk(self.slot.get_text(outcome.text))
         if len(outcomes) != self.size:
             raise self.slot.mismatch(f"a batch of {len(outcomes)}", f"{self.size} items")
         return [each for each in outcomes if each]
 
-    def report_to_survey(self, outcomes: Sequence[Outcome]) -> list[Part]:
+    def report_to_survey(self) -> list[Part]:
         items = [
             _item_identity(self.scope.identity, self._first_index, index) for index in self.indexes
         ]
-        pairs = list(zip(items, outcomes, strict=True))
+        pairs = list(zip(items, self.outcomes, strict=True))
 
         def without(ids: Collection[str]) -> str:
             return pack_chunk([None if item.id in ids else outcome for item, outcome in pairs])
@@ -122,7 +122,7 @@ def _ended(slot: StepSlot, first: int, size: int, verdicts: Mapping[int, Verdict
 
 def _pack(slot: StepSlot, outcomes: Sequence[Outcome | None]) -> Outcome:
     has_blobs = slot.strand.invocation.storage.blobs is not None
-    text = slot.put_text(pack_chunk(outcomes, must_fit=not has_blobs))
+    text = slot.put_text(pack_chunk(outcomes, None if has_blobs else PAYLOAD_BYTES))
     if len(text.encode()) <= PAYLOAD_BYTES:
         return Outcome(text)
     largest = max(len(pack_chunk([each]).encode()) for each in outcomes)

@@ -60,12 +60,13 @@ class NestedBranch(ContextBranch[None]):
 class MapBody(NamedTuple):
     fn: Callable[..., Any]
     serde: Serde[Any] | None
+    first_index: int = 0
 
     def __call__(
         self, strand: Strand, task: Task[None], item: Any, supervisor: Supervisor | None
     ) -> Closing:
         def body(scope: Scope) -> Any:
-            return bind(self.fn, Context(scope), item, extra=task.key)()
+            return bind(self.fn, Context(scope), item, extra=self.first_index + task.key)()
 
         slot = ContextSlot(strand, task.identity, task.record)
         outcome, _ = slot.run_body(body, self.serde)

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
     """How a batch's items lie in the history."""
 
     name: str
-    """It is stored: "nested", "flat", or "steps of N"."""
+    """It is stored: "nested", "flat", "steps of N" or "parts of N"."""
     rebuild_error: Callable[[ErrorObject, str], DurableError]
     branch_size: int = 1
 
@@ -54,7 +54,7 @@ class Job:
     item_serde: Serde[Any] | None
     serde: Serde[Any] | None
     first_index: int = 0
-    """That of its first item in paths and names, if it is one window of a stream."""
+    """That of its first item in paths and names, if it is a part, or a window of a stream."""
     defers_decoding: bool = False
 
     def __post_init__(self) -> None:
@@ -69,7 +69,7 @@ class Batch:
         self._slot = slot
         self._job = job
         self._statuses = [ItemStatus.CANCELLED] * job.count
-        self._outcomes: Outcomes = [None] * job.count
+        self.outcomes: Outcomes = [None] * job.count
         self._successes = self._failures = 0
         self._reason: CompletionReason | None = None
         self._scheduler = Scheduler(slot.strand.invocation, job.max_concurrency, self._ended)
@@ -89,7 +89,7 @@ class Batch:
         if job.serde:
             text, result = slot.encode(job.serde, result)
         else:
-            text = pack_batch(summary._replace(outcomes=self._outcomes))
+            text = pack_batch(summary._replace(outcomes=self.outcomes))
         slot.close(Outcome(text), lambda: pack_batch(summary))
         return result
 
@@ -124,10 +124,18 @@ class Batch:
             digests = digest_items(job.items)
         body = job.make_body(slot.identity)
         run_branches(slot, scope, self._scheduler, job.workers, body, digests)
-        for branch in unfinished:
-            if branch.has_begun and self._outcomes[branch.index] is None:
-                for index in branch.indexes:
-                    self._statuses[index] = ItemStatus.STARTED
+        for branch in branches:
+            self._collect(branch)
+
+    def _collect(self, branch: Branch[Any]) -> None:
+        if branch.has_ended:
+            for index, outcome in enumerate(branch.outcomes, branch.index):
+                self.outcomes[index] = outcome
+                is_good = outcome.error is None
+                self._statuses[index] = ItemStatus.SUCCEEDED if is_good else ItemStatus.FAILED
+        elif branch.has_begun:
+            for index in branch.indexes:
+                self._statuses[index] = ItemStatus.STARTED
 
     def _check_order(self, branches: Sequence[Branch[Any]]) -> None:
         slot = self._slot
@@ -146,18 +154,13 @@ class Batch:
         self._tell_progress()
 
     def _settle(self, branch: Branch[Any], outcome: Outcome) -> None:
-        outcomes = branch.split(outcome)
+        branch.end(outcome)
         if survey := self._slot.strand.invocation.survey:
             parts = survey.parts.setdefault(self._slot.identity.id, [])
-            parts += branch.report_to_survey(outcomes)
-        for index, each in enumerate(outcomes, branch.index):
-            self._outcomes[index] = each
-            if each.error is None:
-                self._statuses[index] = ItemStatus.SUCCEEDED
-                self._successes += 1
-            else:
-                self._statuses[index] = ItemStatus.FAILED
-                self._failures += 1
+            parts += branch.report_to_survey()
+        failures = branch.count_failures()
+        self._failures += failures
+        self._successes += branch.size - failures
         if self._reason is None:
             own, job = self._slot.identity, self._job
             progress = Progress(own.id, own.path, job.count, self._successes, self._failures)
@@ -178,7 +181,7 @@ class Batch:
     def _result(self, reason: CompletionReason) -> BatchResult[Any]:
         job = self._job
         items: list[BatchItem[Any]] = []
-        for index, (status, outcome) in enumerate(zip(self._statuses, self._outcomes, strict=True)):
+        for index, (status, outcome) in enumerate(zip(self._statuses, self.outcomes, strict=True)):
             if outcome is None:
                 item: BatchItem[Any] = BatchItem(index, status)
             elif outcome.error is None:
@@ -211,7 +214,7 @@ class Batch:
         if stored is None or stored.outcomes is None:
             raise slot.mismatch("a result that another serde wrote", "no serde")
         self._adopt(stored)
-        self._outcomes = stored.outcomes
+        self.outcomes = stored.outcomes
         return self._result(stored.reason)
 
     def _rebuild(self, text: str) -> BatchResult[Any]:
@@ -237,14 +240,17 @@ def _check_size(slot: ContextSlot, job: Job) -> None:
     if count > BATCH_ITEMS:
         message = (
             f"{path} has at least {count:,} items, but a batch may have {BATCH_ITEMS:,}. "
-            "Make each item a range of the work, or split the work with ctx.recurse."
+            "Make each item a range of the work."
         )
         raise slot.strand.abort(LimitError(message))
     left = max(0, OPERATIONS - slot.strand.journal.count() - 1)
     if (needed := job.layout.operations(count)) > left:
+        least = -(-count // max(left, 1))
+        remedy = f"Use map_steps with batch_size={least} or more, or workers=Lambdas()."
+        if job.layout.name.startswith("parts"):
+            remedy = f"Pass part_size={least} or more."
         message = (
             f"{path} needs {needed:,} operations for {count:,} items, but an execution may have "
-            f"{OPERATIONS:,} and {left:,} are left. Use map_steps with "
-            f"batch_size={-(-count // max(left, 1))} or more, or split the work with ctx.recurse."
+            f"{OPERATIONS:,} and {left:,} are left. {remedy}"
         )
         raise slot.strand.abort(LimitError(message))

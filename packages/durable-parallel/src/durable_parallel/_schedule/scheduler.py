@@ -48,6 +48,7 @@ class Scheduler:
         self._parked: dict[int, tuple[Branch[Any], Mapping[str, str]]] = {}
         self._is_stopped = False
         self._is_cancelling = False
+        self._joins = True
         self._is_late = False
 
     def add(self, branch: Branch[Any]) -> None:
@@ -58,8 +59,9 @@ class Scheduler:
         """Start and resume nothing more. What is running is joined, or else cancelled."""
         self._is_stopped = True
         self._is_cancelling = cancel_running
+        self._joins = not cancel_running
         self._free_places = math.inf
-        self._parked.clear()
+        self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
         unfinished = (*self._ready, *self._waiting)
         self._ready.clear()
         self._waiting = deque(filter(self._may_run, unfinished))
@@ -85,8 +87,10 @@ class Scheduler:
             raise Suspend(awaits, out_of_time=self.next_branch is not None)
 
     def _may_run(self, branch: Branch[Any]) -> bool:
-        """A branch that only rebuilds its result ended before any stop, so it still counts."""
-        return branch.only_rebuilds or not self._is_stopped
+        # A branch that only rebuilds its result ended before any stop, so it still counts.
+        if branch.only_rebuilds or not self._is_stopped:
+            return True
+        return self._joins and branch.runs_elsewhere and branch.has_begun
 
     def _advance(self, reports: Sequence[Report]) -> bool:
         for report in reports:

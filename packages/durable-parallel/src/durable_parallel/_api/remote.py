@@ -1,0 +1,161 @@
+"""The functions that a part may run, and the handler that runs a part."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from durable_core import Context, SerializationError, ServiceError, UsageError
+from durable_core.extend.operations import (
+    DEFAULT_STORAGE,
+    USE_BLOBS,
+    ContextSlot,
+    Extensions,
+    Invocation,
+    Role,
+    StepPlan,
+    require_callable,
+    scope_of,
+)
+from durable_core.limits import INVOKE_BYTES, KIB
+from durable_parallel._api.items import MAP, MapPlan
+from durable_parallel._outcomes import Outcomes, StoredPart, compact_json, pack_chunk
+from durable_parallel._part_event import PartEvent, is_part_event, read_retry, read_workers
+from durable_parallel._schedule.batch import Batch, Job
+from durable_parallel._values.settings import check_count
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_TOP_LEVEL = (
+    "Define it with def at the top of a module, mark it with @dp.remote, and pass what else it "
+    "needs with functools.partial."
+)
+
+
+class _Marked(NamedTuple):
+    fn: Callable[..., Any]
+    is_too_late: bool
+    """Whether it was marked inside a handler, which a part never runs."""
+
+
+_marked: dict[str, _Marked] = {}
+
+
+def remote(fn: F) -> F:
+    """Allow `fn` to be mapped on `Lambdas`. It stays a plain function.
+
+    Whoever may invoke the Lambda function can then call `fn`, with any storable arguments.
+    """
+    require_callable(fn, "@remote")
+    _marked[_name_of(fn)] = _Marked(fn, Extensions.is_serving.get())
+    with suppress(TypeError):
+        vars(fn)["_is_remote"] = True  # a script's function reaches a worker as a copy
+    Extensions.claim_input = _claim_input
+    return fn
+
+
+def registered_name(fn: Callable[..., Any]) -> str:
+    """Refuses a function that another machine would not find."""
+    name = _name_of(fn)
+    inner, marked = inspect.unwrap(fn), _marked.get(name)
+    if name.endswith("<lambda>"):
+        problem = "it is a lambda"
+    elif "<locals>" in name and getattr(inner, "__closure__", None):
+        problem = "it is a closure"
+    elif Role.is_worker and hasattr(fn, "_is_remote"):
+        return name
+    elif marked is None:
+        problem = "it is not marked with @dp.remote"
+    elif marked.fn is not fn:
+        problem = "@dp.remote is not its outermost decorator, or it has been defined again"
+    elif marked.is_too_late:
+        problem = "it is defined, or its module is first imported, inside the handler"
+    else:
+        return name
+    raise UsageError(f"{name.partition(':')[2]} cannot run on Lambdas: {problem}. {_TOP_LEVEL}")
+
+
+def _name_of(fn: Callable[..., Any]) -> str:
+    named: Any = fn if hasattr(fn, "__qualname__") else type(fn)
+    return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
+
+
+def _claim_input(text: str) -> Callable[[str, Context], Any] | None:
+    return _run_part if is_part_event(text) else None
+
+
+def _run_part(text: str, ctx: Context) -> dict[str, Any]:
+    """An ordinary map on this machine, under the path that it has in the parent."""
+    scope = scope_of(ctx)
+    invocation = scope.strand.invocation
+    try:
+        event = PartEvent.read(text)
+        job = _job_for(event, invocation)
+    except ServiceError as error:  # from the blob store
+        raise scope.strand.abort(error) from error
+    except Exception as error:
+        cause = str(error) if isinstance(error, ValueError | SerializationError) else repr(error)
+        message = f"This event is not a valid part of a map, so nothing ran: {cause.rstrip('.')}."
+        raise UsageError(message) from None
+    invocation.derive_keys_from(event.key_prefix)
+    identity = scope.next_identity(MAP, event.name)._replace(path=event.path)
+    slot = ContextSlot.claim(scope.strand, identity)
+    batch = Batch(slot, job)
+    batch.run()
+    return _pack(slot, batch.outcomes, event.first_index)._asdict()
+
+
+def _job_for(event: PartEvent, invocation: Invocation) -> Job:
+    if (marked := _marked.get(event.function)) is None or marked.is_too_late:
+        raise ValueError(f"{event.function!r:.100} is not a function that @dp.remote has marked")
+    check_count("its first_index", event.first_index, least=0)
+    check_count("its batch_size", event.batch_size)
+    # Never the handler's own serde, which may be Pickle.
+    read = partial(invocation.storage.read, DEFAULT_STORAGE.serde)
+    match read(event.arguments), read(event.items):
+        case [list(positional), dict(keywords)], [list(items), list() | None as names] if (
+            names is None or len(names) == len(items)
+        ):
+            fn = marked.fn
+        case _:
+            raise ValueError("its arguments or its items are not what a map sends")
+    if positional or keywords:
+        fn = partial(fn, *positional, **keywords)
+    steps = None
+    if event.retry is not None:
+        steps = StepPlan(fn, read_retry(event.retry), None, event.timeout)
+    elif event.batch_size != 1:
+        raise ValueError("only steps have a batch_size")
+    plan = MapPlan(
+        fn=fn,
+        steps=steps,
+        batch_size=event.batch_size,
+        flat=event.flat,
+        item_name=(lambda item, index: names[index - event.first_index]) if names else None,
+        max_concurrency=event.max_concurrency,
+        defers_decoding=True,  # only the parent reads the results
+    )
+    return plan.job(read_workers(event.inside), items, len(items), event.first_index)
+
+
+def _pack(slot: ContextSlot, outcomes: Outcomes, first_index: int) -> StoredPart:
+    has_blobs = slot.strand.invocation.storage.blobs is not None
+    # The result's JSON escapes this text once more, which can double it.
+    text = pack_chunk(outcomes, None if has_blobs else INVOKE_BYTES // 2 - KIB)
+    failed = sum(each.error is not None for each in outcomes if each)
+    stored = StoredPart(failed, slot.put_text(text))
+    if (size := _size(stored)) <= INVOKE_BYTES:
+        return stored
+    largest = max(_size(StoredPart(0, pack_chunk([each]))) for each in outcomes)
+    remedy = f"Return less, or {USE_BLOBS}"
+    if fitting := INVOKE_BYTES // largest:
+        remedy = f"Pass Lambdas(part_size={fitting}) or less, or {USE_BLOBS}"
+    raise SerializationError(
+        f"The results of {slot.identity.path}[{first_index}-{first_index + len(outcomes) - 1}] "
+        f"come to {size:,} bytes, but a part may return {INVOKE_BYTES:,}. {remedy}"
+    )
+
+
+def _size(stored: StoredPart) -> int:
+    return len(compact_json(stored._asdict()).encode())

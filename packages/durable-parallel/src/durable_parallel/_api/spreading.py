@@ -1,0 +1,170 @@
+"""The parent's side of a map on `Lambdas`: cut the items into parts, and write their events."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from durable_core import LimitError, SerializationError, UsageError
+from durable_core.extend.operations import (
+    DEFAULT_STORAGE,
+    USE_BLOBS,
+    ContextSlot,
+    Identity,
+    Scope,
+)
+from durable_core.limits import BATCH_ITEMS, INVOKE_BYTES, MIB, OPERATIONS, STORED_BYTES
+from durable_parallel._api.items import MAP, MapPlan, list_items
+from durable_parallel._api.remote import registered_name
+from durable_parallel._branches.part import PART, PartBranch, start_part
+from durable_parallel._outcomes import compact_json
+from durable_parallel._part_event import PartEvent, write_retry, write_workers
+from durable_parallel._schedule.batch import Batch, Job, Layout
+from durable_parallel._values.results import BatchResult
+from durable_parallel._values.settings import Lambdas, Threads, check_count
+
+_OWN_OPERATIONS = 2  # of a part: its execution and its map
+
+
+class Spread:
+    def __init__(self, plan: MapPlan, lambdas: Lambdas, items: Iterable[Any]) -> None:
+        if plan.item_serde is not None:
+            raise UsageError(
+                "item_serde cannot travel to Lambdas. Give the whole handler that serde instead: "
+                "@durable(serde=...)."
+            )
+        check_count("max_concurrency", plan.max_concurrency)
+        fn, self._arguments = _take_apart(plan.fn)
+        self._function = registered_name(fn)
+        self._retry = write_retry(plan.steps.retry) if plan.steps else None
+        self._plan = plan
+        self._inside = write_workers(lambdas.inside)
+        self._items, self._count = list_items(items, BATCH_ITEMS)
+        self._part_size = lambdas.part_size or max(1, -(-self._count // lambdas.count))
+        self._most_open = min(lambdas.count, plan.max_concurrency or lambdas.count)
+        self._stored_arguments: str | None = None
+
+    def run(self, scope: Scope, name: str | None) -> BatchResult[Any]:
+        plan, size = self._plan, self._part_size
+        job = Job(
+            items=self._items,
+            count=self._count,
+            layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size),
+            make_branch=self._make_branch,
+            make_body=lambda _: start_part,
+            workers=Threads(),  # they only write events, which may mean uploading blobs
+            max_concurrency=self._most_open,
+            completion=plan.completion,
+            item_serde=None,
+            serde=plan.serde,
+            defers_decoding=True,
+        )
+        self._slot = slot = ContextSlot.reserve(scope, MAP, name)
+        batch = Batch(slot, job)
+        if slot.record is None and self._items:
+            slot.strand.go_live()
+            slot.strand.block(self._check_parts)
+        return batch.run()
+
+    def _indexes(self, start: int) -> range:
+        return range(start, min(start + self._part_size, self._count))
+
+    def _identity(self, batch: Identity, indexes: range) -> Identity:
+        ends = f"{indexes[0]}-{indexes[-1]}"
+        return batch.child(PART, indexes.start, f"map-items-{ends}", f"{batch.path}[{ends}]")
+
+    def _make_branch(self, scope: Scope, start: int, is_new: bool) -> PartBranch:
+        indexes = self._indexes(start)
+        identity = self._identity(scope.identity, indexes)
+        return PartBranch(scope, identity, indexes, partial(self._write_event, indexes), is_new)
+
+    def _write_event(self, indexes: range) -> str:
+        plan, batch = self._plan, self._slot.identity
+        part = self._identity(batch, indexes)
+        if self._stored_arguments is None:
+            self._stored_arguments = self._store(self._arguments, f"The arguments of {batch.path}")
+        return PartEvent(
+            function=self._function,
+            arguments=self._stored_arguments,
+            items=self._store(self._named_items(indexes), f"The items of {part.path}"),
+            first_index=indexes.start,
+            name=batch.name,
+            path=batch.path,
+            key_prefix=self._slot.strand.invocation.idempotency_key(part.id),
+            inside=self._inside,
+            max_concurrency=plan.max_concurrency and plan.max_concurrency // self._most_open,
+            flat=plan.flat,
+            batch_size=plan.batch_size,
+            retry=self._retry,
+            timeout=plan.steps.timeout if plan.steps else None,
+        ).write()
+
+    def _named_items(self, indexes: range) -> list[Any]:
+        items, names = self._items[indexes.start : indexes.stop], None
+        if self._plan.item_name:
+            names = list(map(self._plan.name_item, items, indexes))
+        return [items, names]
+
+    def _store(self, value: Any, what: str) -> str:
+        try:
+            draft = self._slot.strand.invocation.storage.draft(DEFAULT_STORAGE.serde, value)
+        except SerializationError as error:
+            cause = str(error).partition(" Return plain data")[0]
+            raise SerializationError(
+                f"{what} cannot be sent to Lambdas: {cause} A part's event holds no pickle, so "
+                "pass plain data, such as a key by which the function loads the rest."
+            ) from None
+        return draft.save()
+
+    def _check_parts(self) -> None:
+        """Refuse now whatever can be known, so that no part starts in vain."""
+        plan, path = self._plan, self._slot.identity.path
+        most = (OPERATIONS - _OWN_OPERATIONS) * plan.batch_size
+        if (size := len(self._indexes(0))) > most and not plan.flat:
+            raise LimitError(
+                f"A part of {path} would have {size:,} items, but an execution may have "
+                f"{OPERATIONS:,} operations. Pass Lambdas(part_size={most}) or less, or use "
+                "map_steps with a larger batch_size."
+            )
+        storage = self._slot.strand.invocation.storage
+        if storage.blobs is not None:  # anything fits, so only try whether it can be stored
+            self._write_event(range(1))
+            return
+        total = 0
+        for start in range(0, self._count, self._part_size):
+            size = len(self._write_event(self._indexes(start)).encode())
+            if size > INVOKE_BYTES:
+                raise self._too_large(self._indexes(start), size)
+            total += size
+        if total > STORED_BYTES:
+            raise LimitError(
+                f"The parts of {path} need {total // MIB:,} MiB, but an execution may store "
+                f"{STORED_BYTES // MIB} MiB. Pass keys or ranges as the items, or {USE_BLOBS}"
+            )
+
+    def _too_large(self, indexes: range, size: int) -> SerializationError:
+        last = self._count - 1
+        sizes = [self._size_of_items(range(index, index + 1)) for index in range(self._count)]
+        room = INVOKE_BYTES - (len(self._write_event(range(last, last + 1)).encode()) - sizes[last])
+        if room >= max(sizes):
+            remedy = f"Pass Lambdas(part_size={room // max(sizes)}) or less, or {USE_BLOBS}"
+        else:
+            remedy = f"No part_size would fit, so send less, or {USE_BLOBS}"
+        path = self._identity(self._slot.identity, indexes).path
+        return SerializationError(
+            f"{path} needs an event of {size:,} bytes, but an invoke may carry {INVOKE_BYTES:,}. "
+            + remedy
+        )
+
+    def _size_of_items(self, indexes: range) -> int:
+        what = f"{self._slot.identity.path}[{indexes.start}]"
+        return len(compact_json(self._store(self._named_items(indexes), what)).encode())
+
+
+def _take_apart(fn: Callable[..., Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """The function under any partials, and their arguments as `[positional, keywords]`."""
+    positional: list[Any] = []
+    keywords: dict[str, Any] = {}
+    while isinstance(fn, partial):
+        positional, keywords = [*fn.args, *positional], fn.keywords | keywords
+        fn = fn.func
+    return fn, [positional, keywords]
