@@ -64,3 +64,8 @@ def test_20_items_on_10_functions(benchmark):
 
 def test_the_parent_of_20_parts(benchmark):
     assert benchmark(many_machines.parent_of, 20).invocations == 21
+
+
+@pytest.mark.parametrize("seconds", [0, 0.5])
+def test_1000_gathered_steps(benchmark, fresh_run, seconds):
+    assert benchmark(fresh_run, "gather", 1000, seconds, latency=0.02) == checksum(1000)

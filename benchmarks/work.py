@@ -11,5 +11,13 @@ def square(seconds, number):
     return number * number
 
 
+async def sleep_and_square(seconds, number):
+    if seconds:
+        import asyncio  # here, so that no other workload pays for it
+
+        await asyncio.sleep(seconds)
+    return number * number
+
+
 def checksum(count):
     return sum(number * number for number in range(count))

@@ -1,10 +1,15 @@
+import json
 import runpy
+import threading
 import zlib
 
 import pytest
 
 from durable_local import Faults
-from support import EXAMPLES
+from support import EXAMPLES, PATIENCE
+from support.commands import cli
+from support.processes import started
+from support.servers import serving
 
 
 @pytest.fixture
@@ -68,3 +73,34 @@ def test_fan_out_runs_the_whole_tree(example):
     run = example("fan_out").run({"stop": 10_000, "piece_size": 1000, "machines": 4})
     assert run.result == 1229
     assert [each.type for each in run.operations].count("CHAINED_INVOKE") == 4
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"), [("approve", "done"), ("cancel", "cancelled"), (None, "expired")]
+)
+def test_the_agent_books_only_if_it_is_approved(example, answer, status):
+    run = example("agent").run()
+    if answer:
+        run.callback(answer).succeed("yes")
+    assert run.advance(3 * 86400).result["status"] == status
+    assert ("book" in [each.name for each in run.operations]) == (status == "done")
+
+
+def test_a_killed_agent_repeats_no_stored_call(tmp_path):
+    pretend = runpy.run_path(str(EXAMPLES / "agent.py"))["pretend"]
+    calls, is_midway, was_killed = [], threading.Event(), threading.Event()
+
+    def respond(request):
+        calls.append(name := request.path.strip("/"))
+        if calls.count("model") == 2 and not was_killed.is_set():
+            is_midway.set()
+            was_killed.wait(PATIENCE)
+        return 200, pretend(name, request.json), {}
+
+    with serving(respond) as url:
+        command = "run", EXAMPLES / "agent.py", "--name", "a", "--input", json.dumps({"url": url})
+        with started("-m", "durable_local", *command, cwd=tmp_path):
+            assert is_midway.wait(PATIENCE)
+        was_killed.set()
+        cli(*command, cwd=tmp_path, code=3)
+    assert calls == ["model", "weather", "weather", "weather", "model", "model"]

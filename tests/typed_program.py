@@ -1,11 +1,12 @@
 """mypy checks this. Each `type: ignore` marks a mistake that it must go on noticing."""
 
+import asyncio
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, assert_type
 
 import durable_parallel as dp
-from durable_core import Context, Json, Poll, StepInfo
+from durable_core import Callback, Context, Json, Poll, StepInfo, replay_safe
 from durable_runtime import durable
 
 
@@ -47,6 +48,11 @@ def handler(order: Order, ctx: Context) -> None:
     assert_type(dp.map_steps(ctx, price, [order], timeout=1.5).results(), list[float])
     dp.parallel(ctx, {"a": lambda child: 1, "b": lambda child: ""})
 
+    assert_type(ctx.start_invoke("f", result_serde=Json(Order)).result(), Order | None)
+    assert_type(ctx.wait_any([ctx.create_callback()]), Callback[str] | None)
+    ctx.wait_any([ctx.create_callback(), ctx.start_invoke("f")], timeout=5)
+    assert_type(replay_safe.random(ctx), float)
+
     graph = dp.Flow()
     load = graph.node("load", lambda: order)
     total = graph.node("total", lambda node: node.value(load).total, after=load)
@@ -57,3 +63,40 @@ def handler(order: Order, ctx: Context) -> None:
     ctx.wait("soon")  # type: ignore[arg-type]
     dp.map_steps(ctx, count, ["a"])  # type: ignore[arg-type]
     dp.map(ctx, label, [order], workers=4)  # type: ignore[call-overload]
+
+
+async def research(ctx: dp.AsyncContext, order: Order) -> int:
+    return order.total
+
+
+async def child(ctx: dp.AsyncContext) -> Order:
+    return Order(1)
+
+
+@durable
+async def async_handler(order: Order, ctx: dp.AsyncContext) -> None:
+    assert_type(await asyncio.gather(ctx.step(fetch), ctx.step(lambda: 3)), tuple[str, int])
+    assert_type(asyncio.create_task(ctx.step(partial(price, order))), asyncio.Task[float])
+    callback = await ctx.create_callback(serde=Json(Order))
+    assert_type(await callback.result(), Order | None)
+    assert_type(await ctx.wait_for_callback(print), str | None)
+    await ctx.wait_any([callback, ctx.step(fetch), ctx.wait(5)])
+    assert_type(await ctx.run_in_child_context(child), Order)
+    assert_type(await ctx.with_retry(child), Order)
+    assert_type(await ctx.wait_for_condition(count, initial=0, poll=Poll(lambda n: n > 2)), int)
+    assert_type(await replay_safe.random(ctx), float)
+    assert_type((await dp.map(ctx, research, [order])).results(), list[int])
+    assert_type((await dp.map(ctx, label, [order])).results(), list[str])
+    assert_type((await dp.map_steps(ctx, count, [1], workers=dp.Lambdas())).results(), list[int])
+    assert_type((await dp.parallel(ctx, [child])).results(), list[Order])
+    async for number in dp.imap(ctx, count, [1]):
+        assert_type(number, int)
+    async with ctx.compensating() as undo:
+        undo.add_child(child)
+
+    graph = dp.Flow()
+    load = graph.node("load", child)
+    assert_type((await dp.flow(ctx, graph, outputs=[load])).value(load), Order)
+
+    ctx.wait(5)  # type: ignore[unused-coroutine]
+    await ctx.step(3)  # type: ignore[call-overload]

@@ -7,6 +7,7 @@ With no client, an SDK makes its own. Every item is one step, and the shapes are
 - leanest: the same items, in the SDK's fastest layout
 - cores: a CPU-heavy map
 - map_steps: the same, with no context for an item
+- gather: async steps under asyncio.gather, which sleep instead of computing
 
 Only this SDK has pure steps, which its `build` takes as an option.
 """

@@ -1,6 +1,9 @@
+import asyncio
+from functools import partial
+
 import async_durable_execution as sdk
 
-from benchmarks.work import square
+from benchmarks.work import sleep_and_square, square
 
 
 def build(shape, count, seconds, client):
@@ -12,6 +15,9 @@ def build(shape, count, seconds, client):
 
     @sdk.durable_execution(boto3_client=client)
     async def handler(event):
+        if shape == "gather":
+            steps = (sdk.step(partial(sleep_and_square, seconds, n)) for n in range(count))
+            return sum(await asyncio.gather(*steps))
         if shape == "steps":
             return sum([await item(number) for number in range(count)])
         nesting = sdk.NestingType.NESTED if shape == "threads" else sdk.NestingType.FLAT

@@ -1,7 +1,7 @@
 from functools import partial
 
 import durable_parallel as dp
-from benchmarks.work import square
+from benchmarks.work import sleep_and_square, square
 from durable_aws import LambdaClient
 from durable_runtime import durable
 
@@ -21,5 +21,16 @@ def build(shape, count, seconds, client, pure=False):
         if shape in ("map_steps", "leanest"):
             return sum(dp.map_steps(ctx, work, numbers, workers=workers).results())
         return sum(dp.map(ctx, partial(one_step, work, pure), numbers, workers=workers).results())
+
+    return gathering(numbers, seconds, client) if shape == "gather" else handler
+
+
+def gathering(numbers, seconds, client):
+    import asyncio  # here, so that no other workload pays for it
+
+    @durable(client=LambdaClient(client))
+    async def handler(event, ctx):
+        steps = (ctx.step(partial(sleep_and_square, seconds, number)) for number in numbers)
+        return sum(await asyncio.gather(*steps))
 
     return handler

@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import durable_parallel as dp
+from conformance.awaiting import Awaited
 from conformance.sequential import echo, fail, serde
 
 FIELDS = {
@@ -25,7 +26,10 @@ def fields(*names):
 def case(operation, *arguments, answer=dp.BatchResult.results, wait=False, **options):
     def handler(event, ctx, workers):
         given = arguments if event is None else (*arguments, event)
-        batch = operation(ctx, *given, workers=workers, **{"max_concurrency": 1} | options)
+        call = (
+            partial(ctx.batch, operation) if isinstance(ctx, Awaited) else partial(operation, ctx)
+        )
+        batch = call(*given, workers=workers, **{"max_concurrency": 1} | options)
         if wait:
             ctx.wait(1)
         return answer(batch)

@@ -2,12 +2,14 @@ import json
 import logging
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import yaml
 
 from conformance import batches, sequential
+from conformance.awaiting import as_async
 from conformance.matcher import Matcher
 from durable_local import LocalRunner
 from durable_runtime import durable
@@ -22,6 +24,11 @@ def cases(*groups):
     return pytest.mark.parametrize("file", files, ids=lambda file: file.stem)
 
 
+@pytest.fixture(params=[lambda handler: handler, as_async], ids=["plain", "async"])
+def style(request):
+    return request.param
+
+
 def test_the_cases_are_there():
     if not FOLDER.is_dir() and not os.environ.get("CI"):
         pytest.skip("Set DURABLE_CONFORMANCE to the folder of AWS's conformance cases.")
@@ -30,13 +37,13 @@ def test_the_cases_are_there():
 
 
 @cases("step", "wait", "child", "callback", "invoke", "wait_for_condition", "wait_for_callback")
-def test_sequential_case(file, caplog):
-    check(file, sequential.HANDLERS[file.stem], caplog)
+def test_sequential_case(file, style, caplog):
+    check(file, style(sequential.HANDLERS[file.stem]), caplog)
 
 
 @cases("parallel", "map")
-def test_batch_case(file, workers, caplog):
-    check(file, lambda event, ctx: batches.HANDLERS[file.stem](event, ctx, workers), caplog)
+def test_batch_case(file, style, workers, caplog):
+    check(file, style(partial(batches.HANDLERS[file.stem], workers=workers)), caplog)
 
 
 def check(file, handler, caplog):

@@ -84,11 +84,12 @@ def test_malformed_input_fails_instead_of_being_retried():
     assert invoke(lambda event, ctx: 1, payload="{")["Status"] == "FAILED"
 
 
-def test_a_handler_that_cannot_work_is_refused_where_it_is_defined():
+def test_a_handler_that_cannot_work_is_refused_where_it_is_defined(monkeypatch):
     async def asynchronous(event, ctx):
         pass
 
-    with pytest.raises(TypeError, match="must be a plain def"):
+    monkeypatch.setitem(sys.modules, "durable_parallel", None)
+    with pytest.raises(TypeError, match="needs the durable-parallel package"):
         durable(asynchronous)
     with pytest.raises(TypeError, match="two arguments"):
         durable(lambda event: 1)

@@ -25,6 +25,7 @@ from durable_core._basics.retry import Poll, Retry, RetryStrategy
 from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
 from durable_core._operations.attempt import StepInfo
 from durable_core._operations.callback import Callback
+from durable_core._operations.future import Future
 from durable_core._serde import Serde
 from durable_core._serde.offload import Blobs, DirectoryBlobs, Offload
 from durable_core._serde.pickled import Pickle
@@ -44,6 +45,7 @@ __all__ = [
     "DirectoryBlobs",
     "DurableError",
     "Duration",
+    "Future",
     "InvocationInfo",
     "InvokeError",
     "Json",

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime, timedelta
 from random import SystemRandom
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from durable_core._api.context import Context, scope_of
+from durable_core._api.context import Context
+from durable_core._api.facts import BaseAsyncContext, BaseContext, scope_of
 from durable_core._serde import Serde
 from durable_core._serde.default import DEFAULT
 
@@ -19,30 +20,46 @@ __all__ = ["now", "random", "timestamp", "uuid4"]
 T = TypeVar("T")
 
 
-def random(ctx: Context, *, name: str | None = "random") -> float:
+@overload
+def random(ctx: Context, *, name: str | None = ...) -> float: ...
+@overload
+def random(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
+def random(ctx: BaseContext, *, name: str | None = "random") -> Any:
     """A number from 0 up to, but not including, 1."""
     return _record(ctx, SystemRandom().random, name)
 
 
-def now(ctx: Context, *, name: str | None = "now") -> datetime:
+@overload
+def now(ctx: Context, *, name: str | None = ...) -> datetime: ...
+@overload
+def now(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, datetime]: ...
+def now(ctx: BaseContext, *, name: str | None = "now") -> Any:
     """The time in UTC, to the millisecond."""
     clock = scope_of(ctx).strand.invocation.now
     epoch = datetime.fromtimestamp(0, UTC)
     return _record(ctx, lambda: epoch + timedelta(milliseconds=int(clock() * 1000)), name)
 
 
-def timestamp(ctx: Context, *, name: str | None = "timestamp") -> float:
+@overload
+def timestamp(ctx: Context, *, name: str | None = ...) -> float: ...
+@overload
+def timestamp(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
+def timestamp(ctx: BaseContext, *, name: str | None = "timestamp") -> Any:
     """The time in seconds since the Unix epoch."""
     return _record(ctx, scope_of(ctx).strand.invocation.now, name)
 
 
-def uuid4(ctx: Context, *, name: str | None = "uuid4") -> UUID:
+@overload
+def uuid4(ctx: Context, *, name: str | None = ...) -> UUID: ...
+@overload
+def uuid4(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, UUID]: ...
+def uuid4(ctx: BaseContext, *, name: str | None = "uuid4") -> Any:
     """A random UUID."""
     import uuid
 
     return _record(ctx, uuid.uuid4, name)
 
 
-def _record(ctx: Context, fn: Callable[[], T], name: str | None) -> T:
+def _record(ctx: BaseContext, fn: Callable[[], T], name: str | None) -> T:
     serde: Serde[T] = DEFAULT  # the handler's own may not know these types
-    return ctx.step(fn, name=name, serde=serde)
+    return cast(Context, ctx).step(fn, name=name, serde=serde)

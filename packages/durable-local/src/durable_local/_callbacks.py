@@ -52,7 +52,7 @@ class OpenCallback:
                 raise RunnerError(f"The callback {self.path!r} is closed: its execution has ended.")
             if operation["Status"] != "STARTED":
                 raise RunnerError(f"The callback {self.path!r} is closed: {operation['Status']}.")
-            world.record(execution, event(name, operation, world.now(), **details))
+            world.record(execution, event(name, operation, world.next_moment(), **details))
 
         world.transact(answer)
 
@@ -77,7 +77,11 @@ def _open(world: World) -> list[tuple[Execution, str]]:
 
 
 def find_callback(world: World, name: str) -> OpenCallback:
-    live_first = sorted(_open(world), key=lambda each: world.is_abandoned(*each))
+    def rank(each: tuple[Execution, str]) -> tuple[bool, bool]:
+        execution, id = each
+        return world.is_abandoned(execution, id), id not in execution.awaited
+
+    live_first = sorted(_open(world), key=rank)
     callbacks = [OpenCallback(world, *each) for each in live_first]
     for field in ("id", "path", "name"):
         for callback in callbacks:

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from durable_core import Blobs, DirectoryBlobs
@@ -16,6 +17,10 @@ class LocalHost(Host):
     folder: Blobs | None = None
     """The run's own."""
     limits: str | None = None
+    awaited: list[str] = field(default_factory=list)
+
+    def note_suspension(self, awaits: Collection[str]) -> None:
+        self.awaited.extend(awaits)
 
     def choose_storage(self, handlers: Storage) -> Storage:
         if self.folder is None:

@@ -107,7 +107,7 @@ class Invoker:
             if crash:
                 self._crashed(current, crash, is_plain, connection.has_stored)
             else:
-                self._complete(current, again=connection.is_revoked)
+                self._complete(current, again=connection.is_revoked, awaited=host.awaited)
                 self._obey(current, response)
 
         world.transact(end)
@@ -146,6 +146,7 @@ class Invoker:
         error: ErrorObject | None = None,
         crashes: int = 0,
         end: int | None = None,
+        awaited: Sequence[str] = (),
     ) -> None:
         start, now = execution.invocation, self._world.now()
         assert start
@@ -155,6 +156,8 @@ class Invoker:
         operations = execution.operations
         unseen = [id for id in execution.unseen if _is_service_change(Record(operations[id]))]
         local = {"Again": again, "Crashes": crashes, "Unseen": unseen}
+        if callbacks := [id for id in awaited if _is_callback(execution, id)]:
+            local["Awaited"] = callbacks
         self._world.record(execution, event("InvocationCompleted", {}, now, local, **details))
 
     def _obey(self, execution: Execution, response: Any) -> None:
@@ -188,6 +191,10 @@ def _crash_of(error: BaseException) -> ErrorObject:
     if isinstance(error, Exception):
         return Failure.capture(error).to_wire()
     return _error("Runtime.ExitError", f"The runtime exited: {error!r}")
+
+
+def _is_callback(execution: Execution, id: str) -> bool:
+    return id in execution.operations and execution.operations[id]["Type"] == "CALLBACK"
 
 
 def _is_service_change(record: Record) -> bool:

@@ -1,7 +1,7 @@
 """Checks today's code against a saved history, and runs no step."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
@@ -121,7 +121,11 @@ def _check_own_payloads(execution: Execution) -> None:
 
 
 def take_survey(
-    execution: Execution, handler: Handler, folder: Blobs | None, enter: Container[str]
+    execution: Execution,
+    handler: Handler,
+    folder: Blobs | None,
+    enter: Container[str],
+    held: Collection[str] = (),
 ) -> tuple[Survey, DurableError | None]:
     """Also gives what today's code raises on this history. `enter` adds contexts that succeeded."""
     parents = {operation.get("ParentId") for operation in execution.operations.values()}
@@ -129,7 +133,7 @@ def take_survey(
         _reopened(operation, id in parents) if id in enter or id == execution.id else operation
         for id, operation in execution.operations.items()
     ]
-    survey = Survey()
+    survey = Survey(held=held)
     host = _ReplayHost(_Nowhere(), folder=folder, survey=survey, reruns=dict(execution.reruns))
     error = _replay(execution, operations, handler, host).get("Error")
     return survey, DurableError.as_raised(error) if error else None

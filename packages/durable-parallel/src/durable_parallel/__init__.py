@@ -1,11 +1,15 @@
 """Durable map, parallel and flow, on threads, on worker processes or on many machines."""
 
+from durable_core.extend.operations import Extensions as _Extensions
 from durable_parallel._api.maps import map, map_steps, parallel
 from durable_parallel._api.remote import remote
 from durable_parallel._api.stream import imap
+from durable_parallel._asyncio.bridge import AsyncBridge as _AsyncBridge
+from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._flow.graph import Flow
 from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
 from durable_parallel._flow.results import (
+    AsyncNodeContext,
     FlowError,
     FlowResult,
     NodeContext,
@@ -25,7 +29,11 @@ from durable_parallel._values.results import (
 )
 from durable_parallel._values.settings import Lambdas, Processes, Threads
 
+_Extensions.async_bridge = _AsyncBridge()
+
 __all__ = [
+    "AsyncContext",
+    "AsyncNodeContext",
     "BatchError",
     "BatchItem",
     "BatchResult",

@@ -37,6 +37,8 @@ class PartEvent(NamedTuple):
     retry: dict[str, Any] | None
     """None for `map`, whose items are no steps."""
     timeout: float | int | None
+    is_async: bool
+    """Whether the handler is, so that the branches may be."""
 
     def write(self) -> str:
         return compact_json({MARK: _VERSION, **self._asdict()})

@@ -3,8 +3,9 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, overload
 
 from durable_core import Blobs, Context, Observer, Serde, UsageError
@@ -20,7 +21,7 @@ from durable_core.extend.hosts import (
 from durable_core.service import Response, ServiceClient
 from durable_runtime._input import input_reader
 
-Workflow = Callable[[Any, Context], object]
+Workflow = Callable[[Any, Context], object] | Callable[[Any, Any], Awaitable[object]]
 
 
 class DurableHandler:
@@ -126,10 +127,13 @@ def durable(
 
 def _check_workflow(workflow: Workflow) -> None:
     name = getattr(workflow, "__name__", "The handler")
-    if inspect.iscoroutinefunction(workflow):
-        raise TypeError(
-            f"{name} is async, but a durable handler must be a plain def. Its steps may be async."
-        )
+    if inspect.iscoroutinefunction(inspect.unwrap(workflow)):
+        try:
+            import_module("durable_parallel")  # which gives core its async bridge
+        except ImportError as error:
+            raise TypeError(
+                f"{name} is async, which needs the durable-parallel package."
+            ) from error
     try:
         signature(receiver(workflow), follow_wrapped=False).bind("event", "ctx")
     except TypeError:

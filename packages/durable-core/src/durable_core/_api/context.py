@@ -1,82 +1,50 @@
 """The context: the typed, public face of the operations."""
 
-from collections.abc import Awaitable, Callable
-from functools import cached_property
+from collections.abc import Awaitable, Callable, Iterable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Required, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, Unpack, overload
 
+from durable_core._api.facts import BaseContext
+from durable_core._api.options import (
+    CallbackOptions,
+    InvokeOptions,
+    PollOptions,
+    RetryOptions,
+    StepOptions,
+    Submit,
+    SubmitOptions,
+)
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.durations import Duration
-from durable_core._basics.retry import DEFAULT_RETRY, Poll, PollStrategy, RetryStrategy
-from durable_core._engine.invocation import CONTEXT_FIELDS
+from durable_core._basics.retry import DEFAULT_RETRY, PollStrategy, RetryStrategy
 from durable_core._engine.scope import Scope
 from durable_core._history.ids import VIRTUAL
 from durable_core._operations import callback, child, condition, invoke, step, wait, with_retry
 from durable_core._operations.attempt import StepInfo, StepPlan
 from durable_core._operations.callback import Callback
 from durable_core._operations.compensation import UndoStack
+from durable_core._operations.future import Future, check_owner, id_of
+from durable_core._operations.race import race
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.plain import PLAIN
 
-if TYPE_CHECKING:
-    from durable_core._engine.logger import ReplayLogger
-
 T = TypeVar("T")
+F = TypeVar("F", bound=Future[Any])
 
 
-# Each operation's keywords, stated once for all of its overloads.
-class _Named(TypedDict, total=False):
-    name: str | None
-
-
-class _Retried(_Named, Generic[T], total=False):
-    retry: RetryStrategy
-    serde: Serde[T] | None
-
-
-class _Step(_Retried[T], total=False):
-    at_most_once: bool
-    timeout: Duration | None
-    pure: bool
-
-
-class _Timed(_Named, total=False):
-    timeout: Duration | None
-    heartbeat_timeout: Duration | None
-
-
-class _Submitted(_Timed, total=False):
-    retry: RetryStrategy
-
-
-class _Invoke(_Named, total=False):
-    tenant_id: str | None
-    payload_serde: Serde[Any] | None
-
-
-class _Polled(_Named, Generic[T], total=False):
-    initial: Required[T]
-    poll: Required[Poll[T] | PollStrategy[T]]  # Poll is named, so that mypy infers its lambda
-    serde: Serde[T] | None
-
-
-_Submit = Callable[[str], object] | Callable[[], object]
-
-
-class Context:
+class Context(BaseContext):
     """Starts durable operations. A handler, a child context and a branch each get their own."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
     @overload
-    def step(self, fn: Callable[[], Awaitable[T]], **options: Unpack[_Step[T]]) -> T: ...
+    def step(self, fn: Callable[[], Awaitable[T]], **options: Unpack[StepOptions[T]]) -> T: ...
     @overload
-    def step(self, fn: Callable[[StepInfo], Awaitable[T]], **options: Unpack[_Step[T]]) -> T: ...
+    def step(
+        self, fn: Callable[[StepInfo], Awaitable[T]], **options: Unpack[StepOptions[T]]
+    ) -> T: ...
     @overload
-    def step(self, fn: Callable[[], T], **options: Unpack[_Step[T]]) -> T: ...
+    def step(self, fn: Callable[[], T], **options: Unpack[StepOptions[T]]) -> T: ...
     @overload
-    def step(self, fn: Callable[[StepInfo], T], **options: Unpack[_Step[T]]) -> T: ...
+    def step(self, fn: Callable[[StepInfo], T], **options: Unpack[StepOptions[T]]) -> T: ...
     def step(
         self,
         fn: Callable[..., Any],
@@ -102,9 +70,13 @@ class Context:
         wait.wait(self._scope, duration, name)
 
     @overload
-    def create_callback(self, *, serde: None = ..., **options: Unpack[_Timed]) -> Callback[str]: ...
+    def create_callback(
+        self, *, serde: None = ..., **options: Unpack[CallbackOptions]
+    ) -> Callback[str]: ...
     @overload
-    def create_callback(self, *, serde: Serde[T], **options: Unpack[_Timed]) -> Callback[T]: ...
+    def create_callback(
+        self, *, serde: Serde[T], **options: Unpack[CallbackOptions]
+    ) -> Callback[T]: ...
     def create_callback(
         self,
         *,
@@ -119,15 +91,15 @@ class Context:
 
     @overload
     def wait_for_callback(
-        self, submit: _Submit, *, serde: None = ..., **options: Unpack[_Submitted]
+        self, submit: Submit, *, serde: None = ..., **options: Unpack[SubmitOptions]
     ) -> str | None: ...
     @overload
     def wait_for_callback(
-        self, submit: _Submit, *, serde: Serde[T], **options: Unpack[_Submitted]
+        self, submit: Submit, *, serde: Serde[T], **options: Unpack[SubmitOptions]
     ) -> T | None: ...
     def wait_for_callback(
         self,
-        submit: _Submit,
+        submit: Submit,
         *,
         name: str | None = None,
         timeout: Duration | None = None,
@@ -146,7 +118,7 @@ class Context:
         payload: Any = ...,
         *,
         result_serde: None = ...,
-        **options: Unpack[_Invoke],
+        **options: Unpack[InvokeOptions],
     ) -> Any: ...
     @overload
     def invoke(
@@ -155,7 +127,7 @@ class Context:
         payload: Any = ...,
         *,
         result_serde: Serde[T],
-        **options: Unpack[_Invoke],
+        **options: Unpack[InvokeOptions],
     ) -> T | None: ...
     def invoke(
         self,
@@ -169,7 +141,60 @@ class Context:
     ) -> Any:
         """Invoke another Lambda function, and suspend until it returns."""
         serdes = payload_serde or PLAIN, result_serde or PLAIN
-        return invoke.invoke(self._scope, function, payload, name, tenant_id, *serdes)
+        future = invoke.start_invoke(self._scope, function, payload, name, tenant_id, *serdes)
+        return future.result()
+
+    @overload
+    def start_invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: None = ...,
+        **options: Unpack[InvokeOptions],
+    ) -> Future[Any]: ...
+    @overload
+    def start_invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: Serde[T],
+        **options: Unpack[InvokeOptions],
+    ) -> Future[T]: ...
+    def start_invoke(
+        self,
+        function: str,
+        payload: Any = None,
+        *,
+        name: str | None = None,
+        tenant_id: str | None = None,
+        payload_serde: Serde[Any] | None = None,
+        result_serde: Serde[Any] | None = None,
+    ) -> Future[Any]:
+        """Start an `invoke` and go on. Its failure is raised by `result()`, never here."""
+        serdes = payload_serde or PLAIN, result_serde or PLAIN
+        return invoke.start_invoke(self._scope, function, payload, name, tenant_id, *serdes)
+
+    def wait_any(
+        self, futures: Iterable[F], *, timeout: Duration | None = None, name: str | None = None
+    ) -> F | None:
+        """Suspend until one of the callbacks and invokes ends, and return that one.
+
+        It returns None if `timeout` passes first. The winner is stored, even one that has failed,
+        and the others stay usable.
+        """
+        self._scope.check_usable()
+        given = list(futures)
+        for future in given:
+            if not isinstance(future, Future):
+                raise TypeError(
+                    "wait_any takes what create_callback and start_invoke return, "
+                    f"not a {type(future).__name__}."
+                )
+            check_owner(future, self._scope.strand)
+        index = race(self._scope, [id_of(each) for each in given], timeout, name)
+        return None if index is None else given[index]
 
     def recurse(
         self,
@@ -202,11 +227,11 @@ class Context:
 
     @overload
     def wait_for_condition(
-        self, check: Callable[[T], T | Awaitable[T]], **options: Unpack[_Polled[T]]
+        self, check: Callable[[T], T | Awaitable[T]], **options: Unpack[PollOptions[T]]
     ) -> T: ...
     @overload
     def wait_for_condition(
-        self, check: Callable[[T, int], T | Awaitable[T]], **options: Unpack[_Polled[T]]
+        self, check: Callable[[T, int], T | Awaitable[T]], **options: Unpack[PollOptions[T]]
     ) -> T: ...
     def wait_for_condition(
         self,
@@ -221,10 +246,12 @@ class Context:
         return condition.wait_for_condition(self._scope, check, initial, poll, name, serde)
 
     @overload
-    def with_retry(self, body: Callable[["Context"], T], **options: Unpack[_Retried[T]]) -> T: ...
+    def with_retry(
+        self, body: Callable[["Context"], T], **options: Unpack[RetryOptions[T]]
+    ) -> T: ...
     @overload
     def with_retry(
-        self, body: Callable[["Context", int], T], **options: Unpack[_Retried[T]]
+        self, body: Callable[["Context", int], T], **options: Unpack[RetryOptions[T]]
     ) -> T: ...
     def with_retry(
         self,
@@ -246,51 +273,12 @@ class Context:
         """A `with` block whose undo steps run, newest first, if it raises."""
         return Compensation(self._scope)
 
-    @cached_property
-    def logger(self) -> "ReplayLogger":
-        """A `logging` adapter that is silent during replay."""
-        from durable_core._engine.logger import ReplayLogger  # logging is slow to import
-
-        scope = self._scope
-        return ReplayLogger(scope.strand.invocation, scope.identity, lambda: scope.is_replaying)
-
-    @property
-    def is_replaying(self) -> bool:
-        """Whether an earlier invocation has already run this line. Never branch on it."""
-        return self._scope.is_replaying
-
-    @property
-    def execution_arn(self) -> str:
-        return self._scope.strand.invocation.execution_arn
-
-    @property
-    def lambda_context(self) -> Any:
-        """Lambda's context object. A worker process gets a copy of its plain fields."""
-        return self._scope.strand.invocation.lambda_context
-
-    @property
-    def recursive_level(self) -> int:
-        """How many `recurse(with_level=True)` calls lie above this execution."""
-        return self._scope.strand.invocation.recursive_level
-
-    if not TYPE_CHECKING:  # or a type checker would accept any attribute
-
-        def __getattr__(self, name: str) -> Any:
-            """Decorators for plain handlers, such as Powertools', take us for Lambda's context."""
-            if name in (
-                *CONTEXT_FIELDS,
-                "identity",
-                "client_context",
-                "get_remaining_time_in_millis",
-            ):
-                return getattr(self.lambda_context, name)
-            return object.__getattribute__(self, name)
-
 
 class Compensation:
     """The undo steps of a `with ctx.compensating()` block."""
 
     def __init__(self, scope: Scope) -> None:
+        self._scope = scope
         self._undos = UndoStack(scope)
 
     @overload
@@ -314,12 +302,18 @@ class Compensation:
     ) -> None:
         """Run `fn` as a step if the block fails, before the undo steps that were added earlier."""
         require_callable(fn, "undo.add")
+        self._check_caller()
         self._undos.add_step(fn, name, retry)
 
     def add_child(self, fn: Callable[[Context], object], *, name: str | None = None) -> None:
         """Like `add`, but `fn` gets a context of its own, so that it may invoke or wait."""
         require_callable(fn, "undo.add_child")
+        self._check_caller()
         self._undos.add_child(lambda scope: fn(Context(scope)), name)
+
+    def _check_caller(self) -> None:
+        # An undo added inside a step or a child would be missing on replay, which skips them.
+        self._scope.check_usable()
 
     def __enter__(self) -> Self:
         return self
@@ -327,10 +321,4 @@ class Compensation:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._undos.unwind(error)
-
-
-def scope_of(ctx: Context) -> Scope:
-    if not isinstance(ctx, Context):
-        raise TypeError(f"The first argument must be the Context, not a {type(ctx).__name__}.")
-    return ctx._scope  # noqa: SLF001
+        self._undos.unwind(self._scope, error)

@@ -1,6 +1,6 @@
 """What an invocation is given by whatever runs it: Lambda or the local runner."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -42,6 +42,9 @@ class Host:
 
     def choose_storage(self, handlers: Storage) -> Storage:
         return handlers
+
+    def note_suspension(self, awaits: Collection[str]) -> None:
+        """The invocation is about to return PENDING, until one of these operations changes."""
 
     def open_journal(self, event: Event) -> DirectJournal:
         labels = self.labels

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from inspect import iscoroutine
 from itertools import count
 from typing import Any
 
@@ -71,7 +72,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     serving = Extensions.is_serving.set(True)
     try:
         try:
-            response = _drive(handler, invocation, journal, execution)
+            response = _drive(handler, invocation, journal, execution, host)
         except Abort as abort:
             response = _aborted(abort)
         error = DurableError.as_raised(response["Error"]) if "Error" in response else None
@@ -92,13 +93,17 @@ def _find_execution(journal: DirectJournal) -> Operation:
 
 
 def _drive(
-    handler: Handler, invocation: Invocation, journal: DirectJournal, execution: Operation
+    handler: Handler,
+    invocation: Invocation,
+    journal: DirectJournal,
+    execution: Operation,
+    host: Host,
 ) -> Response:
     while True:
         strand = Strand(invocation, journal)
         scope = Scope(strand, HANDLER._replace(closed=execution["Status"] in FINISHED))
         try:
-            value = strand.call(scope, partial(handler, invocation.input_text, Context(scope)))
+            value = strand.call(scope, partial(_call, handler, invocation, Context(scope)))
         except Suspend as suspend:
             awaits = suspend.awaits
             if suspend.out_of_time:
@@ -109,6 +114,7 @@ def _drive(
             # The service invokes us again only for changes that we have not seen.
             # If a reply already showed one, replay now.
             if not journal.has_changed(awaits):
+                host.note_suspension(awaits)
                 return {"Status": "PENDING"}
         except Abort:
             with suppress(Abort):
@@ -120,6 +126,13 @@ def _drive(
         else:
             journal.commit()
             return _succeeded(value, journal, execution)
+
+
+def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
+    value = handler(invocation.input_text, ctx)
+    if iscoroutine(value):  # known only now, since a plain decorator may hide an async def
+        invocation.allow_async()
+    return value
 
 
 def _wait_out_deadline(strand: Strand) -> dict[str, str]:

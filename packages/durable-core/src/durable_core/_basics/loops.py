@@ -1,4 +1,4 @@
-"""Runs async steps for sequential code. Importing this imports asyncio, so do it late.
+"""Runs async code for sequential code. Importing this imports asyncio, so do it late.
 
 Each thread keeps one event loop, so that a client made in one step works in the next.
 """
@@ -24,11 +24,14 @@ class _LastingLoop:
     def helper(self) -> ThreadPoolExecutor:
         return ThreadPoolExecutor(1, "durable-loop")
 
-    def run(self, awaitable: Awaitable[Any], timeout: float | None) -> Any:
+    def run(self, awaitable: Awaitable[Any], timeout: float | None, keeps_tasks: bool) -> Any:
         try:
-            return self._runner.run(_await(awaitable, timeout), context=contextvars.copy_context())
+            return self._runner.run(within(timeout, awaitable), context=contextvars.copy_context())
+        except BaseException:
+            keeps_tasks = False
+            raise
         finally:
-            if left_behind := asyncio.all_tasks(self._loop):
+            if not keeps_tasks and (left_behind := asyncio.all_tasks(self._loop)):
                 for task in left_behind:
                     task.cancel()
                 self._loop.run_until_complete(asyncio.wait(left_behind))
@@ -43,8 +46,13 @@ _threads = threading.local()
 _inherited: list[_LastingLoop] = []  # kept, since a loop that is collected closes itself
 
 
-def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None) -> Any:
-    """Await on this thread's loop, and cancel the awaitable after `timeout` seconds."""
+def run_to_end(
+    awaitable: Awaitable[Any], timeout: float | None = None, keeps_tasks: bool = False
+) -> Any:
+    """Await on this thread's loop, and cancel the awaitable after `timeout` seconds.
+
+    The tasks that it leaves behind are cancelled too, unless it `keeps_tasks`.
+    """
     mine: _LastingLoop | None = getattr(_threads, "loop", None)
     if mine and mine.process != os.getpid():
         _inherited.append(mine)
@@ -52,13 +60,13 @@ def run_to_end(awaitable: Awaitable[Any], timeout: float | None = None) -> Any:
     if mine is None:
         mine = _threads.loop = _LastingLoop()
     if not _has_running_loop():
-        return mine.run(awaitable, timeout)
+        return mine.run(awaitable, timeout, keeps_tasks)
     # A notebook or an async test already has a loop on this thread, and loops do not nest.
     variables = contextvars.copy_context()
-    return mine.helper.submit(variables.run, run_to_end, awaitable, timeout).result()
+    return mine.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks).result()
 
 
-async def _await(awaitable: Awaitable[Any], timeout: float | None) -> Any:
+async def within(timeout: float | None, awaitable: Awaitable[Any]) -> Any:
     async with asyncio.timeout(timeout):
         return await awaitable
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from durable_core._basics.errors import UsageError
+from durable_core._engine.bridge import SEQUENTIAL, Bridge
+from durable_core._engine.extensions import Extensions
 from durable_core._history.ids import operation_id
 from durable_core._history.notifier import Notifier
 from durable_core._history.survey import Survey
@@ -55,6 +58,7 @@ class Invocation:
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
     key_prefix: str | None = None
+    bridge: Bridge = SEQUENTIAL
 
     def now(self) -> float:
         """The service's time, in epoch seconds."""
@@ -78,6 +82,12 @@ class Invocation:
     def derive_keys_from(self, prefix: str) -> None:
         """For an execution that does another's work: its steps keep their keys if it runs again."""
         self.key_prefix = prefix
+
+    def allow_async(self) -> None:
+        """From now on, child contexts and branches may be async too."""
+        if Extensions.async_bridge is None:
+            raise UsageError("An async handler needs durable-parallel. Install it, and import it.")
+        self.bridge = Extensions.async_bridge
 
     def portable(self) -> Self:
         """A copy that holds none of the user's objects, so its storage has to travel apart."""

@@ -1,5 +1,7 @@
 """A scope numbers the operations of one context."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from durable_core._basics.errors import UsageError
@@ -25,6 +27,8 @@ class Scope:
         self.strand = strand
         self.identity = identity
         """That of its context. It is `closed` if the context has finished."""
+        self.context: Callable[[], object] = type(None)
+        """A weak reference to the context that user code was given for it."""
         self._count = 0
         self._outer = strand.active if isinstance(strand.active, Scope) else None
 
@@ -38,6 +42,30 @@ class Scope:
         label = name or f"{kind.label}#{self._count}"
         path = f"{self.identity.path}/{label}" if self.identity.path else label
         return self.identity.child(kind, self._count, name, path)
+
+    @property
+    def count(self) -> int:
+        """How many positions have been taken."""
+        return self._count
+
+    @property
+    def next_id(self) -> str:
+        return operation_id(self.identity.id, self._count + 1)
+
+    def serve_through(self, context: object) -> None:
+        self.context = weakref.ref(context)
+
+    def fork(self, strand: Strand, identity: Identity, count: int) -> "Scope":
+        """A scope for a forked strand, which goes on after `count` positions."""
+        other = strand.active = Scope(strand, identity)
+        other._count = count
+        if identity.id == self.identity.id:
+            other._outer = self._outer
+        return other
+
+    def catch_up(self, fork: "Scope") -> None:
+        """Pass over the positions that a fork has taken."""
+        self._count = max(self._count, fork._count)
 
     def check_usable(self) -> None:
         strand = self.strand
@@ -53,7 +81,7 @@ class Scope:
             return False
         if self.identity.closed or strand.has_run_before:
             return True
-        if first_record(strand.journal, operation_id(self.identity.id, self._count + 1)):
+        if first_record(strand.journal, self.next_id):
             return True
         return self._outer is not None and self._outer.is_replaying
 

@@ -1,5 +1,6 @@
 """A slot is one operation's place in the history, and its means of writing there."""
 
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from durable_core._basics.errors import (
@@ -17,7 +18,7 @@ from durable_core._history.names import typed_name, wire_name
 from durable_core._history.records import Record, Update
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
-from durable_core._serde.storage import DEFAULT_STORAGE, checked
+from durable_core._serde.storage import DEFAULT_STORAGE, checked, needs_fetching
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import KIB, PAYLOAD_BYTES
 from durable_core.service import FINISHED, Action, Status
@@ -61,6 +62,8 @@ class Slot:
                 raise slot.mismatch(_describe(record, identity))
             if survey := strand.invocation.survey:
                 survey.visit(identity.id)
+                if identity.id in survey.held:
+                    raise strand.halt(Suspend({}))
         elif kind.type:
             if identity.closed:
                 raise slot.mismatch("nothing here, in a context that has finished")
@@ -114,32 +117,44 @@ class Slot:
 
         It is decoded before anything is stored, so that an unreadable result never is.
         """
-        storage = self.strand.invocation.storage
+        storage, block = self.strand.invocation.storage, self.strand.invocation.bridge.block
         doing = "store its result"
         try:
             if serde is None and storage is DEFAULT_STORAGE:  # the usual case, and the hottest
                 text = DEFAULT.dumps(value)
                 doing = "read its result"
                 return text, DEFAULT.loads(text)
-            draft = storage.draft(serde or storage.serde, value)
-            doing = "read its result"
-            decoded = draft.read()
-            doing = "store its result"
-            return draft.save(), decoded
+
+            def store() -> tuple[str, T]:
+                nonlocal doing
+                draft = storage.draft(serde or storage.serde, value)
+                doing = "read its result"
+                decoded = draft.read()
+                doing = "store its result"
+                return draft.save(), decoded
+
+            return block(store)
         except Exception as error:
             raise self._serde_failed(doing, error) from error
 
     def decode(self, serde: Serde[T] | None, text: str) -> T:
-        storage = self.strand.invocation.storage
+        invocation = self.strand.invocation
+        storage, bridge = invocation.storage, invocation.bridge
+        serde = serde or storage.serde
         try:
-            return storage.read(serde or storage.serde, text)  # type: ignore[no-any-return]
+            if bridge.is_async and (serde is not DEFAULT or needs_fetching(text)):
+                return bridge.block(partial(storage.read, serde, text))  # type: ignore[no-any-return]
+            return storage.read(serde, text)  # type: ignore[no-any-return]
         except Exception as error:
             raise self._serde_failed("read its result", error) from error
 
     def put_text(self, text: str) -> str:
         """What to store for text of the SDK's own: itself, or a reference to a blob."""
+        invocation = self.strand.invocation
+        if invocation.storage.blobs is None:
+            return text
         try:
-            return self.strand.invocation.storage.put_text(text)
+            return invocation.bridge.block(partial(invocation.storage.put_text, text))
         except Exception as error:
             raise self._serde_failed("store its result", error) from error
 
@@ -149,14 +164,14 @@ class Slot:
     def encode_outside(self, serde: Serde[T], value: T) -> str:
         """For another program, which knows nothing of our blobs."""
         try:
-            return checked(serde.dumps(value))
+            return checked(self.strand.invocation.bridge.block(partial(serde.dumps, value)))
         except Exception as error:
             raise self._serde_failed("store its payload", error) from error
 
     def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
         """What another program sent may be anything, so the handler gets an error it can catch."""
         try:
-            return serde.loads(text)
+            return self.strand.invocation.bridge.block(partial(serde.loads, text))
         except ServiceError as error:
             raise self._serde_failed("read its result", error) from error
         except Exception as error:

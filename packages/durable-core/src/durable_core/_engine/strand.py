@@ -4,18 +4,19 @@ It runs users' code, latches the signal that ends it, and keeps the rule for pur
 nothing that has an effect starts until all that it could depend on is stored.
 """
 
+import math
 import time
 from collections.abc import Awaitable, Callable
 from inspect import iscoroutine
 from threading import get_ident
 from typing import Any, TypeVar
 
-from durable_core._basics.errors import FatalError, ServiceError, UsageError
+from durable_core._basics.errors import FatalError, ServiceError
 from durable_core._basics.failure import Cancellation
 from durable_core._basics.signals import Abort, is_cancellation, is_debugger_quit
 from durable_core._engine import forks
 from durable_core._engine.invocation import Invocation
-from durable_core._engine.timeouts import Watchdog
+from durable_core._engine.timeouts import TimeLimit, Watchdog, call_within
 from durable_core._history.journal import Journal
 from durable_core._history.records import Update
 
@@ -58,6 +59,24 @@ class Strand:
         """Whether the caller is on the thread, and in the process, that it runs on."""
         return self._thread == get_ident() and self._process is forks.process
 
+    def fork(self, journal: Journal, has_unstored: bool = False) -> "Strand":
+        """A strand that goes on from here, on the caller's thread and beside this one."""
+        other = Strand(
+            self.invocation, journal, is_branch=self.is_branch, has_run_before=self.has_run_before
+        )
+        other.is_live, other.has_unstored = self.is_live, has_unstored
+        other._unstored_since = math.inf  # its journal sends what is posted without being asked
+        return other
+
+    def join(self, other: "Strand") -> None:
+        """Go on from where a fork has ended."""
+        self.is_live = self.is_live or other.is_live
+        self.has_run_before = other.has_run_before
+
+    def note_unstored(self) -> None:
+        """Its code has seen the result of a fork's pure step."""
+        self.has_unstored = True
+
     def halt(self, signal: BaseException) -> BaseException:
         """Latch a signal, unless one is latched already, and return the one to raise."""
         if self.signal is None:
@@ -96,28 +115,28 @@ class Strand:
     def block(self, fn: Callable[[], T]) -> T:
         """Do slow work of the SDK's own, such as an upload. If that fails, the invocation ends."""
         try:
-            return fn()
+            return self.invocation.bridge.block(fn)
         except (FatalError, ServiceError) as error:
             raise self.abort(error) from error
 
-    def call(self, scope: object, fn: Callable[[], Any]) -> Any:
+    def call(self, scope: object, fn: Callable[[], Any], limit: TimeLimit | None = None) -> Any:
         """Run user code in `scope`, or in none for a step.
 
         An `Exception` from here is the user's own failure. Anything else is latched.
         """
         outer, self.active = self.active, scope
+        bridge = self.invocation.bridge
         try:
-            value = fn()
-            if scope is None and isinstance(value, Awaitable):
-                from durable_core._basics.loops import run_to_end
-
-                value = run_to_end(value)
-            elif iscoroutine(value):
-                value.close()
-                raise UsageError(
-                    f"{value.__qualname__} is async, but only a step's function may be. "
-                    "Make it a plain def, and move what it awaits into steps."
-                )
+            if scope is not None:
+                value = fn()
+                if iscoroutine(value):  # a handler's own coroutine has changed the bridge
+                    value = self.invocation.bridge.run_body(scope, value)
+            elif limit is not None:
+                value = call_within(limit, fn, self.watchdog, bridge)
+            else:
+                value = bridge.call(fn)
+                if isinstance(value, Awaitable):
+                    value = bridge.wait_for(value)
         except BaseException as error:
             if self._process is not forks.process:
                 forks.exit_at_once(error)

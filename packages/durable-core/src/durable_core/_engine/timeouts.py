@@ -8,6 +8,7 @@ from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Protocol
 
 from durable_core._basics.errors import StepTimeoutError
+from durable_core._engine.bridge import Bridge
 
 _CANCEL_SECONDS = 1.0  # how long a watchdog lets a cancelled coroutine clean up
 
@@ -37,23 +38,29 @@ class TimeLimit(NamedTuple):
         )
 
 
-def call_within(limit: TimeLimit, call: Callable[[], Any], watchdog: Watchdog | None) -> Any:
+def call_within(
+    limit: TimeLimit, call: Callable[[], Any], watchdog: Watchdog | None, bridge: Bridge
+) -> Any:
     """Whatever ends late is a timeout, since a watchdog might have killed it at any moment."""
     ends = time.monotonic() + limit.seconds
+
+    def call_on_thread() -> Any:
+        nonlocal ends
+        ends = time.monotonic() + limit.seconds  # the bridge may have had it queue
+        return _call_on_thread(call, limit)
+
     try:
         if watchdog:
             watchdog.start(limit.key, limit.seconds)
         if watchdog or iscoroutinefunction(call):
             value = call()
         else:
-            value = _call_on_thread(call, limit)
+            value = bridge.call(call_on_thread)
         if isinstance(value, Awaitable):
-            from durable_core._basics.loops import run_to_end
-
             left = ends - time.monotonic()
             if watchdog:  # a coroutine that blocks its loop cannot be cancelled
                 watchdog.start(limit.key, left + _CANCEL_SECONDS)
-            value = run_to_end(value, left)
+            value = bridge.wait_for(value, left)
     except Exception:
         if time.monotonic() < ends:
             raise

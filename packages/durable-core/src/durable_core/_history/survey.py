@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from durable_core._basics.failure import Failure
 from durable_core.service import ErrorObject
 
 
@@ -49,10 +50,19 @@ class Survey:
     """For an invoke that runs several parts: the payload that today's code would give it."""
     raised_at: dict[str, int] = field(default_factory=dict)
     """Where a context's failure was raised, if that was later than its end."""
+    is_concurrent: bool = False
+    """Whether async tasks ran, so that an operation need not follow from those before it."""
+    held: Collection[str] = ()
+    """These seem to never end, which shows the operations that do not depend on them."""
+    escaped: list[Failure] = field(default_factory=list)
+    """The errors that async tasks ended with."""
 
     @property
     def position(self) -> int:
         return len(self.positions)
+
+    def note_concurrency(self) -> None:
+        self.is_concurrent = True
 
     def visit(self, id: str) -> None:
         self.positions.setdefault(id, len(self.positions))

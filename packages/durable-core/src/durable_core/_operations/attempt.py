@@ -12,7 +12,7 @@ from durable_core._basics.errors import StepError, UsageError
 from durable_core._basics.failure import Failure
 from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.slot import Slot
-from durable_core._engine.timeouts import TimeLimit, call_within
+from durable_core._engine.timeouts import TimeLimit
 from durable_core._history.ids import Kind
 from durable_core._history.records import Outcome, Update
 from durable_core._serde import Serde
@@ -119,14 +119,13 @@ class StepSlot(Slot):
         strand = self.strand
         if plan.takes_info(len(arguments)):
             arguments += (self._info(),)
-        call: Callable[[], Any] = partial(plan.fn, *arguments)
+        limit = None
         if plan.timeout is not None:
             limit = self._time_limit(plan.timeout)
             if self.was_killed(plan):
                 return self.judge(limit.error(), plan), None
-            call = partial(call_within, limit, call, strand.watchdog)
         try:
-            value = strand.call(None, call)
+            value = strand.call(None, partial(plan.fn, *arguments), limit)
         except Exception as error:
             return self.judge(error, plan), None
         text, result = self.encode(plan.serde, value)

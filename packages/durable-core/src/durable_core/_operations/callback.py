@@ -1,7 +1,7 @@
 """A callback is answered from outside, by whoever is given its id."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 
 from durable_core._basics.calling import accepts_argument, require_callable
 from durable_core._basics.durations import Duration, whole_seconds
@@ -12,7 +12,6 @@ from durable_core._basics.errors import (
     CallbackTimeoutError,
     DurableError,
     ServiceError,
-    UsageError,
 )
 from durable_core._basics.failure import Failure
 from durable_core._basics.retry import RetryStrategy
@@ -22,6 +21,7 @@ from durable_core._history.ids import Kind
 from durable_core._history.records import Record
 from durable_core._operations.attempt import StepPlan
 from durable_core._operations.child import ContextSlot, run_child
+from durable_core._operations.future import Future
 from durable_core._operations.step import step
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
@@ -34,36 +34,20 @@ CALLBACK = Kind("CALLBACK", "Callback", "callback")
 WAIT_FOR_CALLBACK = Kind("CONTEXT", "WaitForCallback", "wait_for_callback")
 
 
-class Callback(Generic[T]):
+class Callback(Future[T]):
     """Give its `id` to whoever will answer, then call `result`."""
 
     def __init__(self, slot: Slot, id: str, serde: Serde[T]) -> None:
+        super().__init__(slot)
         self.id = id
-        self._slot = slot
         self._serde = serde
 
-    def result(self) -> T | None:
-        """Suspend until it is answered. An answer with no payload gives None."""
-        slot, strand = self._slot, self._slot.strand
-        # Which answer has arrived differs between invocations, so only its own strand may ask.
-        if strand.active is None or not strand.is_current:
-            raise UsageError(
-                f"The result of {slot.identity.path} cannot be awaited inside a step, or in "
-                "another branch than the one that created the callback."
-            )
-        if strand.signal is not None:
-            raise strand.signal
-        record = slot.reread()
-        slot.await_end(record)
+    def _read(self, slot: Slot, record: Record) -> T | None:
         if record.status != Status.SUCCEEDED:
             raise _error(record, slot.identity.path)
         if not record.result:
             return None
         return slot.decode_outside(self._serde, record.result, CallbackError)
-
-    def __reduce__(self) -> Any:
-        path = self._slot.identity.path
-        raise UsageError(f"{path} cannot leave its process; pass its id instead")
 
 
 def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> dict[str, int]:

@@ -61,6 +61,8 @@ class ContextSlot(Slot):
         It is certain for operations that hold their strand until they end. An open callback or
         invoke proves nothing by itself, since the body may not be waiting for it yet.
         """
+        if self.strand.invocation.bridge.is_async:  # there, no operation holds up the others
+            return None
         try:
             self.strand.journal.check()
         except Suspend:  # a history is being checked, and that has to enter every body

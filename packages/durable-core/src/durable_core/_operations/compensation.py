@@ -1,7 +1,6 @@
 """Compensation undoes the finished part of a block that fails."""
 
 from collections.abc import Callable
-from functools import partial
 
 from durable_core._basics.errors import ChildContextError, FatalError, StepError
 from durable_core._basics.failure import add_note
@@ -26,8 +25,7 @@ class _Discard:
 
 class UndoStack:
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._undos: list[Callable[[], object]] = []
+        self._undos: list[Callable[[Scope], object]] = []
         self._survey = survey = scope.strand.invocation.survey
         if survey:
             own = scope.identity
@@ -35,14 +33,14 @@ class UndoStack:
             survey.blocks.append(self._block)
 
     def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
-        self._add(partial(step, self._scope, StepPlan(fn, retry, _Discard()), name))
+        self._add(lambda scope: step(scope, StepPlan(fn, retry, _Discard()), name))
 
     def add_child(self, body: Callable[[Scope], object], name: str | None) -> None:
         self._add(
-            lambda: run_child(ContextSlot.reserve(self._scope, CHILD, name), body, _Discard())
+            lambda scope: run_child(ContextSlot.reserve(scope, CHILD, name), body, _Discard())
         )
 
-    def unwind(self, error: BaseException | None) -> None:
+    def unwind(self, scope: Scope, error: BaseException | None) -> None:
         """Run the undos, newest first, if `error` is a failure of the block's own."""
         if isinstance(error, FatalError) or (error is not None and not _is_own_failure(error)):
             return
@@ -52,16 +50,16 @@ class UndoStack:
             return
         for undo in reversed(self._undos):
             try:
-                undo()
+                undo(scope)
             except (StepError, ChildContextError) as failed:
-                add_note(error, f"While undoing, {failed}")
+                note = f"While undoing, {failed}"
+                if note not in vars(error).get("__notes__", ()):  # async code may unwind again
+                    add_note(error, note)
             finally:
                 if self._survey:
                     self._block.undone = self._survey.position
 
-    def _add(self, undo: Callable[[], object]) -> None:
-        # An undo added inside a step or a child would be missing on replay, which skips them.
-        self._scope.check_usable()
+    def _add(self, undo: Callable[[Scope], object]) -> None:
         self._undos.append(undo)
         if self._survey:
             self._block.has_undos = True

@@ -11,6 +11,7 @@ from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kind
 from durable_core._history.records import Outcome, Record, Update
+from durable_core._operations.future import Future
 from durable_core._serde import Serde
 from durable_core._serde.plain import PLAIN
 from durable_core.limits import INVOKE_BYTES, NAME_LENGTH
@@ -43,14 +44,28 @@ class InvokeSlot(Slot):
             options = _options(own_name(invocation), _own_tenant(invocation))
         return self.update("START", Payload=text, ChainedInvokeOptions=options)
 
-    def outcome(self, record: Record, function: str = "The function") -> Outcome:
+    @staticmethod
+    def outcome(record: Record, function: str = "The function") -> Outcome:
         if record.status == Status.SUCCEEDED:
             return Outcome(record.result)
         message = record.error.get("ErrorMessage") or f"{function} ended as {record.status}."
         return Outcome(error={**record.error, "ErrorMessage": message})
 
 
-def invoke(
+class _Invoked(Future[T]):
+    def __init__(self, slot: Slot, function: str, serde: Serde[T]) -> None:
+        super().__init__(slot)
+        self._function = function
+        self._serde = serde
+
+    def _read(self, slot: Slot, record: Record) -> T | None:
+        text, error = InvokeSlot.outcome(record, self._function)
+        if error is not None:
+            raise InvokeError(Failure.from_wire(error)._replace(path=slot.identity.path))
+        return slot.decode_outside(self._serde, text, InvokeError) if text else None
+
+
+def start_invoke(
     scope: Scope,
     function: str,
     payload: Any,
@@ -58,19 +73,17 @@ def invoke(
     tenant_id: str | None,
     payload_serde: Serde[Any],
     result_serde: Serde[T],
-) -> T | None:
+) -> Future[T]:
     options = _options(function, tenant_id)
     identity = scope.next_identity(INVOKE, name)
     if scope.strand.journal.get(identity.id) is None:
         _check_target(scope.strand.invocation, function, tenant_id)
     slot = InvokeSlot.claim(scope.strand, identity)
-    if (record := slot.record) is None:
-        record = slot.start(slot.opening(slot.encode_outside(payload_serde, payload), options))
-    slot.await_end(record)
-    text, error = slot.outcome(record, function)
-    if error is not None:
-        raise InvokeError(Failure.from_wire(error)._replace(path=identity.path))
-    return slot.decode_outside(result_serde, text, InvokeError) if text else None
+    if slot.record:
+        scope.strand.has_run_before = True  # as far as result(), which leaves no record
+    else:
+        slot.start(slot.opening(slot.encode_outside(payload_serde, payload), options))
+    return _Invoked(slot, function, result_serde)
 
 
 def recurse(
@@ -95,7 +108,8 @@ def recurse(
         )
     if tenant_id is None:
         tenant_id = _own_tenant(invocation)
-    return invoke(scope, function or own_name(invocation), payload, name, tenant_id, PLAIN, PLAIN)
+    function = function or own_name(invocation)
+    return start_invoke(scope, function, payload, name, tenant_id, PLAIN, PLAIN).result()
 
 
 def own_name(invocation: Invocation) -> str:

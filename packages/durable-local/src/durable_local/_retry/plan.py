@@ -1,6 +1,7 @@
 """Decides which records a retry takes out of an execution's history, and which it opens again."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection, Container
 
 from durable_core.extend.hosts import Failure, Part
 from durable_local._errors import RunnerError
@@ -10,8 +11,14 @@ from durable_local._retry.history import BATCHES, SurveyedHistory
 _ABRUPT = (":FatalError", ":ServiceError", ":WorkerDiedError")
 
 
+Reach = Callable[[Collection[str]], Container[str]]
+"""Gives the operations that the code reaches if the given ones never end."""
+
+
 class Plan:
-    def __init__(self, history: SurveyedHistory, todays_error: Exception | None) -> None:
+    def __init__(
+        self, history: SurveyedHistory, todays_error: Exception | None, reach: Reach
+    ) -> None:
         self.history = history
         self.removed: set[str] = set()
         self.reopened: set[str] = set()
@@ -22,6 +29,7 @@ class Plan:
         self.unexplained: list[tuple[str | None, list[str]]] = []
         """Contexts whose own code raised, with their operations."""
         self._todays_error = todays_error
+        self._reach = reach
 
     def from_failure(self) -> None:
         execution = self.history.execution
@@ -94,8 +102,10 @@ class Plan:
         history = self.history
         if error and error.lineage and not _is_abrupt(error):
             if culprit := self._find_culprit(ids, error, still_fails):
-                self._retry(culprit)
-                self._remove_followers(ids, culprit)
+                culprits = [culprit, *self._find_fellows(ids, culprit)]
+                for each in culprits:
+                    self._retry(each)
+                self._remove_followers(ids, *culprits)
                 return
             self.unexplained.append((context, ids))
         for id in ids:
@@ -114,6 +124,20 @@ class Plan:
         if still_fails and ids and history.failures(ids[-1]):  # as after `if batch.errors(): raise`
             return ids[-1]
         return None
+
+    def _find_fellows(self, ids: list[str], culprit: str) -> list[str]:
+        """The failures of other tasks beside it. `gather` raises only one of them."""
+        history, escaped = self.history, self.history.survey.escaped
+        failed = [id for id in ids if escaped and id != culprit and history.failures(id)]
+        fellows = [id for id in failed if any(history.has_caused(id, each) for each in escaped)]
+        if not fellows:
+            return []
+        beside = self._reach({culprit})
+        fellows = [id for id in fellows if id in beside]
+        if fellows and culprit not in self._reach(fellows):  # some came first, and were handled
+            first = history.survey.positions.get(culprit, 0)
+            return [id for id in fellows if history.survey.positions[id] > first]
+        return fellows
 
     def _look_inside(self, id: str) -> None:
         """It was still running when the execution ended, but some of its items may have failed."""
@@ -183,13 +207,19 @@ class Plan:
                     waiting.append(other.id)
                     self._remove_part(batch, other)
 
-    def _remove_followers(self, ids: list[str], id: str) -> None:
-        """A stream raises late, and what the loop did before then does not follow from it."""
-        survey = self.history.survey
+    def _remove_followers(self, ids: list[str], *culprits: str) -> None:
+        survey, id = self.history.survey, culprits[0]
+        later = [each for each in ids[min(map(ids.index, culprits)) :] if each not in culprits]
+        if later and survey.is_concurrent:
+            independent = self._reach(culprits)
+            followers = [each for each in later if each not in independent]
+        else:
+            followers = later
+        # A stream raises late, and what the loop did before then does not follow from it.
         raised_at = survey.raised_at.get(id, 0) if id not in self.removed else 0
-        for later in ids[ids.index(id) + 1 :]:
-            if survey.positions.get(later, raised_at) >= raised_at:
-                self._remove(later)
+        for follower in followers:
+            if survey.positions.get(follower, raised_at) >= raised_at:
+                self._remove(follower)
 
     def _remove(self, id: str) -> None:
         self.removed.update(self.history.with_descendants(id))

@@ -1,6 +1,6 @@
 """Plans the retry of a run and of the executions that it invoked, and records it in one go."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container
 from typing import Any
 
 from durable_core.service import ErrorObject
@@ -72,16 +72,20 @@ class Reopening:
     def _plan(self, execution: Execution, path: str | None) -> Plan:
         """A survey skips contexts that succeeded, so look again if the plan removes any."""
         operations = execution.operations
-        enter = set()
+        enter: set[str] = set()
         for id in operations if path else ():
             if path == id:
                 enter |= {each["Id"] for each in execution.ancestors(id)}
             elif path and path.startswith(execution.label(id).path):
                 enter.add(id)
+        handler, folder = self._handler_of(execution), self._world.log.blobs
+
+        def reach(held: Collection[str]) -> Container[str]:
+            return take_survey(execution, handler, folder, enter, set(held))[0].positions
+
         while True:
-            handler, folder = self._handler_of(execution), self._world.log.blobs
             survey, todays_error = take_survey(execution, handler, folder, enter)
-            plan = Plan(SurveyedHistory(execution, survey), todays_error)
+            plan = Plan(SurveyedHistory(execution, survey), todays_error, reach)
             if path is None:
                 plan.from_failure()
             else:

@@ -93,6 +93,8 @@ class Execution:
         """When each is due, by operation id and by what it ends."""
         self.unseen: dict[str, None] = {}
         """The ids whose changes the handler has yet to be shown."""
+        self.awaited: set[str] = set()
+        """The callbacks for which its last invocation suspended."""
         self.invocation: Entry | None = None
         """The start of the invocation that is open."""
         self.invocations = self.crashes = self.counted = self.stored_bytes = 0
@@ -133,6 +135,7 @@ class Execution:
                 self.invocation = None
                 self.unseen = dict.fromkeys(local.get("Unseen", ()))
                 self._needs_invocation = local.get("Again", False)
+                self.awaited = set(local.get("Awaited", ()))
                 self.crashes = local.get("Crashes", 0)
                 self.counted += "Error" in details
             case "StepReady":
@@ -180,8 +183,13 @@ class Execution:
     def awaits_timer(self) -> bool:
         """Whether a wait or a retry delay is running that the handler has not abandoned."""
         return any(
-            kind in ("wait", "retry") and not self.is_abandoned(id) for id, kind in self.timers
+            kind in ("wait", "retry") and not (self.is_abandoned(id) or self._is_timeout(id))
+            for id, kind in self.timers
         )
+
+    def _is_timeout(self, id: str) -> bool:
+        """That of a race, which like a callback's is not skipped to."""
+        return any(each.get("SubType") == "WaitAny" for each in self.ancestors(id))
 
     def is_abandoned(self, id: str) -> bool:
         return any(each["Status"] in FINISHED for each in self.ancestors(id))

@@ -104,6 +104,7 @@ class World:
         self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
         """Reads payloads for those who look at the run."""
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
+        self._last_answer = 0
         self._order = itertools.count()
         self._lock = threading.RLock()
         self._unsaved: list[Entry] = []
@@ -136,6 +137,10 @@ class World:
 
     def now(self) -> int:
         return int(time.time() * 1000) + self.skipped
+
+    def next_moment(self) -> int:
+        """A timestamp later than that of any answer or timer so far, so that races have no ties."""
+        return max(self.now(), self._last_answer + 1)
 
     def refresh(self) -> None:
         with self._lock:
@@ -254,8 +259,8 @@ class World:
             if change == "TimedOut" and error:
                 details = {"Error": payload({**error, "ErrorType": "ChainedInvoke.Timeout"})}
             if caller.status == RunStatus.RUNNING:
-                invoke = caller.operations[execution.caller[1]]
-                self.record(caller, event(f"ChainedInvoke{change}", invoke, now, **details))
+                invoke, name = caller.operations[execution.caller[1]], f"ChainedInvoke{change}"
+                self.record(caller, event(name, invoke, self.next_moment(), **details))
 
     def _apply(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -268,7 +273,9 @@ class World:
                     self.retry_request = None
                 case "RetryRequested":
                     self.retry_request = entry
-                case _:
+                case name:
+                    if name.startswith(("Callback", "Chained", "Wait")) and "Started" not in name:
+                        self._last_answer = max(self._last_answer, entry["EventTimestamp"])
                     if (index := entry.get("Execution", 0)) == len(self.executions):
                         self.executions.append(Execution(index, self.reader))
                     execution = self.executions[index]

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from inspect import iscoroutinefunction
 from itertools import islice
 from operator import length_hint
 from typing import Any, TypeVar
@@ -77,6 +78,7 @@ class MapPlan:
             serde=self.serde,
             first_index=first_index,
             defers_decoding=self.defers_decoding,
+            is_async=iscoroutinefunction(self.fn),
         )
 
     def name_item(self, item: Any, index: int) -> str:

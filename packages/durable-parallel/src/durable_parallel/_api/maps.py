@@ -1,10 +1,13 @@
 """map, map_steps and parallel: three ways to describe a batch."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
 from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo
 from durable_core.extend.operations import (
+    BaseContext,
     ContextSlot,
     Kind,
     Scope,
@@ -21,11 +24,13 @@ from durable_parallel._api.items import (
     list_items,
 )
 from durable_parallel._api.spreading import Spread
+from durable_parallel._asyncio.context import AsyncContext, Started, perform
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.flat import FLAT, FlatBranch
 from durable_parallel._branches.nested import MapBody, NestedBranch, call_branch
 from durable_parallel._schedule.batch import Batch, Job
 from durable_parallel._values.completion import DEFAULT_COMPLETION, Completion
+from durable_parallel._values.deferred import load_now
 from durable_parallel._values.results import BatchResult
 from durable_parallel._values.settings import (
     DEFAULT_WORKERS,
@@ -44,19 +49,28 @@ PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
 
 class _Options(TypedDict, Generic[T], total=False):
     name: str | None
-    workers: Threads | Processes | Lambdas
     max_concurrency: int | None
     completion: Completion
     item_serde: Serde[T] | None
     serde: Serde[BatchResult[T]] | None
 
 
+_AsyncBranch = Callable[[AsyncContext], Awaitable[T]]
+
+
+class _ParallelOptions(_Options[T], total=False):
+    workers: Threads | Processes
+    flat: bool
+
+
 class _MapOptions(_Options[T], total=False):
+    workers: Threads | Processes | Lambdas
     flat: bool
     item_name: Callable[..., str] | None
 
 
 class _StepOptions(_Options[T], total=False):
+    workers: Threads | Processes | Lambdas
     retry: RetryStrategy
     batch_size: int
     timeout: Duration | None
@@ -77,8 +91,22 @@ def map(
     items: Iterable[X],
     **options: Unpack[_MapOptions[T]],
 ) -> BatchResult[T]: ...
+@overload
 def map(
-    ctx: Context,
+    ctx: AsyncContext,
+    fn: Callable[[AsyncContext, X], Awaitable[T]] | Callable[[AsyncContext, X, int], Awaitable[T]],
+    items: Iterable[X],
+    **options: Unpack[_MapOptions[T]],
+) -> Started[BatchResult[T]]: ...
+@overload
+def map(
+    ctx: AsyncContext,
+    fn: Callable[[Context, X], T] | Callable[[Context, X, int], T],
+    items: Iterable[X],
+    **options: Unpack[_MapOptions[T]],
+) -> Started[BatchResult[T]]: ...
+def map(
+    ctx: BaseContext,
     fn: Callable[..., Any],
     items: Iterable[Any],
     *,
@@ -90,9 +118,9 @@ def map(
     item_name: Callable[..., str] | None = None,
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
-) -> BatchResult[Any]:
+) -> Any:
     """Run `fn(ctx, item[, index])` for each item, each with a context of its own."""
-    scope = scope_of(ctx)
+    scope_of(ctx)
     require_callable(fn, "map")
     plan = MapPlan(
         fn=fn,
@@ -103,23 +131,41 @@ def map(
         item_serde=item_serde,
         serde=serde,
     )
-    return _run_map(scope, plan, items, name, workers)
+    return _run_map(ctx, plan, items, name, workers)
 
 
+@overload
 def parallel(
     ctx: Context,
     branches: Iterable[Callable[[Context], T]] | Mapping[str, Callable[[Context], T]],
+    **options: Unpack[_ParallelOptions[T]],
+) -> BatchResult[T]: ...
+@overload
+def parallel(
+    ctx: AsyncContext,
+    branches: Iterable[_AsyncBranch[T]] | Mapping[str, _AsyncBranch[T]],
+    **options: Unpack[_ParallelOptions[T]],
+) -> Started[BatchResult[T]]: ...
+@overload
+def parallel(
+    ctx: AsyncContext,
+    branches: Iterable[Callable[[Context], T]] | Mapping[str, Callable[[Context], T]],
+    **options: Unpack[_ParallelOptions[T]],
+) -> Started[BatchResult[T]]: ...
+def parallel(
+    ctx: BaseContext,
+    branches: Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]],
     *,
     name: str | None = None,
     workers: Threads | Processes = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
     completion: Completion = DEFAULT_COMPLETION,
     flat: bool = False,
-    item_serde: Serde[T] | None = None,
-    serde: Serde[BatchResult[T]] | None = None,
-) -> BatchResult[T]:
+    item_serde: Serde[Any] | None = None,
+    serde: Serde[Any] | None = None,
+) -> Any:
     """Run each `fn(ctx)` of a list, or of a dictionary that names them."""
-    scope = scope_of(ctx)
+    scope_of(ctx)
     names = [as_name(key) for key in branches] if isinstance(branches, Mapping) else None
     layout = context_layout(flat)
     given = branches.values() if isinstance(branches, Mapping) else branches
@@ -140,13 +186,14 @@ def parallel(
         layout=layout,
         make_branch=make_branch,
         make_body=lambda _: MapBody(call_branch, item_serde),
+        is_async=all(iscoroutinefunction(each) for each in functions),
         workers=workers,
         max_concurrency=max_concurrency,
         completion=completion,
         item_serde=item_serde,
         serde=serde,
     )
-    return Batch(ContextSlot.reserve(scope, PARALLEL, name), job).run()
+    return _run_batch(ctx, PARALLEL, name, lambda slot: Batch(slot, job).run())
 
 
 @overload
@@ -174,8 +221,26 @@ def map_steps(
     items: Iterable[X],
     **options: Unpack[_StepOptions[T]],
 ) -> BatchResult[T]: ...
+@overload
 def map_steps(
-    ctx: Context,
+    ctx: AsyncContext,
+    fn: Callable[[X], Awaitable[T]] | Callable[[X, StepInfo], Awaitable[T]],
+    items: Iterable[X],
+    **options: Unpack[_StepOptions[T]],
+) -> Started[BatchResult[T]]: ...
+@overload
+def map_steps(
+    ctx: AsyncContext, fn: Callable[[X], T], items: Iterable[X], **options: Unpack[_StepOptions[T]]
+) -> Started[BatchResult[T]]: ...
+@overload
+def map_steps(
+    ctx: AsyncContext,
+    fn: Callable[[X, StepInfo], T],
+    items: Iterable[X],
+    **options: Unpack[_StepOptions[T]],
+) -> Started[BatchResult[T]]: ...
+def map_steps(
+    ctx: BaseContext,
     fn: Callable[..., Any],
     items: Iterable[Any],
     *,
@@ -189,14 +254,14 @@ def map_steps(
     serde: Serde[Any] | None = None,
     timeout: Duration | None = None,
     item_name: Callable[..., str] | None = None,
-) -> BatchResult[Any]:
+) -> Any:
     """Run `fn(item[, info])` as a step for each item: `Pool.map`, made durable.
 
     With a `batch_size`, that many items share a step, but still succeed and fail one by one.
     `timeout` is for one attempt at one item, and `retry` judges an attempt that passes it.
     `item_name(item[, index])` names an item in the history.
     """
-    scope = scope_of(ctx)
+    scope_of(ctx)
     require_callable(fn, "map_steps")
     check_count("batch_size", batch_size or 0)
     plan = MapPlan(
@@ -209,17 +274,29 @@ def map_steps(
         item_serde=item_serde,
         serde=serde,
     )
-    return _run_map(scope, plan, items, name, workers)
+    return _run_map(ctx, plan, items, name, workers)
 
 
 def _run_map(
-    scope: Scope,
+    ctx: BaseContext,
     plan: MapPlan,
     items: Iterable[Any],
     name: str | None,
     workers: Threads | Processes | Lambdas,
-) -> BatchResult[Any]:
+) -> Any:
     if isinstance(workers, Lambdas):
-        return Spread(plan, workers, items).run(scope, name)
+        return _run_batch(ctx, MAP, name, Spread(plan, workers, items).run)
     job = plan.job(workers, *list_items(items, plan.layout.most_items))
-    return Batch(ContextSlot.reserve(scope, MAP, name), job).run()
+    return _run_batch(ctx, MAP, name, lambda slot: Batch(slot, job).run())
+
+
+def _run_batch(
+    ctx: BaseContext, kind: Kind, name: str | None, run: Callable[[ContextSlot], Any]
+) -> Any:
+    def act(scope: Scope) -> Any:
+        result = run(ContextSlot.reserve(scope, kind, name))
+        if isinstance(ctx, AsyncContext) and isinstance(result, BatchResult):
+            scope.strand.block(partial(load_now, result.items))  # later, it would block the loop
+        return result
+
+    return perform(ctx, act, kind.label, name)

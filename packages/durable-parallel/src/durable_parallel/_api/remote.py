@@ -99,6 +99,8 @@ def _run_part(text: str, ctx: Context) -> dict[str, Any]:
         message = f"This event is not a valid part of a map, so nothing ran: {cause.rstrip('.')}."
         raise UsageError(message) from None
     invocation.derive_keys_from(event.key_prefix)
+    if event.is_async:
+        invocation.allow_async()
     identity = scope.next_identity(MAP, event.name)._replace(path=event.path)
     slot = ContextSlot.claim(scope.strand, identity)
     batch = Batch(slot, job)

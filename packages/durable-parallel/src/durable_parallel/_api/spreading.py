@@ -13,7 +13,7 @@ from durable_core.extend.operations import (
     Scope,
 )
 from durable_core.limits import BATCH_ITEMS, INVOKE_BYTES, MIB, OPERATIONS, STORED_BYTES
-from durable_parallel._api.items import MAP, MapPlan, list_items
+from durable_parallel._api.items import MapPlan, list_items
 from durable_parallel._api.remote import registered_name
 from durable_parallel._branches.part import PART, PartBranch, start_part
 from durable_parallel._outcomes import compact_json
@@ -43,7 +43,7 @@ class Spread:
         self._most_open = min(lambdas.count, plan.max_concurrency or lambdas.count)
         self._stored_arguments: str | None = None
 
-    def run(self, scope: Scope, name: str | None) -> BatchResult[Any]:
+    def run(self, slot: ContextSlot) -> BatchResult[Any]:
         plan, size = self._plan, self._part_size
         job = Job(
             items=self._items,
@@ -58,7 +58,7 @@ class Spread:
             serde=plan.serde,
             defers_decoding=True,
         )
-        self._slot = slot = ContextSlot.reserve(scope, MAP, name)
+        self._slot = slot
         batch = Batch(slot, job)
         if slot.record is None and self._items:
             slot.strand.go_live()
@@ -95,6 +95,7 @@ class Spread:
             flat=plan.flat,
             batch_size=plan.batch_size,
             retry=self._retry,
+            is_async=self._slot.strand.invocation.bridge.is_async,
             timeout=plan.steps.timeout if plan.steps else None,
         ).write()
 

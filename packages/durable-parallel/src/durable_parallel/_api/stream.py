@@ -1,21 +1,24 @@
 """imap: a stream of results, made of one map for each window of its items."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo
+from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
+    BaseContext,
     ContextSlot,
     Kind,
     Scope,
     StepPlan,
+    Strand,
     require_callable,
     scope_of,
 )
 from durable_parallel._api.items import DEFAULT_RETRY, MAP, MapPlan, refuse_sets
+from durable_parallel._asyncio.context import AsyncContext, nursery_of
 from durable_parallel._schedule.batch import Batch, Job
 from durable_parallel._values.results import BatchItem
 from durable_parallel._values.settings import (
@@ -65,8 +68,26 @@ def imap(
 def imap(
     ctx: Context, fn: Callable[[X, StepInfo], T], items: Iterable[X], **options: Unpack[_Options[T]]
 ) -> Iterator[T]: ...
+@overload
 def imap(
-    ctx: Context,
+    ctx: AsyncContext,
+    fn: Callable[[X], Awaitable[T]] | Callable[[X, StepInfo], Awaitable[T]],
+    items: Iterable[X],
+    **options: Unpack[_Options[T]],
+) -> AsyncIterator[T]: ...
+@overload
+def imap(
+    ctx: AsyncContext, fn: Callable[[X], T], items: Iterable[X], **options: Unpack[_Options[T]]
+) -> AsyncIterator[T]: ...
+@overload
+def imap(
+    ctx: AsyncContext,
+    fn: Callable[[X, StepInfo], T],
+    items: Iterable[X],
+    **options: Unpack[_Options[T]],
+) -> AsyncIterator[T]: ...
+def imap(
+    ctx: BaseContext,
     fn: Callable[..., Any],
     items: Iterable[Any],
     *,
@@ -94,7 +115,10 @@ def imap(
         fn=fn, steps=steps, batch_size=batch_size, item_serde=item_serde, defers_decoding=True
     )
     window = window or STEPS_IN_A_WINDOW * batch_size
-    return _Stream(scope, name, iter(items), window, partial(plan.job, workers))
+    if isinstance(ctx, AsyncContext):
+        scope = nursery_of(ctx).current_line().scope
+    stream = _Stream(scope, name, iter(items), window, partial(plan.job, workers))
+    return _AsyncStream(ctx, stream) if isinstance(ctx, AsyncContext) else stream
 
 
 class _Stream:
@@ -115,6 +139,7 @@ class _Stream:
         self._make_job = make_job
         self._windows = self._drawn = 0
         self._window_id = ""
+        self._pending: list[Any] = []
         self._results: deque[BatchItem[Any]] = deque()
         self._items_error: Exception | None = None
 
@@ -123,15 +148,21 @@ class _Stream:
 
     def __next__(self) -> Any:
         self._scope.check_usable()  # replay would skip a step or a child that took an item
-        if not self._results and (values := self._draw()):
-            self._run_window(values)
+        return self.next_on(self._scope.strand)
+
+    def next_on(self, strand: Strand) -> Any:
+        if not self._results:
+            # In async code a window that has suspended is run again, with the same items.
+            self._pending = self._pending or self._draw()
+            if self._pending:
+                self._run_window(strand, self._pending)
         if not self._results:
             error, self._items_error = self._items_error, None
             raise StopIteration if error is None else error
         item = self._results.popleft()
         if item.error is None:
             return item.result
-        if survey := self._scope.strand.invocation.survey:
+        if survey := strand.invocation.survey:
             survey.raised_at[self._window_id] = survey.position
         raise item.error
 
@@ -145,12 +176,33 @@ class _Stream:
             self._items, self._items_error = iter(()), error
         return values
 
-    def _run_window(self, values: list[Any]) -> None:
+    def _run_window(self, strand: Strand, values: list[Any]) -> None:
         own = self._identity
-        self._windows += 1
-        identity = own.child(MAP, self._windows, own.name, own.path)
-        slot = ContextSlot.claim(self._scope.strand, identity)
+        identity = own.child(MAP, self._windows + 1, own.name, own.path)
         job = self._make_job(values, len(values), self._drawn)
-        self._results.extend(Batch(slot, job).run().items)
+        self._results.extend(Batch(ContextSlot.claim(strand, identity), job).run().items)
         self._window_id = identity.id
+        self._windows += 1
         self._drawn += len(values)
+        self._pending = []
+
+
+class _AsyncStream:
+    def __init__(self, ctx: AsyncContext, stream: _Stream) -> None:
+        self._nursery = nursery_of(ctx)
+        self._line = self._nursery.current_line()
+        self._stream = stream
+
+    def __aiter__(self) -> "_AsyncStream":
+        return self
+
+    def __anext__(self) -> Awaitable[Any]:
+        if self._nursery.current_line() is not self._line:
+            raise UsageError("Only the task that called imap may take its results.")
+        return self._nursery.start(self._next, "The next result of an imap", None)
+
+    def _next(self, scope: Scope) -> Any:
+        try:
+            return self._stream.next_on(scope.strand)
+        except StopIteration:
+            raise StopAsyncIteration from None

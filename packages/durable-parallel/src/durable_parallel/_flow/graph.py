@@ -3,7 +3,7 @@
 import graphlib
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
@@ -21,7 +21,7 @@ from durable_parallel._flow.handles import (
     join,
     walk,
 )
-from durable_parallel._flow.results import FlowResult, NodeContext
+from durable_parallel._flow.results import AsyncNodeContext, FlowResult, NodeContext
 
 T = TypeVar("T")
 
@@ -48,6 +48,15 @@ class Flow:
     def node(
         self,
         name: str,
+        fn: Callable[[], Awaitable[T]],
+        *,
+        after: Condition | None = ...,
+        serde: Serde[T] | None = ...,
+    ) -> Node[T]: ...
+    @overload
+    def node(
+        self,
+        name: str,
         fn: Callable[[], T],
         *,
         after: Condition | None = ...,
@@ -58,6 +67,15 @@ class Flow:
         self,
         name: str,
         fn: Callable[[NodeContext], T],
+        *,
+        after: Condition | None = ...,
+        serde: Serde[T] | None = ...,
+    ) -> Node[T]: ...
+    @overload
+    def node(
+        self,
+        name: str,
+        fn: Callable[[AsyncNodeContext], Awaitable[T]],
         *,
         after: Condition | None = ...,
         serde: Serde[T] | None = ...,

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from durable_core import Context, DurableError, Serde
-from durable_core.extend.operations import ContextSlot, Outcome, Scope, needs_fetching
+from durable_core.extend.operations import BaseContext, ContextSlot, Outcome, Scope, needs_fetching
+from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._flow.handles import Node
 from durable_parallel._values.deferred import Deferred, defer
 from durable_parallel._values.results import summing_up
@@ -87,8 +88,8 @@ class FlowResult(_Lookups):
         return self.nodes[node.name]
 
 
-class NodeContext(Context, _Lookups):
-    """A node's context. Each lookup decodes afresh, so no consumer sees another's changes."""
+class _Dependencies(BaseContext, _Lookups):
+    """Each lookup decodes afresh, so no consumer sees another's changes."""
 
     def __init__(
         self,
@@ -116,3 +117,11 @@ class NodeContext(Context, _Lookups):
     def matched(self, node: Node[Any]) -> bool:
         """Whether this node's condition matched `node`, which tells the sides of a `|` apart."""
         return node.name in self._matched and node._flow_id == self._flow_id
+
+
+class NodeContext(_Dependencies, Context):
+    """A node's context, which also gives the results of the nodes before it."""
+
+
+class AsyncNodeContext(_Dependencies, AsyncContext, twin_of=NodeContext):
+    """What an async node gets instead of a `NodeContext`."""

@@ -3,18 +3,23 @@
 import json
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any, Required, TypedDict, Unpack, overload
 
 from durable_core import Context
 from durable_core.extend.operations import (
+    BaseContext,
     ContextSlot,
     Identity,
     Kind,
     Outcome,
     Part,
+    Scope,
     StepSlot,
     scope_of,
 )
+from durable_parallel._asyncio.context import AsyncContext, Started, perform
 from durable_parallel._branches.base import Branch
 from durable_parallel._flow.branch import NodeBranch, NodeBrief, NodeItem, run_node
 from durable_parallel._flow.gates import Gate
@@ -38,6 +43,7 @@ from durable_parallel._flow.results import (
 from durable_parallel._outcomes import compact_json, pack_flow, unpack_flow
 from durable_parallel._schedule.running import run_branches, tell_progress
 from durable_parallel._schedule.scheduler import Scheduler
+from durable_parallel._values.deferred import load_now
 from durable_parallel._values.results import summing_up
 from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_settings
 
@@ -49,29 +55,47 @@ Outcomes = dict[str, Outcome | None]
 """By node name. A skipped node has None."""
 
 
+class _Options(TypedDict, total=False):
+    outputs: Required[Iterable[Node[Any] | Output]]
+    name: str | None
+    workers: Threads | Processes
+    max_concurrency: int | None
+
+
+@overload
+def flow(ctx: Context, graph: Flow, **options: Unpack[_Options]) -> FlowResult: ...
+@overload
+def flow(ctx: AsyncContext, graph: Flow, **options: Unpack[_Options]) -> Started[FlowResult]: ...
 def flow(
-    ctx: Context,
+    ctx: BaseContext,
     graph: Flow,
     *,
     outputs: Iterable[Node[Any] | Output],
     name: str | None = None,
     workers: Threads | Processes = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
-) -> FlowResult:
+) -> Any:
     """Run the nodes that `outputs` need, each as soon as its condition holds."""
-    scope = scope_of(ctx)
+    scope_of(ctx)
     check_settings(workers, max_concurrency)
     selected = [Output(each, "value") if isinstance(each, Node) else each for each in outputs]
     if not selected or not all(isinstance(each, Output) for each in selected):
         raise FlowDefinitionError("outputs must list nodes, as_error() or as_result() selections.")
     needed = graph._freeze(selected)
-    slot = ContextSlot.reserve(scope, FLOW, name)
-    if (stored := slot.recall()) and not scope.strand.invocation.survey:
-        outcomes = _restore(slot, stored, needed)
-    else:
-        outcomes = _FlowRun(slot, graph, needed, max_concurrency).run(workers)
-        slot.close(Outcome(pack_flow({each.name: outcomes[each.name] for each in needed})))
-    return _conclude(slot, graph, selected, outcomes)
+
+    def act(scope: Scope) -> FlowResult:
+        slot = ContextSlot.reserve(scope, FLOW, name)
+        if (stored := slot.recall()) and not scope.strand.invocation.survey:
+            outcomes = _restore(slot, stored, needed)
+        else:
+            outcomes = _FlowRun(slot, graph, needed, max_concurrency).run(workers)
+            slot.close(Outcome(pack_flow({each.name: outcomes[each.name] for each in needed})))
+        result = _conclude(slot, graph, selected, outcomes)
+        if isinstance(ctx, AsyncContext):  # later, it would block the loop
+            scope.strand.block(partial(load_now, result.nodes.values()))
+        return result
+
+    return perform(ctx, act, FLOW.label, name)
 
 
 def _restore(slot: ContextSlot, stored: Outcome, needed: Sequence[Definition]) -> Outcomes:
@@ -158,7 +182,8 @@ class _FlowRun:
             self._consider(index)
         self._propagate()
         try:
-            run_branches(self._slot, self._scope, self._scheduler, workers, run_node)
+            is_async = all(iscoroutinefunction(each.fn) for each in self._needed)
+            run_branches(self._slot, self._scope, self._scheduler, workers, run_node, is_async)
         finally:
             if survey := self._slot.strand.invocation.survey:
                 survey.parts[self._slot.identity.id] = list(self._parts())

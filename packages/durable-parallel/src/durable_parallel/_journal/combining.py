@@ -53,6 +53,10 @@ class CombiningJournal:
     def failure(self) -> BaseException | None:
         return self._direct.failure
 
+    @property
+    def may_block_posts(self) -> bool:
+        return self._direct.queued_bytes > _MOST_QUEUED_BYTES // 2
+
     def check(self) -> None:
         self._direct.check()
 

@@ -41,6 +41,10 @@ class GatedJournal:
     def is_in_worker(self) -> bool:
         return self._shared.is_in_worker
 
+    @property
+    def may_block_posts(self) -> bool:
+        return self._shared.may_block_posts
+
     def get(self, id: str) -> Record | None:
         return self._shared.get(id)
 

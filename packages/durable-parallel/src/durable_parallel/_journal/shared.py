@@ -33,5 +33,9 @@ class SharedJournal(Protocol):
         """What a write would raise."""
 
     @property
+    def may_block_posts(self) -> bool:
+        """Whether a `post` might have to wait now."""
+
+    @property
     def is_in_worker(self) -> bool:
         """Whether it writes through a parent process."""

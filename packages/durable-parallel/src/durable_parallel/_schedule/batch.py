@@ -56,6 +56,8 @@ class Job:
     first_index: int = 0
     """That of its first item in paths and names, if it is a part, or a window of a stream."""
     defers_decoding: bool = False
+    is_async: bool = False
+    """Whether its functions are known to be."""
 
     def __post_init__(self) -> None:
         check_settings(self.workers, self.max_concurrency)
@@ -123,7 +125,7 @@ class Batch:
         if slot.record is None and slot.strand.invocation.is_local:
             digests = digest_items(job.items)
         body = job.make_body(slot.identity)
-        run_branches(slot, scope, self._scheduler, job.workers, body, digests)
+        run_branches(slot, scope, self._scheduler, job.workers, body, job.is_async, digests)
         for branch in branches:
             self._collect(branch)
 

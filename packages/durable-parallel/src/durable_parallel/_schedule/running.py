@@ -14,6 +14,7 @@ from durable_core.extend.operations import (
     Suspend,
     is_interruption,
 )
+from durable_parallel._asyncio.bridge import current_fiber
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.chunk import ChunkBranch
 from durable_parallel._journal.combining import CombiningJournal
@@ -27,6 +28,7 @@ from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.threads import ThreadWorkers
 
 _THREADS = 32
+_FIBERS = 1000
 _NESTED_THREADS = 8  # nested batches multiply, and Lambda allows 1,024 threads
 
 MakeWorkers = Callable[[SharedJournal], Workers]
@@ -44,19 +46,33 @@ def run_branches(
     scheduler: Scheduler,
     settings: Threads | Processes,
     body: Body,
+    is_async: bool,
     digests: str | None = None,
 ) -> None:
-    """Open the context in `slot`, whose scope is `scope`, and run `scheduler` in it."""
+    """Open the context in `slot`, whose scope is `scope`, and run `scheduler` in it.
+
+    `is_async` says whether the branches' functions are known to be.
+    """
     strand, first = slot.strand, scheduler.next_branch
     if first is None:
         slot.open(digests)
         return
-    # It may refuse the function, so it comes before any checkpoint.
-    make_workers = strand.call(scope, partial(_prepare, scope, settings, body, first))
+    fiber = current_fiber()
+    make_workers: MakeWorkers
+    if fiber and is_async and isinstance(settings, Threads) and not strand.invocation.survey:
+        from durable_parallel._workers.on_loop import LoopWorkers
+
+        count = settings.count or _FIBERS
+        make_workers = partial(LoopWorkers, count, strand.invocation, fiber, body)
+        fiber = None  # the scheduler stays on the loop
+    else:  # it may refuse the function, so it comes before any checkpoint
+        prepare = partial(_prepare, scope, settings, body, first)
+        make_workers = strand.call(scope, partial(strand.invocation.bridge.block, prepare))
     slot.open(digests)
     strand.store_pure_results()
     # The call makes the parent's context unusable, and latches signals.
-    strand.call(scope, partial(_run, strand, scheduler, make_workers))
+    run = partial(_run, strand, scheduler, make_workers)
+    strand.call(scope, partial(fiber.wait_on_thread, run, is_lasting=True) if fiber else run)
 
 
 def _run(strand: Strand, scheduler: Scheduler, make_workers: MakeWorkers) -> None:

@@ -1,6 +1,6 @@
 """A result that lies in a blob store is fetched when it is first read, and then kept."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,8 +24,7 @@ class Deferred:
             return object.__getattribute__(self, name)
 
     def __getstate__(self) -> object:
-        if deferred := getattr(self, "_deferred", None):
-            getattr(self, deferred[0])
+        load_now([self])
         return super().__getstate__()
 
 
@@ -33,3 +32,9 @@ def defer(holder: D, field: str, load: Callable[[], Any]) -> D:
     object.__delattr__(holder, field)
     object.__setattr__(holder, "_deferred", (field, load))
     return holder
+
+
+def load_now(holders: Iterable[Deferred]) -> None:
+    for holder in holders:
+        if deferred := getattr(holder, "_deferred", None):
+            getattr(holder, deferred[0])

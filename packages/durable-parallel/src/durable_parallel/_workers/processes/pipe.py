@@ -139,6 +139,7 @@ class PipeJournal:
     """The journal of one task. It holds no history, and asks for records by id."""
 
     is_in_worker = True
+    may_block_posts = True  # the socket may be full
 
     def __init__(self, parent: Parent, start: Start) -> None:
         self.failure: BaseException | None = None

@@ -1,0 +1,93 @@
+"""wait_any is a context that stores which of several operations ended first.
+
+Its timeout is a wait inside that context.
+"""
+
+import json
+from collections.abc import Sequence
+
+from durable_core._basics.durations import Duration, whole_seconds
+from durable_core._basics.signals import Suspend
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import Kind
+from durable_core._history.records import Outcome, Record, Update
+from durable_core._operations.child import ContextSlot
+from durable_core._operations.wait import WAIT
+from durable_core.service import FINISHED, Status
+
+RACE = Kind("CONTEXT", "WaitAny", "wait_any")
+
+# To cancel a wait that has just ended would fail the execution. To leave it costs one invocation.
+_CANCEL_MARGIN_SECONDS = 3
+
+
+def race(
+    scope: Scope, ids: Sequence[str], timeout: Duration | None, name: str | None
+) -> int | None:
+    """The index of the operation that ended first, or None at the timeout."""
+    if not ids:
+        raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
+    seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
+    slot = ContextSlot.reserve(scope, RACE, name)
+    own = slot.identity
+    timer = Slot.claim(
+        slot.strand, own.child(WAIT, 1, None, f"{own.path}/timeout")._replace(closed=False)
+    )
+    if slot.record and slot.record.status in FINISHED:
+        winner = json.loads(slot.record.result or "null")
+        slot.strand.has_run_before = False
+    else:
+        winner = _decide(slot, ids, timer, seconds)
+    if winner is None:
+        return None
+    if winner not in ids:
+        raise slot.mismatch("a winner that is not among these futures", "other futures")
+    return ids.index(winner)
+
+
+def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | None) -> str | None:
+    strand, timer_id = slot.strand, timer.identity.id
+    strand.store_pure_results()
+    unsent = slot.opening()
+    if seconds and timer.record is None:
+        timer_start = [timer.update("START", WaitOptions={"WaitSeconds": seconds})]
+    else:
+        timer_start = []
+    while True:
+        records = {id: strand.journal.get(id) for id in (*ids, timer_id)}
+        if winner := _first_to_end(records):
+            break
+        if not (unsent or timer_start):
+            # A step that is still running has no record yet.
+            awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
+            if records[timer_id] is None:
+                del awaits[timer_id]
+            raise strand.halt(Suspend(awaits))
+        strand.go_live()
+        strand.commit(*unsent, *timer_start)  # its reply may already show a winner
+        unsent, timer_start = [], []
+
+    strand.go_live()
+    stored = None if winner == timer_id else winner
+    closing = slot.closing(Outcome(json.dumps(stored)))
+    strand.commit(*unsent, *_cancelling(timer, records[timer_id]), *closing)
+    return stored
+
+
+def _first_to_end(records: dict[str, Record | None]) -> str | None:
+    """By the service's clock. Of those that ended together, the first given."""
+    ends = {
+        id: record.operation.get("EndTimestamp") or 0
+        for id, record in records.items()
+        if record and record.status in FINISHED
+    }
+    return min(ends, key=ends.__getitem__, default=None)
+
+
+def _cancelling(timer: Slot, record: Record | None) -> list[Update]:
+    if record is None or record.status != Status.STARTED or record.due is None:
+        return []
+    if record.due - timer.strand.invocation.now() < _CANCEL_MARGIN_SECONDS:
+        return []
+    return [timer.update("CANCEL")]

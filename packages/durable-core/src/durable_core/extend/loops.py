@@ -1,0 +1,5 @@
+"""For operations of one's own that need an event loop. Importing this imports asyncio."""
+
+from durable_core._basics.loops import run_to_end, within
+
+__all__ = ["run_to_end", "within"]

@@ -1,0 +1,364 @@
+"""The context of async code. Each method starts the operation of the same name in `Context`."""
+
+import sys
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, cast, overload
+
+from durable_core import (
+    Callback,
+    Compensation,
+    Context,
+    Duration,
+    Future,
+    Serde,
+    StepInfo,
+    UsageError,
+)
+from durable_core.extend.operations import (
+    BaseAsyncContext,
+    BaseContext,
+    Scope,
+    id_of,
+    race,
+    result_on,
+    scope_of,
+)
+from durable_core.extend.operations import options as kw
+
+if TYPE_CHECKING:
+    from durable_parallel._asyncio.nursery import Nursery
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Awaitable[Any])
+
+Started = Coroutine[Any, Any, T]
+"""An operation that is under way. Await it for its result."""
+
+
+class AsyncFuture(Awaitable[T | None], Generic[T]):
+    """A callback or an invoke that is under way. Await its `result()`, or pass it to `wait_any`."""
+
+    def __init__(self, future: Future[T], nursery: "Nursery") -> None:
+        self._future = future
+        self._dispatcher = nursery.dispatcher
+
+    def result(self) -> Started[T | None]:
+        title, future = "The result() of a future", self._future
+        nursery = cast("Nursery", self._dispatcher.current_line(title).owner)
+        return nursery.start(lambda scope: result_on(scope.strand, future), title, id_of(future))
+
+    def __await__(self) -> Generator[Any, None, T | None]:
+        return self.result().__await__()
+
+    def __reduce__(self) -> Any:
+        return self._future.__reduce__()
+
+
+class AsyncCallback(AsyncFuture[T]):
+    def __init__(self, callback: Callback[T], nursery: "Nursery") -> None:
+        super().__init__(callback, nursery)
+        self.id = callback.id
+
+
+class AsyncContext(BaseAsyncContext):
+    """What an async handler, child or branch gets. It has every operation of `Context`, awaitable.
+
+    An operation starts, and takes its place in the history, when it is called.
+    """
+
+    _twins: ClassVar[dict[type, type]] = {}
+    _nursery: "Nursery"
+
+    def __init_subclass__(cls, twin_of: type | None = None) -> None:
+        if twin_of:
+            AsyncContext._twins[twin_of] = cls
+
+    @overload
+    def step(
+        self, fn: Callable[[], Awaitable[T]], **options: Unpack[kw.StepOptions[T]]
+    ) -> Started[T]: ...
+    @overload
+    def step(
+        self, fn: Callable[[StepInfo], Awaitable[T]], **options: Unpack[kw.StepOptions[T]]
+    ) -> Started[T]: ...
+    @overload
+    def step(self, fn: Callable[[], T], **options: Unpack[kw.StepOptions[T]]) -> Started[T]: ...
+    @overload
+    def step(
+        self, fn: Callable[[StepInfo], T], **options: Unpack[kw.StepOptions[T]]
+    ) -> Started[T]: ...
+    def step(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
+        """As `Context.step`. An async `fn` runs on this loop, and a plain one on a thread."""
+        return self._forward(Context.step, fn, **options)
+
+    def wait(self, duration: Duration, *, name: str | None = None) -> Started[None]:
+        """As `Context.wait`. Other tasks go on, and the invocation suspends once they all wait."""
+        return self._forward(Context.wait, duration, name=name)
+
+    @overload
+    def create_callback(
+        self, *, serde: None = ..., **options: Unpack[kw.CallbackOptions]
+    ) -> Started[AsyncCallback[str]]: ...
+    @overload
+    def create_callback(
+        self, *, serde: Serde[T], **options: Unpack[kw.CallbackOptions]
+    ) -> Started[AsyncCallback[T]]: ...
+    def create_callback(self, **options: Any) -> Started[Any]:
+        """As `Context.create_callback`. The callback's `result()` is awaitable too."""
+
+        def create_callback(ctx: Context, **options: Any) -> AsyncCallback[Any]:
+            return AsyncCallback(ctx.create_callback(**options), self._nursery)
+
+        return self._forward(create_callback, **options)
+
+    @overload
+    def wait_for_callback(
+        self, submit: kw.Submit, *, serde: None = ..., **options: Unpack[kw.SubmitOptions]
+    ) -> Started[str | None]: ...
+    @overload
+    def wait_for_callback(
+        self, submit: kw.Submit, *, serde: Serde[T], **options: Unpack[kw.SubmitOptions]
+    ) -> Started[T | None]: ...
+    def wait_for_callback(self, submit: kw.Submit, **options: Any) -> Started[Any]:
+        """As `Context.wait_for_callback`."""
+        return self._forward(Context.wait_for_callback, submit, **options)
+
+    @overload
+    def invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: None = ...,
+        **options: Unpack[kw.InvokeOptions],
+    ) -> Started[Any]: ...
+    @overload
+    def invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: Serde[T],
+        **options: Unpack[kw.InvokeOptions],
+    ) -> Started[T | None]: ...
+    def invoke(self, function: str, payload: Any = None, **options: Any) -> Started[Any]:
+        """As `Context.invoke`."""
+        return self._forward(Context.invoke, function, payload, **options)
+
+    @overload
+    def start_invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: None = ...,
+        **options: Unpack[kw.InvokeOptions],
+    ) -> Started[AsyncFuture[Any]]: ...
+    @overload
+    def start_invoke(
+        self,
+        function: str,
+        payload: Any = ...,
+        *,
+        result_serde: Serde[T],
+        **options: Unpack[kw.InvokeOptions],
+    ) -> Started[AsyncFuture[T]]: ...
+    def start_invoke(self, function: str, payload: Any = None, **options: Any) -> Started[Any]:
+        """As `Context.start_invoke`. The future's `result()` is awaitable too."""
+
+        def start_invoke(ctx: Context, **options: Any) -> AsyncFuture[Any]:
+            return AsyncFuture(ctx.start_invoke(function, payload, **options), self._nursery)
+
+        return self._forward(start_invoke, **options)
+
+    def recurse(
+        self,
+        payload: Any,
+        *,
+        name: str | None = None,
+        function: str | None = None,
+        tenant_id: str | None = None,
+        with_level: bool = False,
+    ) -> Started[Any]:
+        """As `Context.recurse`."""
+        options = {"function": function, "tenant_id": tenant_id, "with_level": with_level}
+        return self._forward(Context.recurse, payload, name=name, **options)
+
+    def wait_any(
+        self, futures: Iterable[F], *, timeout: Duration | None = None, name: str | None = None
+    ) -> Started[F | None]:
+        """As `Context.wait_any`, and it also takes any started operation, such as a step."""
+        given = list(futures)
+        ids = [self._id_in_race(each) for each in given]
+
+        def act(scope: Scope) -> F | None:
+            index = race(scope, ids, timeout, name)
+            return None if index is None else given[index]
+
+        return self._start(act, "wait_any", name)
+
+    @overload
+    def run_in_child_context(
+        self,
+        fn: Callable[["AsyncContext"], Awaitable[T]],
+        *,
+        name: str | None = ...,
+        virtual: bool = ...,
+        summary: Callable[[T], str] | None = ...,
+        serde: Serde[T] | None = ...,
+    ) -> Started[T]: ...
+    @overload
+    def run_in_child_context(
+        self,
+        fn: Callable[[Context], T],
+        *,
+        name: str | None = ...,
+        virtual: bool = ...,
+        summary: Callable[[T], str] | None = ...,
+        serde: Serde[T] | None = ...,
+    ) -> Started[T]: ...
+    def run_in_child_context(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
+        """As `Context.run_in_child_context`. A plain `fn` gets a plain `Context`."""
+        return self._forward(Context.run_in_child_context, fn, **options)
+
+    @overload
+    def wait_for_condition(
+        self, check: Callable[[T], T | Awaitable[T]], **options: Unpack[kw.PollOptions[T]]
+    ) -> Started[T]: ...
+    @overload
+    def wait_for_condition(
+        self, check: Callable[[T, int], T | Awaitable[T]], **options: Unpack[kw.PollOptions[T]]
+    ) -> Started[T]: ...
+    def wait_for_condition(self, check: Callable[..., Any], **options: Any) -> Started[Any]:
+        """As `Context.wait_for_condition`."""
+        return self._forward(Context.wait_for_condition, check, **options)
+
+    @overload
+    def with_retry(
+        self, body: Callable[["AsyncContext"], Awaitable[T]], **options: Unpack[kw.RetryOptions[T]]
+    ) -> Started[T]: ...
+    @overload
+    def with_retry(
+        self,
+        body: Callable[["AsyncContext", int], Awaitable[T]],
+        **options: Unpack[kw.RetryOptions[T]],
+    ) -> Started[T]: ...
+    @overload
+    def with_retry(
+        self,
+        body: Callable[[Context], T] | Callable[[Context, int], T],
+        **options: Unpack[kw.RetryOptions[T]],
+    ) -> Started[T]: ...
+    def with_retry(self, body: Callable[..., Any], **options: Any) -> Started[Any]:
+        """As `Context.with_retry`."""
+        return self._forward(Context.with_retry, body, **options)
+
+    def compensating(self) -> "AsyncCompensation":
+        """An `async with` block whose undo steps run, newest first, if it raises."""
+        return AsyncCompensation(self._nursery)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether an earlier invocation has already run this line. Never branch on it."""
+        try:
+            return self._nursery.current_line().scope.is_replaying
+        except UsageError:  # as inside a step, which never replays
+            return False
+
+    def _forward(self, method: Callable[..., T], /, *arguments: Any, **options: Any) -> Started[T]:
+        def act(scope: Scope) -> T:
+            return method(Context(scope), *arguments, **options)
+
+        has_record = not options.get("virtual")
+        return self._start(act, method.__name__, options.get("name"), has_record)
+
+    def _start(
+        self, act: Callable[[Scope], T], what: str, name: str | None, has_record: bool = True
+    ) -> Started[T]:
+        scope = self._scope
+        title = f"The {what} {name!r} in {scope}" if name else f"The {what} in {scope}"
+        return self._nursery.start(act, title, "next" if has_record else None)
+
+    def _id_in_race(self, contender: object) -> str:
+        from durable_parallel._asyncio.operation import Operation
+
+        if isinstance(contender, sys.modules["asyncio"].Task):
+            contender = contender.get_coro()
+        dispatcher = self._nursery.dispatcher
+        if isinstance(contender, AsyncFuture) and contender._dispatcher is dispatcher:
+            return id_of(contender._future)
+        if isinstance(contender, Operation) and contender.dispatcher is dispatcher:
+            contender.note_awaited()
+            if (ending := contender.ending) and isinstance(ending.error, TypeError | ValueError):
+                raise ending.error  # its arguments were refused, so it will never have a record
+            if contender.id:
+                return contender.id
+        raise TypeError(
+            f"wait_any cannot store the end of {contender!r}. Pass futures or operations of this "
+            "handler or branch. To race a coroutine, start it with ctx.run_in_child_context."
+        )
+
+
+class AsyncCompensation(Compensation):
+    """The undo steps of an `async with ctx.compensating()` block."""
+
+    def __init__(self, nursery: "Nursery") -> None:
+        self._nursery = nursery
+        self._line = nursery.current_line()
+        super().__init__(self._line.scope)
+
+    def add_child(
+        self,
+        fn: Callable[[AsyncContext], Awaitable[object]] | Callable[[Context], object],
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().add_child(cast(Any, fn), name=name)
+
+    def _check_caller(self) -> None:
+        if self._nursery.current_line() is not self._line:
+            raise UsageError(
+                "An undo was added from another task than its block's, so the order of the undo "
+                "steps would depend on timing. Give that task a compensating block of its own."
+            )
+
+    def __enter__(self) -> Self:
+        raise UsageError("In async code, write: async with ctx.compensating() as undo.")
+
+    async def __aenter__(self) -> Self:
+        self._earlier = set(self._nursery.operations)
+        return self
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self._undos.unwind(self._scope, None)
+        elif isinstance(error, Exception):  # where a cancellation strikes cannot be replayed
+            for operation in self._nursery.operations - self._earlier:
+                if operation.line.descends_from(self._line):  # or its undo might overtake it
+                    await self._nursery.settle(operation)
+            await self._nursery.start(partial(self._undos.unwind, error=error), "An undo", None)
+
+
+def make_async(ctx: object, nursery: "Nursery") -> None:
+    """Change the context that a function was given, now that it has returned a coroutine.
+
+    That cannot be known sooner: `lambda ctx, item: work(ctx, item)` looks like plain code.
+    """
+    if isinstance(ctx, Context):
+        ctx.__class__ = AsyncContext._twins.get(type(ctx), AsyncContext)
+        cast(AsyncContext, ctx)._nursery = nursery
+
+
+def perform(ctx: BaseContext, act: Callable[[Scope], Any], what: str, name: str | None) -> Any:
+    """Do an operation of ours, or in async code start it. `act` may then run more than once."""
+    if isinstance(ctx, AsyncContext):
+        return ctx._start(act, what, name)
+    return act(scope_of(ctx))
+
+
+def nursery_of(ctx: AsyncContext) -> "Nursery":
+    return ctx._nursery

@@ -1,0 +1,169 @@
+"""Counts what runs beside what is parked, and decides when async code suspends."""
+
+import asyncio
+import time
+from typing import Any, Protocol, cast
+
+from durable_core import NonDeterminismError, UsageError
+from durable_core.extend.operations import (
+    Abort,
+    Strand,
+    Suspend,
+    is_interruption,
+)
+from durable_parallel._asyncio import fibers
+from durable_parallel._asyncio.fibers import EventLoop
+from durable_parallel._asyncio.idleness import is_idle
+from durable_parallel._asyncio.journal import YieldingJournal
+from durable_parallel._asyncio.lines import Line, lines
+from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.shared import SharedJournal
+
+_QUIET_SECONDS = 1.0
+_QUIET_TURNS = 4  # of the loop: a result takes one to pass through each gather or task
+
+
+class Haltable(Protocol):
+    """A nursery."""
+
+    def halt(self, signal: BaseException) -> None: ...
+
+    def cancel_steps(self) -> None: ...
+
+
+class Parked(Protocol):
+    """An operation."""
+
+    line: Line
+    title: str
+    suspension: Suspend | None
+
+    @property
+    def has_waiters(self) -> bool: ...
+
+
+class Dispatcher:
+    """Sees all the tasks and operations of the handler, or of one branch, child contexts too."""
+
+    def __init__(self, strand: Strand, journal: SharedJournal) -> None:
+        self.journal = YieldingJournal(journal)
+        self.tasks: set[asyncio.Future[Any]] = set()
+        self.parked: set[Parked] = set()
+        self.is_ending = False
+        self.is_urgent = False
+        """Whether it is ending without waiting for threads."""
+        # The pure results that tasks may have seen, and how many of them are known to be stored.
+        self.pure_results = int(strand.has_unstored)
+        self._stored_results = 0
+        self._strand = strand
+        self._running = 1  # operations, and whoever runs a body before it starts and once it ends
+        self._quiet_since = 0.0
+        self._changes = 0
+        self._check: asyncio.Handle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._top: Haltable | None = None
+        if survey := strand.invocation.survey:
+            survey.note_concurrency()
+
+    def begin(self, home: EventLoop, top: Haltable) -> None:
+        self.home = home
+        self._top = top
+
+    def end(self) -> None:
+        self.is_ending = True
+        if self._timer:
+            self._timer.cancel()
+
+    def abandon(self) -> None:
+        """From the thread that waited for it, which Ctrl-C may have cut short."""
+        self.journal.refuse(Cancelled())
+        if self._top and not self.is_ending:
+            self.home.soon(lambda: self.halt(Cancelled()))
+
+    @property
+    def has_unstored(self) -> bool:
+        return self.pure_results > self._stored_results
+
+    def current_line(self, what: str) -> Line:
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:  # no loop runs on this thread
+            task = None
+        line = lines.get(task) if task and not fibers.current() else None
+        if line and task in self.tasks:
+            return line
+        if self.is_ending:
+            where = "after its handler or branch had ended"
+        elif task and task.get_loop() is not self.home.loop:
+            where = "on another event loop. Stay on the handler's own, and do not call asyncio.run"
+        elif line or fibers.current():
+            where = (
+                "inside a branch or a child context, which must use the context that it is given"
+            )
+        else:
+            where = (
+                "inside a step, on another thread, or in a task that create_task did not start. "
+                "A step cannot start durable operations: group them with run_in_child_context"
+            )
+        raise UsageError(f"{what} was used {where}.")
+
+    def note_start(self) -> None:
+        self._running += 1
+
+    def note_stop(self, strand: Strand | None = None, pure_results_before: int = 0) -> None:
+        """A strand that began with unstored results, and has none now, has stored them all."""
+        if strand and strand.has_unstored:
+            self.pure_results += 1
+        else:
+            self._stored_results = max(self._stored_results, pure_results_before)
+        self._running -= 1
+        self._quiet_since = time.monotonic()
+        self.check_soon()
+
+    def halt(self, signal: BaseException) -> None:
+        """End with `signal`, unless there is one already."""
+        assert self._top
+        self.is_ending = True
+        self.is_urgent |= isinstance(signal, Cancelled) or is_interruption(signal)
+        self.journal.refuse(signal)
+        self._top.halt(signal)
+        self._top.cancel_steps()
+
+    def check_soon(self) -> None:
+        """Something has happened after which every task may be waiting."""
+        self._changes += 1
+        if not (self._running or self._check):
+            self._check = self.home.loop.call_soon(self._check_idle, self._changes, _QUIET_TURNS)
+
+    def _check_idle(self, changes: int, turns: int) -> None:
+        self._check = None
+        if self._running or self.is_ending or not any(each.has_waiters for each in self.parked):
+            return
+        if changes != self._changes:
+            turns = _QUIET_TURNS
+        if turns:
+            self._check = self.home.loop.call_soon(self._check_idle, self._changes, turns - 1)
+            return
+        left = self._quiet_since + _QUIET_SECONDS - time.monotonic()
+        if left <= 0 or all(is_idle(cast(Any, task), self.tasks) for task in self.tasks):
+            self.halt(self._suspension())
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self.home.loop.call_later(left, self.check_soon)
+
+    def _suspension(self) -> BaseException:
+        awaits: dict[str, str] = {}
+        out_of_time = False
+        for operation in self.parked:
+            assert operation.suspension
+            scope = operation.line.owner.scope
+            if scope.identity.closed and not self._strand.invocation.survey:
+                message = (
+                    f"{operation.title}: the history has no end for it, but {scope} has finished. "
+                    "A handler must make the same operations in every invocation."
+                )
+                return Abort(NonDeterminismError(message))
+            awaits.update(operation.suspension.awaits)
+            out_of_time |= operation.suspension.out_of_time
+        return Suspend(awaits, out_of_time)

@@ -1,0 +1,191 @@
+"""Lets blocking code wait on an event loop: in a greenlet on the loop's thread, or from another."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar, copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+from greenlet import getcurrent, greenlet
+
+from durable_core.extend.loops import run_to_end, within
+from durable_core.extend.operations import exit_at_once
+
+T = TypeVar("T")
+
+GRACE_SECONDS = 1.0  # how long cancelled code may take to clean up
+_MOST_THREADS = 256  # Lambda allows 1,024, and batches need some
+
+
+class Ending(NamedTuple):
+    """How code ended. As data, since asyncio treats some exceptions as its own business."""
+
+    value: Any = None
+    error: BaseException | None = None
+
+    @classmethod
+    def of_call(cls, fn: Callable[[], Any]) -> "Ending":
+        try:
+            return cls(fn())
+        except BaseException as error:
+            return cls(error=error)
+
+    @classmethod
+    async def of(cls, awaitable: Awaitable[Any]) -> "Ending":
+        try:
+            return cls(await awaitable)
+        except BaseException as error:
+            return cls(error=error)
+
+    def unwrap(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value
+
+
+class EventLoop:
+    """The running loop, with the threads and the tasks that we have started beside it."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.is_closed = False
+        self._tasks: set[asyncio.Task[Ending]] = set()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._posted: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+        self._threads = self._unfinished_jobs = 0
+
+    def start_task(self, awaitable: Awaitable[Any]) -> asyncio.Task[Ending]:
+        # Not create_task, which would count it among the tasks of the user's.
+        task = asyncio.Task(Ending.of(awaitable), loop=self.loop)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def start_job(self, fn: Callable[[], Any], is_lasting: bool) -> asyncio.Future[Ending]:
+        """Call `fn` on a thread. One that `is_lasting` gets its own, and so starves no other."""
+        future: asyncio.Future[Ending] = self.loop.create_future()
+        variables, process = copy_context(), os.getpid()
+
+        def finish(ending: Ending) -> None:
+            if not is_lasting:
+                self._unfinished_jobs -= 1
+            future.set_result(ending)
+
+        def job() -> None:
+            ending = variables.run(Ending.of_call, fn)
+            if os.getpid() != process:  # the function has forked, and this is its child
+                exit_at_once(ending.error)
+            self.soon(partial(finish, ending))
+
+        if is_lasting:
+            _start_thread(job)
+            return future
+        if self._threads <= self._unfinished_jobs and self._threads < _MOST_THREADS:
+            _start_thread(self._serve)
+            self._threads += 1
+        self._unfinished_jobs += 1
+        self._jobs.put(job)
+        return future
+
+    def soon(self, fn: Callable[[], object]) -> None:
+        """From any thread. One call's reply wakes the loop once, however many waited for it."""
+        self._posted.append(fn)
+        if not self._is_woken:
+            self._is_woken = True
+            with suppress(RuntimeError):  # the loop has gone with its thread
+                self.loop.call_soon_threadsafe(self._run_posted)
+
+    async def close(self) -> None:
+        self.is_closed = True
+        for _ in range(self._threads):
+            self._jobs.put(None)
+        if tasks := list(self._tasks):  # those of branches that were cancelled
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=GRACE_SECONDS)
+
+    def _run_posted(self) -> None:
+        self._is_woken = False  # first, so that what is posted from now on is not missed
+        while self._posted:
+            self._posted.popleft()()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
+def _start_thread(fn: Callable[[], None]) -> None:
+    # Not an executor, whose threads are joined at exit, so that Ctrl-C would wait for a step.
+    threading.Thread(target=fn, name="durable-async", daemon=True).start()
+
+
+event_loop: ContextVar[EventLoop | None] = ContextVar("event_loop", default=None)
+"""Threads inherit it, so that a branch on a thread awaits on the handler's loop."""
+
+
+class Fiber(greenlet):
+    """Runs `fn` until it has to wait, and goes on with it when the loop says so."""
+
+    def __init__(
+        self,
+        home: EventLoop,
+        fn: Callable[[], Any],
+        ended: Callable[[Ending], None],
+        variables: Context,
+    ) -> None:
+        super().__init__(partial(Ending.of_call, fn))
+        self.gr_context = variables
+        self.home = home
+        self._ended = ended
+        self._interruptible: asyncio.Future[Any] | None = None
+
+    def resume(self, *_: object) -> None:
+        self.parent = getcurrent()
+        ending = self.switch()
+        if self.dead:
+            self._ended(ending)
+
+    def cancel(self) -> None:
+        """Cancel the coroutine that it waits for, if any. A thread cannot be stopped."""
+        if self._interruptible:
+            self._interruptible.cancel()
+
+    def wait(self, future: asyncio.Future[T], is_interruptible: bool = False) -> T:
+        if not future.done():
+            self._interruptible = future if is_interruptible else None
+            future.add_done_callback(self.resume)
+            assert self.parent is not None
+            self.parent.switch()
+            self._interruptible = None
+        return future.result()
+
+    def wait_on_thread(self, fn: Callable[[], T], is_lasting: bool = False) -> T:
+        return self.wait(self.home.start_job(fn, is_lasting)).unwrap()  # type: ignore[no-any-return]
+
+
+def current() -> Fiber | None:
+    running = getcurrent()
+    return running if isinstance(running, Fiber) else None
+
+
+def wait_on_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
+    """Await on the handler's loop or, in a worker that has none running, on the thread's own."""
+    home = event_loop.get()
+    if home is None or home.is_closed:
+        return run_to_end(awaitable, timeout)  # type: ignore[no-any-return]
+    if timeout is not None:
+        awaitable = within(timeout, awaitable)
+    if fiber := current():
+        ending = fiber.wait(home.start_task(awaitable), is_interruptible=True)
+    else:
+        tasks: SimpleQueue[asyncio.Future[Ending]] = SimpleQueue()
+        variables = copy_context()
+        home.soon(lambda: variables.run(home.start_task, awaitable).add_done_callback(tasks.put))
+        ending = tasks.get().result()
+    return ending.unwrap()  # type: ignore[no-any-return]

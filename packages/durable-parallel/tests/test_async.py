@@ -1,0 +1,570 @@
+"""Async handlers: tasks, suspension, cancellation and misuse."""
+
+import asyncio
+import contextvars
+import logging
+import threading
+from functools import partial
+
+import pytest
+
+import durable_parallel as dp
+from durable_core import DirectoryBlobs, Poll, Retry, StepError, StepTimeoutError, replay_safe
+from durable_local import Faults, LocalRunner
+from durable_local._replay import find_difference, read_history
+from durable_parallel._asyncio import dispatcher
+from durable_runtime import durable
+from support import NEVER, PATIENCE, answer_all, error_of, result_of, run, throw
+from support.processes import output_of
+
+
+@pytest.fixture
+def no_patience_needed(monkeypatch):
+    """Only the rule that suspends at once can end an invocation."""
+    monkeypatch.setattr(dispatcher, "_QUIET_SECONDS", 10 * PATIENCE)
+
+
+async def echo(value):
+    await asyncio.sleep(0)
+    return value
+
+
+async def ask(ctx, name):
+    await ctx.wait(60)
+    return await ctx.wait_for_callback(echo, name=name)
+
+
+def test_every_operation_is_awaitable():
+    async def child(ctx):
+        return await ctx.step(partial(echo, "child"))
+
+    async def flaky(ctx, attempt):
+        return await ctx.step(lambda: attempt > 1 or throw(OSError()), retry=NEVER)
+
+    async def body(ctx):
+        callback = await ctx.create_callback()
+        future = await ctx.start_invoke("echo", 1)
+        return [
+            await ctx.step(lambda: "plain"),
+            await ctx.wait(5),
+            await ctx.invoke("echo", 2),
+            await future.result(),
+            await callback.result(),
+            await ctx.run_in_child_context(child),
+            await ctx.run_in_child_context(lambda inner: child(inner)),
+            await ctx.run_in_child_context(lambda inner: inner.wait(1) or inner.step(int)),
+            await ctx.with_retry(flaky),
+            await ctx.wait_for_condition(
+                lambda n: echo(n + 1), initial=0, poll=Poll(lambda n: n == 2)
+            ),
+            0 <= await replay_safe.random(ctx) < 1,
+        ]
+
+    finished = answer_all(run(body, functions={"echo": lambda event, context: event}))
+    assert finished.result == ["plain", None, 2, 1, "yes", "child", "child", 0, True, 2, True]
+
+
+async def by_gather(jobs):
+    return await asyncio.gather(*jobs)
+
+
+async def by_tasks(jobs):
+    return [await each for each in [asyncio.create_task(job) for job in jobs]]
+
+
+async def by_group(jobs):
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(job) for job in jobs]
+    return [each.result() for each in tasks]
+
+
+async def by_wait(jobs):
+    await asyncio.wait(tasks := [asyncio.create_task(job) for job in jobs])
+    return [each.result() for each in tasks]
+
+
+@pytest.mark.parametrize("together", [by_gather, by_tasks, by_group, by_wait])
+def test_tasks_may_wait_and_the_invocation_suspends_at_once(together, no_patience_needed):
+    async def body(ctx):
+        return await together([ask(ctx, "a"), ctx.step(lambda: 1), ask(ctx, "b"), ctx.wait(5)])
+
+    waiting = run(body)
+    assert [each.path for each in waiting.callbacks] == ["ask#1/a", "ask#2/b"]
+    waiting.callback("b").succeed("B")
+    waiting.resume().callback("a").succeed("A")
+    assert waiting.resume().result == ["A", 1, "B", None]
+
+
+def test_a_task_that_never_rests_delays_a_suspension_and_is_cancelled_for_it(tally):
+    async def beat(ctx):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            tally("cleaned up")
+            await ctx.step(partial(tally, "step"))
+
+    async def body(ctx):
+        heart = asyncio.create_task(beat(ctx))
+        async with ctx.compensating() as undo:
+            undo.add(partial(tally, "undo"))
+            return await ctx.wait_for_callback(int), heart.done()
+
+    waiting = run(body)
+    assert (waiting.status, tally.marks) == ("RUNNING", ["cleaned up"])
+
+
+def test_an_answer_reaches_one_task_while_another_is_still_in_a_step():
+    answered = asyncio.Event()
+
+    async def listen(ctx):
+        await ctx.wait_for_callback(lambda: waiting.callback("listen#1/c").succeed(), name="c")
+        await ctx.wait(1)
+        answered.set()
+
+    async def body(ctx):
+        await asyncio.gather(ctx.step(answered.wait), listen(ctx))
+
+    waiting = LocalRunner(durable(lambda event, ctx: body(ctx))).open()
+    assert (waiting.resume().status, waiting.invocations) == ("SUCCEEDED", 1)
+
+
+def test_a_task_that_is_started_only_when_cold_shifts_no_id():
+    async def connect():
+        pass
+
+    async def customer(ctx, name):
+        mine = await ctx.step(lambda: name)
+        await ctx.wait(1)
+        return mine
+
+    async def body(ctx):
+        if cold:
+            await asyncio.create_task(connect(), name=cold.pop())
+        return await asyncio.gather(customer(ctx, "ann"), customer(ctx, "bob"))
+
+    cold = ["once"]
+    assert result_of(body) == ["ann", "bob"]
+
+
+def test_a_thousand_async_steps_share_calls_and_need_no_threads():
+    everyone = asyncio.Barrier(1000)
+
+    async def meet():
+        await everyone.wait()
+        return threading.active_count()
+
+    async def body(ctx):
+        before = threading.active_count()
+        return max(await asyncio.gather(*(ctx.step(meet) for _ in range(1000)))) - before
+
+    finished = run(body)
+    assert finished.result <= 0
+    assert finished.checkpoint_calls <= 20
+
+
+def needs_the_loop(loop):
+    """Hangs unless the loop is free."""
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(PATIENCE)
+
+
+def test_nothing_of_ours_blocks_the_loop(tmp_path):
+    class Store(DirectoryBlobs):
+        def put(self, key, data):
+            needs_the_loop(loops[-1])
+            super().put(key, data)
+
+        def get(self, key):
+            needs_the_loop(loops[-1])
+            return super().get(key)
+
+    class Checkpoints:
+        def operation_ended(self, operation):
+            if operation.type == "STEP":
+                needs_the_loop(loops[-1])
+
+    @durable(blobs=Store(tmp_path), observers=[Checkpoints()])
+    async def handler(event, ctx):
+        loops.append(asyncio.get_running_loop())
+        plain = partial(needs_the_loop, loops[-1])
+        await ctx.step(plain)
+        await ctx.step(plain, timeout=PATIENCE)
+        await dp.parallel(ctx, [lambda inner: plain()])
+        batch = await dp.map_steps(ctx, bytes, [100_000])
+        large = await ctx.step(lambda: "x" * 100_000)
+        await ctx.wait(1)
+        return len(large), len(batch.results()[0])
+
+    loops = []
+    assert LocalRunner(handler).run().result == [100_000, 100_000]
+
+
+def test_a_client_made_in_one_step_works_in_later_steps_branches_and_invocations():
+    async def connect():
+        state["loop"] = asyncio.get_running_loop()
+        state["pump"] = asyncio.create_task(asyncio.Event().wait())
+
+    async def use(*_):
+        return state["loop"] is asyncio.get_running_loop() and not state["pump"].done()
+
+    async def body(ctx):
+        await ctx.step(connect)
+        await ctx.wait(1)
+        batches = await asyncio.gather(
+            dp.map_steps(ctx, use, [1]),
+            dp.map_steps(ctx, lambda n: use(), [1]),
+            dp.map(ctx, lambda inner, n: inner.step(use), [1]),
+            dp.map(ctx, lambda inner, n: use(), [1]),
+        )
+        answers = [await ctx.step(use), *(each.results()[0] for each in batches)]
+        state["pump"].cancel()
+        return answers
+
+    state = {}
+    assert result_of(body) == [True] * 5
+
+
+async def branch(ctx, n):
+    doubled, _ = await asyncio.gather(ctx.step(partial(echo, 2 * n), pure=True), ask(ctx, "ok"))
+    inner = await dp.map_steps(ctx, echo, [doubled])
+    return inner.results()[0]
+
+
+async def last_node(first, node):
+    return await node.step(partial(echo, node.value(first) + 1))
+
+
+def test_batches_flows_and_streams_work_from_an_async_handler(workers):
+    async def body(ctx):
+        graph = dp.Flow()
+        first = graph.node("first", partial(echo, 1))
+        last = graph.node("last", partial(last_node, first), after=first)
+        mapped, steps, both, flow = await asyncio.gather(
+            dp.map(ctx, branch, iter([1, 2]), workers=workers),
+            dp.map_steps(ctx, abs, (n for n in [-1, -2]), workers=workers),
+            dp.parallel(
+                ctx, [partial(branch, n=5), lambda inner: inner.step(int)], workers=workers
+            ),
+            dp.flow(ctx, graph, outputs=[last], workers=workers),
+        )
+        streamed = []
+        flaky = lambda n, info: n if info.attempt > 1 else throw(OSError())  # noqa: E731
+        async for n in dp.imap(ctx, flaky, range(5), window=2, workers=workers):
+            streamed.append(await ctx.step(partial(echo, n)))
+        return mapped.results(), steps.results(), both.results(), flow.outputs, streamed
+
+    assert answer_all(run(body)).result == [[2, 4], [1, 2], [10, 0], [2], [0, 1, 2, 3, 4]]
+
+
+@dp.remote
+async def remote_branch(ctx, n):
+    return await branch(ctx, n)
+
+
+def test_async_branches_run_on_lambdas():
+    async def body(ctx):
+        return (await dp.map(ctx, remote_branch, [1, 2], workers=dp.Lambdas(2))).results()
+
+    assert answer_all(run(body)).result == [2, 4]
+
+
+def test_hundreds_of_async_branches_run_at_once_and_losers_are_cancelled(tally):
+    everyone = asyncio.Barrier(300)
+
+    async def meet(n):
+        await everyone.wait()
+        try:
+            return n == 7 or await asyncio.Event().wait()
+        finally:
+            tally()
+
+    async def item(ctx, n):
+        return await ctx.step(partial(meet, n))
+
+    async def body(ctx):
+        first = dp.Completion.first_successful(cancel_running=True)
+        return (await dp.map(ctx, item, range(300), completion=first)).results()
+
+    assert result_of(body) == [True]
+    assert tally["ran"] == 300
+
+
+def test_a_steps_timeout_cancels_its_coroutine():
+    async def body(ctx):
+        with pytest.raises(StepTimeoutError):
+            await ctx.step(asyncio.Event().wait, timeout=0.01, retry=NEVER)
+
+    result_of(body)
+
+
+def test_cancelling_a_task_leaves_its_operation_to_end_before_the_context_does():
+    began, may_end = asyncio.Event(), asyncio.Event()
+
+    async def slow():
+        began.set()
+        await may_end.wait()
+        return "ended"
+
+    async def child(ctx):
+        task = asyncio.create_task(ctx.step(slow, name="slow"))
+        await began.wait()
+        task.cancel()
+        asyncio.get_running_loop().call_later(0.02, may_end.set)
+
+    async def body(ctx):
+        await ctx.run_in_child_context(child, name="child")
+
+    finished = run(body)
+    assert (finished.status, finished.operation("slow").result) == ("SUCCEEDED", "ended")
+
+
+def test_wait_any_takes_any_started_operation_and_replay_agrees():
+    may_end = asyncio.Event()
+
+    async def body(ctx):
+        slow = ctx.step(may_end.wait, name="slow")
+        answer = await ctx.create_callback()
+        quick = asyncio.create_task(ctx.run_in_child_context(lambda inner: echo("quick")))
+        winner = await ctx.wait_any([slow, answer, ctx.wait(3600), quick], timeout=60)
+        may_end.set()
+        await slow
+        await ctx.wait(1)
+        return await winner
+
+    assert result_of(body) == "quick"
+
+
+def test_undo_steps_wait_for_what_the_block_started(tally):
+    failed = asyncio.Event()
+
+    async def reserve():
+        await failed.wait()
+        await asyncio.sleep(0.02)
+        tally("reserved")
+
+    async def decline(ctx):
+        try:
+            await ctx.step(lambda: throw(KeyError()), retry=NEVER)
+        finally:
+            failed.set()
+
+    async def refund(ctx):
+        await ctx.wait(5)
+        await ctx.step(partial(tally, "refunded"))
+
+    async def body(ctx):
+        async with ctx.compensating() as undo:
+            undo.add_child(refund)
+            undo.add(partial(tally, "released"))
+            await asyncio.gather(ctx.step(reserve), decline(ctx))
+
+    assert error_of(body).caused_by(KeyError)
+    assert tally.marks == ["reserved", "released", "refunded"]
+
+
+@pytest.mark.parametrize("fault", ["fail_before_write", "fail_after_write"])
+def test_an_effect_in_another_task_sees_one_value_of_a_pure_step(fault):
+    def attempt(**faults):
+        drawn, seen = iter(range(99)), set()
+
+        async def use(ctx, value):
+            await ctx.step(partial(seen.add, value))
+
+        async def body(ctx):
+            await ctx.step(int)
+            value = await asyncio.create_task(ctx.step(partial(next, drawn), pure=True))
+            await asyncio.gather(use(ctx, value), use(ctx, value))
+
+        finished = run(body, faults=Faults(**faults))
+        assert (finished.status, len(seen)) == ("SUCCEEDED", 1)
+        return finished
+
+    for call in range(1, attempt().checkpoint_calls + 1):
+        attempt(**{fault: call})
+
+
+def test_each_task_logs_once(caplog):
+    caplog.set_level(logging.INFO, "durable")
+
+    async def talk(ctx, name, seconds):
+        ctx.logger.info("%s begins", name)
+        await ctx.wait(seconds)
+        ctx.logger.info("%s ends", name)
+        await ctx.step(int)
+
+    async def body(ctx):
+        await asyncio.gather(talk(ctx, "a", 10), talk(ctx, "b", 20))
+
+    result_of(body)
+    assert caplog.messages == ["a begins", "b begins", "a ends", "b ends"]
+
+
+def test_context_variables_reach_steps():
+    tenant = contextvars.ContextVar("tenant")
+
+    async def body(ctx):
+        tenant.set("ann")
+        return await ctx.step(tenant.get), await ctx.step(lambda: echo(tenant.get()))
+
+    assert result_of(body) == ["ann", "ann"]
+
+
+async def forgets(ctx):
+    ctx.step(int, name="charge")
+
+
+async def uses_another_loop(ctx):
+    async def use():
+        await ctx.wait(1)
+
+    await asyncio.to_thread(asyncio.run, use())
+
+
+async def uses_it_in_an_async_step(ctx):
+    async def use():
+        await ctx.wait(1)
+
+    await ctx.step(use)
+
+
+async def uses_it_in_a_plain_step(ctx):
+    await ctx.step(lambda: ctx.wait(1))
+
+
+async def uses_the_parents(ctx):
+    await ctx.run_in_child_context(lambda child: ask(ctx, "a"))
+
+
+async def uses_the_parents_in_a_branch(ctx):
+    await dp.map(ctx, lambda child, n: ask(ctx, "a"), [1])
+
+
+async def adds_an_undo_from_a_task(ctx):
+    async def add():
+        undo.add(int)
+
+    async with ctx.compensating() as undo:
+        await asyncio.create_task(add())
+
+
+async def forgets_async_with(ctx):
+    with ctx.compensating():
+        pass
+
+
+async def starts_in_any_order(ctx):
+    for each in asyncio.as_completed([ask(ctx, "a")]):
+        await each
+
+
+async def races_a_coroutine(ctx):
+    await ctx.wait_any([asyncio.create_task(ask(ctx, "a"))])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (forgets, "The step 'charge' in the handler was never awaited"),
+        (uses_another_loop, "on another event loop"),
+        (uses_it_in_an_async_step, "inside a step"),
+        (uses_it_in_a_plain_step, "inside a step"),
+        (uses_the_parents, "must use the context that it is given"),
+        (uses_the_parents_in_a_branch, "must use the context that it is given"),
+        (adds_an_undo_from_a_task, "from another task"),
+        (forgets_async_with, "async with"),
+        (starts_in_any_order, "as_completed"),
+        (races_a_coroutine, "run_in_child_context"),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_misuse_names_its_cause(body, cause):
+    assert cause in error_of(body).message
+
+
+def test_an_error_may_keep_an_operation_from_being_awaited():
+    async def body(ctx):
+        first, second = ctx.step(lambda: throw(KeyError()), retry=NEVER), ctx.step(int)
+        try:
+            return await first, await second
+        except StepError:
+            return "handled"
+
+    assert result_of(body) == "handled"
+
+
+def test_a_fault_in_the_program_cannot_be_caught_and_stops_every_task():
+    async def body(ctx):
+        forever = ctx.step(asyncio.Event().wait)
+        await asyncio.gather(forever, ctx.step(object), return_exceptions=True)
+
+    assert error_of(body).error_type == "SerializationError"
+
+
+def test_the_local_runner_works_inside_an_async_test():
+    async def body(ctx):
+        return await asyncio.gather(ctx.step(partial(echo, 1)), ask(ctx, "a"))
+
+    async def test():
+        return answer_all(run(body)).result
+
+    assert asyncio.run(test()) == [1, "yes"]
+
+
+def test_a_sequential_handler_imports_no_asyncio(tmp_path):
+    source = """
+        import sys
+        result_of(lambda ctx: (ctx.step(int), dp.map_steps(ctx, abs, [1], workers=TWO).results()))
+        print({"asyncio", "greenlet"} & sys.modules.keys())
+    """
+    assert output_of(tmp_path, source) == "set()"
+
+
+def test_a_history_replays_although_a_cancelled_task_gets_further_on_replay():
+    began = asyncio.Event()
+
+    async def slow():
+        began.set()
+        await asyncio.sleep(0.05)
+
+    async def loser(ctx):
+        await ctx.step(slow)
+        await ctx.step(int)
+
+    @durable
+    async def handler(event, ctx):
+        task = asyncio.create_task(loser(ctx))
+        await ctx.step(began.wait)
+        await asyncio.sleep(0)
+        task.cancel()
+
+    @durable
+    async def changed(event, ctx):
+        await ctx.step(int)
+        await ctx.step(int)
+
+    history = read_history(LocalRunner(handler).run().history)
+    assert find_difference(history, handler, None) is None
+    assert "the history has no end for it" in find_difference(history, changed, None)
+
+
+def test_retry_runs_every_failed_task_and_what_follows_but_not_their_siblings(tally):
+    everyone = asyncio.Barrier(4)
+
+    async def work(n):
+        tally(n)
+        if broken:
+            await everyone.wait()
+        if n in broken:
+            raise OSError(n)
+        await asyncio.sleep(0.01)  # so that it is stored after the failures
+
+    async def body(ctx):
+        try:
+            await asyncio.gather(*(ctx.step(partial(work, n), retry=Retry(1)) for n in range(4)))
+        finally:
+            await ctx.step(partial(tally, "after"))
+
+    broken = {0, 2}
+    failed = run(body)
+    broken.clear()
+    assert failed.retry().status == "SUCCEEDED"
+    assert tally.counts == {"0": 2, "1": 1, "2": 2, "3": 1, "after": 2}
