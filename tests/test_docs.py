@@ -75,6 +75,10 @@ def test_the_commands_at_the_top_of_an_example_work(example, clone):
     assert shell(commands[-1], clone, codes=[0]).strip()
 
 
+def _anchor(heading):
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
@@ -82,5 +86,5 @@ def test_links_lead_somewhere(page):
         file = page.parent / target if target else page
         assert file.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8")) if anchor else []
-        assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], anchor
+        assert not anchor or anchor in [_anchor(each) for each in headings], anchor
     assert page == README or f"(docs/{page.name})" in README.read_text(encoding="utf-8")

@@ -1,85 +1,23 @@
 """From the source to Lambda: wheels, git URLs, the zip, the runtime client and the template."""
 
 import json
-import os
 import platform
-import queue
 import shutil
 import subprocess
 import sys
-import time
 import zipfile
-from contextlib import contextmanager
-from importlib.metadata import distribution
+from functools import partial
+from importlib.metadata import PathDistribution
 
 import pytest
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
-from support import EXAMPLES, PATIENCE, ROOT
+from support import EXAMPLES, ROOT
 from support.emulator import MAIN, emulating
+from support.installing import NEEDS, uv, with_requirements
 from support.pages import README, blocks
-from support.processes import AS_ON_LAMBDA, python, started, write
-from support.servers import serving
-
-ARN = f"arn:aws:lambda:us-east-1:123456789012:function:{MAIN}"
-NEEDS = {
-    "durable-core": set(),
-    "durable-runtime": {"durable-core"},
-    "durable-aws": {"durable-core", "boto3"},
-    "durable-parallel": {"durable-core", "cloudpickle"},
-    "durable-local": {"durable-core", "durable-runtime", "click", "rich"},
-}
-
-
-def with_requirements(names):
-    """`names`, and all that the libraries among them require in turn."""
-    found = set(names)
-    for name in found - NEEDS.keys():
-        required = map(Requirement, distribution(name).requires or ())
-        applying = (each for each in required if not each.marker or each.marker.evaluate())
-        found |= with_requirements(canonicalize_name(each.name) for each in applying)
-    return found
-
-
-@pytest.fixture(scope="module")
-def offline(tmp_path_factory):
-    """Settings under which uv sees only wheels made from this environment's own libraries."""
-    folder = tmp_path_factory.mktemp("libraries")
-    for name in with_requirements(set().union(*NEEDS.values())) - NEEDS.keys():
-        library = distribution(name)
-        wheel = folder / f"{name.replace('-', '_')}-{library.version}-py3-none-any.whl"
-        with zipfile.ZipFile(wheel, "w") as archive:
-            for file in library.files:
-                if file.parts[0] != ".." and file.suffix != ".pyc":
-                    archive.write(file.locate(), str(file))
-    index = tmp_path_factory.mktemp("empty-index")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-    return inherited | {
-        "UV_DEFAULT_INDEX": index.as_uri(),
-        "UV_FIND_LINKS": str(folder),
-        "UV_CACHE_DIR": str(tmp_path_factory.mktemp("cache")),
-        "UV_NO_CONFIG": "1",
-        "UV_PYTHON_DOWNLOADS": "never",
-    }
-
-
-def uv(env, *arguments, cwd):
-    command = [os.environ.get("UV", "uv"), *map(str, arguments)]
-    return subprocess.check_output(command, env=env, cwd=cwd, text=True)
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory, offline):
-    """A git repository of the source as it stands, with its wheels in dist/."""
-    folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(ROOT / "packages", folder / "packages")
-    shutil.copy(ROOT / "pyproject.toml", folder)
-    for command in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m source"):
-        subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)
-    for name in NEEDS:
-        uv(offline, "build", "--wheel", "--out-dir", "dist", f"packages/{name}", cwd=folder)
-    return folder
+from support.processes import python, write
+from support.runtime_client import lambda_runtime, on_linux
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -105,6 +43,27 @@ def test_a_package_installs_alone(name, source, repository, offline, tmp_path):
             [tmp_path / "env/bin/durable", "run", "job.py"], cwd=tmp_path
         )
         assert output == b"7\n"
+        durable = partial(
+            subprocess.run, capture_output=True, text=True, executable=tmp_path / "env/bin/durable"
+        )
+        assert "version 0." in durable(["durable", "--version"]).stdout
+        assert "pip install boto3" in durable(["durable", "list", "--aws", "f"]).stderr
+        refused = durable(["durable", "build", "job.py"], cwd=tmp_path)
+        assert "needs durable-aws, which is not installed" in refused.stderr
+
+
+@pytest.mark.parametrize("name", NEEDS)
+def test_a_wheel_describes_itself_and_pins_its_siblings(name, repository):
+    (wheel,) = repository.glob(f"dist/{name.replace('-', '_')}-*.whl")
+    about = PathDistribution(
+        next(e for e in zipfile.Path(wheel).iterdir() if "dist-info" in e.name)
+    )
+    assert about.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
+    assert about.metadata["Summary"]
+    assert about.metadata["Description"].startswith(f"# {name}")
+    assert "Typing :: Typed" in about.metadata.get_all("Classifier")
+    for required in map(Requirement, about.requires or ()):
+        assert required.name not in NEEDS or str(required.specifier) == f"=={about.version}"
 
 
 def test_the_readmes_install_command_needs_no_index_for_our_names(repository, offline, tmp_path):
@@ -127,50 +86,6 @@ def build_zip(offline, handler, folder):
     return folder / "task"
 
 
-@contextmanager
-def lambda_runtime(task_root, handler, log):
-    """Lambda's real runtime client, and the API that it polls. Yields a function to invoke it."""
-    events, responses = queue.Queue(), {}  # by request id, since invocations overlap
-
-    def api(request):
-        if not request.path.endswith("/next"):
-            *_, request_id, kind = request.path.split("/")
-            responses[request_id].put((kind, request.json))
-            return 202, {}, {}
-        if (waiting := events.get()) is None:
-            return None
-        event, context = waiting
-        headers = {
-            "Lambda-Runtime-Aws-Request-Id": context.aws_request_id,
-            "Lambda-Runtime-Deadline-Ms": int(1000 * (time.time() + 900)),
-            "Lambda-Runtime-Invoked-Function-Arn": ARN,
-            "Content-Type": "application/json",
-        }
-        return 200, event, headers
-
-    def invoke(event, context):
-        response = responses[context.aws_request_id] = queue.Queue()
-        events.put((event, context))
-        kind, body = response.get(timeout=PATIENCE)
-        if kind == "error":
-            raise RuntimeError(body)
-        return body
-
-    with serving(api) as url, log.open("w") as output:
-        env = {
-            "AWS_LAMBDA_RUNTIME_API": url.removeprefix("http://"),
-            "AWS_LAMBDA_FUNCTION_VERSION": "$LATEST",
-            "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": "3538",
-            "AWS_LAMBDA_LOG_FORMAT": "JSON",
-            "AWS_LAMBDA_LOG_LEVEL": "INFO",
-            "PYTHONPATH": os.pathsep.join([str(task_root), AS_ON_LAMBDA]),
-        }
-        with started("-m", "awslambdaric", handler, cwd=task_root, env=env, stdout=output):
-            yield invoke
-        events.put(None)
-
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Lambda's runtime client needs Linux")
 JOB = """
     import os
 
@@ -222,7 +137,7 @@ def test_the_documented_zip_holds_what_it_needs_and_runs(offline, tmp_path, monk
         emulating({MAIN: None}, monkeypatch) as emulator,
         lambda_runtime(task, "fan_out.handler", tmp_path / "log") as emulator.functions[MAIN],
     ):
-        state, _ = emulator.execute({"stop": 1000, "leaf_size": 300})
+        state, _ = emulator.execute({"stop": 1000, "piece_size": 100, "machines": 3})
     assert state.get("Result") == "168", state.get("Error")
 
 

@@ -29,7 +29,9 @@ def test_released_names_parameters_and_flags_stay(release):
     for name, then in json.loads(release.read_bytes()).items():
         assert name in today
         now = today[name]
-        assert now.get("value") == then.get("value"), name
+        # An argument that was required may become optional, which no working command can notice.
+        relaxed = str(then.get("value")).replace("(True, ", "(False, ")
+        assert now.get("value") in (then.get("value"), relaxed), name
         assert set(then.get("bases", ())) <= set(now.get("bases", ())), name
         if "parameters" in then:
             assert not list(breaks(then["parameters"], now["parameters"])), name

@@ -9,7 +9,7 @@ Resources:
       FunctionName: !Ref AWS::StackName
       CodeUri: ../../dist/function.zip
       Handler: fan_out.handler
-      # These two must be what tools/build_zip.py printed.
+      # These two and the Handler must be what durable build printed.
       Runtime: python3.13
       Architectures: [arm64]
       MemorySize: 10240 # Lambda gives one core for each 1,769 MB

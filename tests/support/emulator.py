@@ -2,12 +2,14 @@
 
 import json
 import queue
+import re
 import socket
 import sys
 import time
 import urllib.request
 import uuid
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.parse import unquote
 
@@ -31,19 +33,7 @@ class Emulator:
     def execute(self, event):
         """Answer each callback with "yes", and return the final state and the history."""
         client = boto3.client("lambda", endpoint_url=self.url)
-        start = {
-            "AccountId": "123456789012",
-            "FunctionName": MAIN,
-            "FunctionQualifier": "$LATEST",
-            "ExecutionName": uuid.uuid4().hex,
-            "ExecutionTimeoutSeconds": PATIENCE,
-            "ExecutionRetentionPeriodDays": 1,
-            "Input": json.dumps(event),
-        }
-        url = f"{self.url}/start-durable-execution"
-        with urllib.request.urlopen(url, json.dumps(start).encode()) as reply:
-            arn = {"DurableExecutionArn": json.load(reply)["ExecutionArn"]}
-
+        arn = {"DurableExecutionArn": self.start(uuid.uuid4().hex, json.dumps(event))}
         answered, has_ended, give_up = set(), False, time.monotonic() + PATIENCE
         while (state := client.get_durable_execution(**arn))["Status"] == "RUNNING":
             assert time.monotonic() < give_up
@@ -58,6 +48,39 @@ class Emulator:
                     answered.add(id)
                     client.send_durable_execution_callback_success(CallbackId=id, Result=b"yes")
         return state, _history(client, arn)
+
+    def start(self, name, text):
+        start = {
+            "AccountId": "123456789012",
+            "FunctionName": MAIN,
+            "FunctionQualifier": "$LATEST",
+            "ExecutionName": name,
+            "ExecutionTimeoutSeconds": PATIENCE,
+            "ExecutionRetentionPeriodDays": 1,
+            "Input": text,
+        }
+        url = f"{self.url}/start-durable-execution"
+        with urllib.request.urlopen(url, json.dumps(start).encode()) as reply:
+            return json.load(reply)["ExecutionArn"]
+
+    def front(self, request):
+        """The emulator does not serve Invoke, so this does. All else is passed on."""
+        if reply := self.intercept(request):
+            return reply
+        if "/invocations" in request.path:
+            assert request.headers["X-Amz-Invocation-Type"] == "Event"
+            arn = self.start(request.headers["X-Amz-Durable-Execution-Name"], request.data.decode())
+            return 202, b"", {"X-Amz-Durable-Execution-Arn": arn}
+        # Pages of three, so that whoever reads has to page.
+        path = re.sub(r"MaxItems=\d+", "MaxItems=3", request.path)
+        with closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request(request.command, path, request.data, dict(request.headers))
+            reply = connection.getresponse()
+            kept = {k: v for k, v in reply.getheaders() if k.lower().startswith("x-amz")}
+            return reply.status, reply.read(), kept
+
+    def intercept(self, request):
+        """A test may replace this, to answer for the service."""
 
     def invoke(self, request):
         name = unquote(request.path.split("/")[3]).rpartition("function:")[2].partition(":")[0]

@@ -14,9 +14,12 @@ def serving(respond):
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
 
+        @property
+        def json(self):
+            return json.loads(self.data or "null")
+
         def serve(self):
-            data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
-            self.json = json.loads(data or "null")
+            self.data = self.rfile.read(int(self.headers.get("Content-Length") or 0))
             if (reply := respond(self)) is None:
                 self.close_connection = True
                 return

@@ -5,6 +5,8 @@ import pytest
 import durable_parallel as dp
 from durable_core import CallbackFailedError, Future, InvokeError, Json
 from durable_local import Faults
+from durable_local._replay import find_difference
+from durable_local._saved import read_history
 from durable_runtime import durable
 from support import error_of, result_of, run, runner_for, throw
 
@@ -170,7 +172,5 @@ def test_misuse_names_its_cause(body, cause):
 
 
 def test_a_history_with_races_replays(tmp_path):
-    from durable_local._replay import find_difference, read_history
-
     history = read_history(play_rounds(runner_for(rounds).run()).history)
     assert find_difference(history, durable(lambda event, ctx: rounds(ctx)), None) is None

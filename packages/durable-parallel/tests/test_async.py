@@ -11,7 +11,8 @@ import pytest
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, Poll, Retry, StepError, StepTimeoutError, replay_safe
 from durable_local import Faults, LocalRunner
-from durable_local._replay import find_difference, read_history
+from durable_local._replay import find_difference
+from durable_local._saved import read_history
 from durable_parallel._asyncio import dispatcher
 from durable_runtime import durable
 from support import NEVER, PATIENCE, answer_all, error_of, result_of, run, throw

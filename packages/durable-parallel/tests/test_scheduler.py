@@ -13,6 +13,8 @@ from durable_parallel._tasks.reports import Declined, Died, Ended, Halted, Kille
 
 
 class Branch:
+    runs_elsewhere = False
+
     item = None
 
     def __init__(self, index, only_rebuilds=False):

@@ -1,5 +1,6 @@
 """The checkpoint service, over boto3."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -25,7 +26,7 @@ class LambdaClient:
             "checkpoint_durable_execution",
             DurableExecutionArn=arn,
             CheckpointToken=token,
-            Updates=updates,
+            Updates=[self._as_known(each) for each in updates],
         )
         return {
             "CheckpointToken": reply.get("CheckpointToken") or "",
@@ -42,6 +43,18 @@ class LambdaClient:
                 MaxItems=_PAGE_SIZE,
             )
         )
+
+    def _as_known(self, update: OperationUpdate) -> OperationUpdate:
+        """The first boto3 with durable functions would refuse a call that passes a trace on."""
+        options = update.get("ChainedInvokeOptions")
+        if not (options and "XAmznTraceId" in options):
+            return update
+        with suppress(Exception):  # the call itself reports a client that cannot be made
+            self._connect()
+            shape = self._client.meta.service_model.shape_for("ChainedInvokeOptions")
+            known = {key: value for key, value in options.items() if key in shape.members}
+            return {**update, "ChainedInvokeOptions": known}
+        return update
 
     def _connect(self) -> None:
         """`@durable` calls this too, during Lambda's init."""

@@ -1,26 +1,33 @@
 """An observer that makes one OpenTelemetry trace of each execution. It needs the `otel` extra."""
 
+import re
 import threading
 from datetime import datetime
-from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import Tracer, TracerProvider
+from opentelemetry.sdk.trace import Tracer as SdkTracer
+from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
-from opentelemetry.sdk.trace.sampling import Decision
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON, Decision
 
 from durable_core._basics.errors import DurableError, UsageError
 from durable_core._history.observers import InvocationInfo, Observer, OperationInfo
+from durable_core._history.tracing import Trace, Tracer, derived_id
 
 __all__ = ["OpenTelemetryObserver"]
 
 _EXECUTION = "execution"
+_XRAY_ROOT = re.compile(r"1-([0-9a-fA-F]{8})-([0-9a-fA-F]{24})")
+_XRAY_PARENT = re.compile(r"[0-9a-fA-F]{16}")
+_MOST_REMEMBERED = 10_000  # executions
 
 
-def _number(size: int, *parts: str) -> int:
-    return int.from_bytes(blake2b("/".join(parts).encode(), digest_size=size).digest())
+class _Origin(NamedTuple):
+    trace: Trace
+    caller: Context
+    """It holds the parent of the execution's span, if that has one."""
 
 
 class _DerivedIds(IdGenerator, threading.local):
@@ -38,7 +45,7 @@ class _DerivedIds(IdGenerator, threading.local):
 _ids = _DerivedIds()
 
 
-class OpenTelemetryObserver(Observer):
+class OpenTelemetryObserver(Observer, Tracer):
     """Exports each span when its operation ends, with the times that the service recorded."""
 
     def __init__(self, tracer_provider: TracerProvider | None = None) -> None:
@@ -47,11 +54,14 @@ class OpenTelemetryObserver(Observer):
             raise UsageError("Pass a TracerProvider of the OpenTelemetry SDK, or set one first.")
         self._provider = provider
         self._tracer = provider.get_tracer(__name__)
-        if isinstance(self._tracer, Tracer):  # not if the SDK is disabled
+        if isinstance(self._tracer, SdkTracer):  # not if the SDK is disabled
             self._tracer.id_generator = _ids
+            self._tracer.sampler = ALWAYS_ON  # the provider's is asked once, for the whole trace
+        self._origins: dict[str, _Origin] = {}
         self._invocation_starts: dict[str, datetime] = {}
 
     def invocation_started(self, invocation: InvocationInfo) -> None:
+        self._trace_of(invocation)
         self._invocation_starts[invocation.execution_arn] = datetime.now()
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
@@ -62,6 +72,7 @@ class OpenTelemetryObserver(Observer):
         if status in ("SUCCEEDED", "FAILED"):
             started, error = invocation.execution_started, invocation.error
             self._export(arn, _EXECUTION, None, _EXECUTION, started, None, error, status=status)
+            del self._origins[arn]
         self._provider.force_flush()  # Lambda freezes the exporter's thread once we return
 
     def operation_ended(self, operation: OperationInfo) -> None:
@@ -79,6 +90,18 @@ class OpenTelemetryObserver(Observer):
             attempts=operation.attempts,
         )
 
+    def _trace_of(self, invocation: InvocationInfo) -> Trace:
+        arn = invocation.execution_arn
+        if arn not in self._origins:
+            if len(self._origins) >= _MOST_REMEMBERED:  # those that went on in other sandboxes
+                del self._origins[next(iter(self._origins))]
+            trace_id, caller = _read_header(invocation.trace_header or "")
+            trace_id = trace_id or derived_id(16, arn)
+            answer = self._provider.sampler.should_sample(caller, trace_id, _EXECUTION)
+            is_sampled = answer.decision is Decision.RECORD_AND_SAMPLE
+            self._origins[arn] = _Origin(Trace(arn, trace_id, is_sampled), caller)
+        return self._origins[arn].trace
+
     def _export(
         self,
         arn: str,
@@ -90,14 +113,12 @@ class OpenTelemetryObserver(Observer):
         error: DurableError | None,
         **fields: Any,
     ) -> None:
-        _ids.trace_id, _ids.span_id = _number(16, arn), _number(8, arn, key)
-        context = Context()
+        own, context = self._origins[arn]
+        if not own.is_sampled:
+            return
+        _ids.trace_id, _ids.span_id = own.trace_id, own.span_id(key)
         if parent_key:
-            # The root is exported last, so its children ask the sampler what it will say.
-            sampling = self._provider.sampler.should_sample(context, _ids.trace_id, _EXECUTION)
-            flags = trace.TraceFlags(int(sampling.decision is Decision.RECORD_AND_SAMPLE))
-            parent = trace.SpanContext(_ids.trace_id, _number(8, arn, parent_key), False, flags)
-            context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
+            context = _below(own.trace_id, own.span_id(parent_key), is_sampled=True)
         attributes = {f"durable.{field}": value for field, value in fields.items()}
         attributes["durable.execution_arn"] = arn
         span = self._tracer.start_span(
@@ -107,6 +128,23 @@ class OpenTelemetryObserver(Observer):
             span.set_attribute("error.type", error.error_type)
             span.set_status(trace.StatusCode.ERROR, error.message)
         span.end(_ns(ended))
+
+
+def _read_header(header: str) -> tuple[int, Context]:
+    """The trace id in an X-Ray header, or 0, and a context with the span that it names."""
+    fields = dict(part.strip().partition("=")[::2] for part in header.split(";"))
+    if not (root := _XRAY_ROOT.fullmatch(fields.get("Root", ""))):
+        return 0, Context()
+    trace_id = int(root[1] + root[2], 16)
+    if not _XRAY_PARENT.fullmatch(fields.get("Parent", "")):
+        return trace_id, Context()
+    is_sampled = fields.get("Sampled") != "0"
+    return trace_id, _below(trace_id, int(fields["Parent"], 16), is_sampled, is_remote=True)
+
+
+def _below(trace_id: int, span_id: int, is_sampled: bool, is_remote: bool = False) -> Context:
+    parent = trace.SpanContext(trace_id, span_id, is_remote, trace.TraceFlags(is_sampled))
+    return trace.set_span_in_context(trace.NonRecordingSpan(parent), Context())
 
 
 def _ns(when: datetime | None) -> int | None:

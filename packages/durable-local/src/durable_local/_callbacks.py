@@ -1,5 +1,6 @@
 """Callbacks, as those outside an execution answer them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from durable_core.limits import ANSWER_BYTES, ERROR_BYTES
@@ -15,6 +16,9 @@ class OpenCallback:
         self._world = world
         self._index = execution.index
         self._operation_id = operation_id
+        self._describe(execution, operation_id)
+
+    def _describe(self, execution: Execution, operation_id: str) -> None:
         operation = execution.operations[operation_id]
         self.id: str = operation["CallbackDetails"]["CallbackId"]
         # The name that the user gave to wait_for_callback is on the context around the callback.
@@ -66,9 +70,13 @@ def open_callbacks(world: World) -> list[OpenCallback]:
 
 
 def _open(world: World) -> list[tuple[Execution, str]]:
+    return open_in(world.executions if world.root.status == RunStatus.RUNNING else ())
+
+
+def open_in(executions: Iterable[Execution]) -> list[tuple[Execution, str]]:
     found = [
         (operation["StartTimestamp"], execution, id)
-        for execution in (world.executions if world.root.status == RunStatus.RUNNING else ())
+        for execution in executions
         if execution.status == RunStatus.RUNNING
         for id, operation in list(execution.operations.items())
         if operation["Type"] == "CALLBACK" and operation["Status"] == "STARTED"
@@ -82,10 +90,13 @@ def find_callback(world: World, name: str) -> OpenCallback:
         return world.is_abandoned(execution, id), id not in execution.awaited
 
     live_first = sorted(_open(world), key=rank)
-    callbacks = [OpenCallback(world, *each) for each in live_first]
+    return pick_callbacks([OpenCallback(world, *each) for each in live_first], name)[0]
+
+
+def pick_callbacks(callbacks: list[OpenCallback], name: str) -> list[OpenCallback]:
+    """Those with that id, or else with that path, or else with that name."""
     for field in ("id", "path", "name"):
-        for callback in callbacks:
-            if getattr(callback, field) == name:
-                return callback
+        if matches := [each for each in callbacks if getattr(each, field) == name]:
+            return matches
     some = ", ".join(repr(each.path) for each in callbacks[:8])
     raise LookupError(f"No callback named {name!r} is open. The open ones are: {some or 'none'}.")

@@ -32,6 +32,15 @@ def read_part(result: str) -> tuple[int, str]:
     return (read and read(result)) or (0, "")
 
 
+def count_in_batch(result: str) -> list[int] | None:
+    """How many items a finished batch has, how many succeeded, and how many failed."""
+    read = _reader("batch")
+    if not (stored := read and read(result)):
+        return None
+    statuses = stored.statuses
+    return [len(statuses), statuses.count("SUCCEEDED"), statuses.count("FAILED")]
+
+
 @cache
 def _reader(name: str) -> Callable[[str], Any] | None:
     from importlib.metadata import entry_points  # slow to import

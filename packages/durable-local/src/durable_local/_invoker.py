@@ -75,6 +75,7 @@ class Invoker:
             reruns=dict(execution.reruns),
             folder=world.log.blobs,
             limits=world.limits,
+            trace_header=execution.trace_header,
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -23,7 +22,6 @@ from durable_local._stopping import move_until_stopped
 from durable_local._views.progress import ProgressDisplay
 from durable_local._views.text import brief, duration_text, printable
 
-DEFAULT_STORE = ".durable/runs.db"
 NOTHING_RAN = "It had already ended, so nothing ran. For a new run, give it another name."
 
 
@@ -98,14 +96,6 @@ class Job(LocalRunner):
             took = f"{path} took {duration_text(seconds)}, but an invocation may take {most}."
             passed.append(("time", took))
         return passed
-
-
-def command(store: str, verb: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
-    """A command that can be pasted into a shell."""
-    options += () if store == DEFAULT_STORE else ("--store", store)
-    is_dashed = any(each.startswith("-") for each in arguments)
-    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
-    return shlex.join(["durable", *verb.split(), *words])
 
 
 def _step_times(execution: Execution) -> list[tuple[float, str]]:

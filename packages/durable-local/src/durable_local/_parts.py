@@ -1,5 +1,6 @@
 """How far a map on `Lambdas` has come. Its parent learns that only as whole parts end."""
 
+import re
 from collections.abc import Iterable
 from itertools import islice
 
@@ -32,6 +33,15 @@ def progress_around(world: World, arn: str) -> Progress | None:
     ]
     total = parent.progress[batch][0]
     return Progress(batch, parent.label(batch).path, total, *count_in_parts(parent, others))
+
+
+def holds_item(parent: Execution, id: str, path: str) -> bool:
+    """Whether the operation is a part, and `path` is its own or lies in it."""
+    if not _is_part(parent, id):
+        return False
+    batch, _, ends = parent.label(id).path.rpartition("[")
+    inside, own = re.match(re.escape(batch) + r"\[(\d+)", path), re.findall(r"\d+", ends)
+    return bool(inside and len(own) == 2 and int(own[0]) <= int(inside[1]) <= int(own[1]))
 
 
 def _is_part(parent: Execution, id: str) -> bool:

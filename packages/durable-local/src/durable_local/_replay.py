@@ -3,8 +3,7 @@
 import re
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
-from typing import Any, Self
+from typing import Self
 
 from durable_core import Blobs, DurableError, Observer
 from durable_core.extend.hosts import (
@@ -14,7 +13,6 @@ from durable_core.extend.hosts import (
     Storage,
     Survey,
     Suspend,
-    label_from_names,
 )
 from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page, Response
 from durable_local._errors import RunnerError
@@ -71,37 +69,6 @@ class _ReplayHost(LocalHost):
 
     def open_journal(self, event: Event) -> DirectJournal:
         return _ReplayJournal(event, self.visited)
-
-
-def read_history(saved: Any) -> Execution:
-    """From the JSON of `durable history`, or of `aws lambda get-durable-execution-history`."""
-    execution = Execution()
-    try:
-        events = saved["Events"] if isinstance(saved, dict) else saved
-        events = sorted(events, key=lambda event: event["EventId"])
-        _check_whole(saved, events)
-        for event in events:
-            details = event.get(f"{event['EventType']}Details") or {}
-            if any(isinstance(each, dict) and each.get("Truncated") for each in details.values()):
-                raise RunnerError(
-                    "The history's payloads are left out. Save it with --include-execution-data."
-                )
-            execution.apply(event | {"EventTimestamp": _milliseconds(event["EventTimestamp"])})
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise RunnerError(f"This is not an execution's history ({error!r}).") from None
-    if not execution.operations or execution.events[0]["EventType"] != "ExecutionStarted":
-        raise RunnerError("This is not a whole history: it does not begin with ExecutionStarted.")
-    return execution
-
-
-def _check_whole(saved: Any, events: list[Any]) -> None:
-    has_more = isinstance(saved, dict) and (saved.get("NextMarker") or saved.get("NextToken"))
-    has_gap = events and events[-1]["EventId"] - events[0]["EventId"] >= len(events)
-    if has_more or has_gap:
-        raise RunnerError(
-            "This is not a whole history: a page of it is missing. Save all the pages, as "
-            "aws lambda get-durable-execution-history does without --no-paginate or --max-items."
-        )
 
 
 def _check_own_payloads(execution: Execution) -> None:
@@ -173,7 +140,7 @@ def find_difference(execution: Execution, handler: Handler, folder: Blobs | None
             or operation.get("SubType") == "WorkerDied"
         )
         if id not in visited and not is_sdks_own and _was_entered(parent, visited):
-            path = label_from_names(operation, operations).path
+            path = execution.label(id).path
             return f"{path}: the history has this operation, but the code never reaches it."
     return None
 
@@ -197,8 +164,3 @@ def _was_entered(parent: Operation | None, visited: set[str]) -> bool:
         return False
     is_open = parent["Status"] == "STARTED" and parent.get("SubType") not in _BRANCHES
     return is_open or bool(Record(parent).details.get("ReplayChildren"))
-
-
-def _milliseconds(stamp: str | float | datetime) -> int:
-    when = datetime.fromisoformat(stamp) if isinstance(stamp, str) else stamp
-    return round(1000 * (when.timestamp() if isinstance(when, datetime) else when))

@@ -11,7 +11,9 @@ from durable_local._driver import Driver
 from durable_local._errors import RunnerError
 from durable_local._operations import Operation, find_operation, history_of, operations_of
 from durable_local._service.execution import Execution, RunStatus
-from durable_local._service.world import World
+from durable_local._service.world import World, state_of
+
+STOPPED: ErrorObject = {"ErrorType": "Execution.Stopped", "ErrorMessage": "The run was stopped."}
 
 
 class Run:
@@ -49,9 +51,7 @@ class Run:
         def end() -> None:
             if (status := world.root.status) != RunStatus.RUNNING:
                 raise RunnerError(f"The run {self.name!r} has already ended: {status}.")
-            message = "The run was stopped."
-            error: ErrorObject = {"ErrorType": "Execution.Stopped", "ErrorMessage": message}
-            world.finish(world.root, "Stopped", error=error)
+            world.finish(world.root, "Stopped", error=STOPPED)
 
         world.transact(end)
 
@@ -116,6 +116,12 @@ class Run:
     def _execution(self) -> Execution:
         self._world.refresh()
         return self._world.root
+
+    @property
+    def _state(self) -> str:
+        """Its status or, while that is RUNNING, what it is doing."""
+        self._world.refresh()
+        return state_of(self._world.state, self._world.log)
 
     @property
     def _driver(self) -> Driver:

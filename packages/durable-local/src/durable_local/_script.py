@@ -4,6 +4,7 @@ import os
 import sys
 from typing import Any
 
+from durable_local._commands import DEFAULT_STORE, command
 from durable_local._errors import RunnerError
 from durable_local._invoker import Handler, is_durable
 from durable_local._run import Run
@@ -19,14 +20,14 @@ def run(
     event: Any = _EMPTY,
     *,
     name: str | None = None,
-    store: str | os.PathLike[str] = ".durable/runs.db",
+    store: str | os.PathLike[str] = DEFAULT_STORE,
 ) -> Any:
     """Run a handler as `durable run` does, and return its result, or raise its error.
 
     Progress goes to stderr. With a `name`, calling it again goes on where the run was, and gives
     the stored result once it has ended.
     """
-    from durable_local._jobs import Job, command  # rich is slow to import
+    from durable_local._jobs import Job  # rich is slow to import
 
     job = Job(handler if is_durable(handler) else durable(handler), store)
     current = job.begin(event, name)

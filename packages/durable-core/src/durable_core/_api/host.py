@@ -1,14 +1,16 @@
 """What an invocation is given by whatever runs it: Lambda or the local runner."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from durable_core._history.journal import DirectJournal
 from durable_core._history.labels import Label
 from durable_core._history.notifier import Notifier
-from durable_core._history.observers import Observer
+from durable_core._history.observers import InvocationInfo, Observer
 from durable_core._history.survey import Survey
+from durable_core._history.tracing import Trace, Tracer
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 from durable_core.service import Event, ServiceClient
 
@@ -26,6 +28,8 @@ class Host:
     is_local: bool = False
     """Whether it is the local runner, which keeps labels, and shows failures itself."""
     storage: Storage = DEFAULT_STORAGE
+    trace_header: str | None = None
+    """In place of the one in Lambda's environment."""
     survey: Survey | None = None
     reruns: Mapping[str, int] = field(default_factory=dict)
 
@@ -42,6 +46,13 @@ class Host:
 
     def choose_storage(self, handlers: Storage) -> Storage:
         return handlers
+
+    def trace_of(self, invocation: InvocationInfo) -> Trace | None:
+        for observer in self.observers:
+            if isinstance(observer, Tracer):
+                with suppress(Exception):  # as an observer, it fails in the same way and is logged
+                    return observer._trace_of(invocation)  # noqa: SLF001
+        return None
 
     def note_suspension(self, awaits: Collection[str]) -> None:
         """The invocation is about to return PENDING, until one of these operations changes."""

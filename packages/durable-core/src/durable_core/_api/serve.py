@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,6 +49,12 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     except Abort as abort:
         return _aborted(abort)
 
+    info = InvocationInfo(
+        execution_arn=arn,
+        request_id=getattr(lambda_context, "aws_request_id", None),
+        execution_started=moment(execution.get("StartTimestamp")),
+        trace_header=host.trace_header or os.environ.get("_X_AMZN_TRACE_ID"),
+    )
     remaining = getattr(lambda_context, "get_remaining_time_in_millis", lambda: math.inf)()
     invocation = Invocation(
         execution_arn=arn,
@@ -61,9 +68,8 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         storage=host.storage,
         survey=host.survey,
         reruns=host.reruns,
+        trace=host.trace_of(info),
     )
-    request_id = getattr(lambda_context, "aws_request_id", None)
-    info = InvocationInfo(arn, request_id, moment(execution.get("StartTimestamp")))
     notifier.tell("invocation_started", info)
     notifier.resumed(event.get("UpdatedOperationIds") or (), journal.history)
     info = replace(info, status="RETRY")

@@ -14,6 +14,7 @@ from durable_core._engine.extensions import Extensions
 from durable_core._history.ids import operation_id
 from durable_core._history.notifier import Notifier
 from durable_core._history.survey import Survey
+from durable_core._history.tracing import Trace
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 
 LEVEL_KEY = "__recursive_level"
@@ -58,6 +59,7 @@ class Invocation:
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
     key_prefix: str | None = None
+    trace: Trace | None = None
     bridge: Bridge = SEQUENTIAL
 
     def now(self) -> float:

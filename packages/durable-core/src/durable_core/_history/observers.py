@@ -15,6 +15,8 @@ class InvocationInfo:
     status: str = "STARTED"
     """At its end: SUCCEEDED, FAILED, PENDING, or RETRY if the invocation raised."""
     error: DurableError | None = None
+    trace_header: str | None = None
+    """X-Ray's, as Lambda gave it."""
 
 
 @dataclass(frozen=True)

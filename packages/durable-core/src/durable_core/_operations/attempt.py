@@ -11,6 +11,7 @@ from durable_core._basics.durations import Duration, in_seconds, whole_seconds
 from durable_core._basics.errors import StepError, UsageError
 from durable_core._basics.failure import Failure
 from durable_core._basics.retry import RetryStrategy
+from durable_core._engine.forks import Role
 from durable_core._engine.slot import Slot
 from durable_core._engine.timeouts import TimeLimit
 from durable_core._history.ids import Kind
@@ -114,9 +115,13 @@ class StepSlot(Slot):
             return self.update("RETRY", StepOptions={"NextAttemptDelaySeconds": delay}, **fields)
         return self.update("SUCCEED" if outcome.error is None else "FAIL", **fields)
 
-    def run_attempt(self, plan: StepPlan, *arguments: Any) -> tuple[Verdict, Any]:
-        """Returns the verdict, with the decoded result if there is one."""
-        strand = self.strand
+    def run_attempt(
+        self, plan: StepPlan, *arguments: Any, chunk_id: str = ""
+    ) -> tuple[Verdict, Any]:
+        """Returns the verdict, with the decoded result if there is one.
+
+        `chunk_id` is that of the step which records it, if it shares one.
+        """
         if plan.takes_info(len(arguments)):
             arguments += (self._info(),)
         limit = None
@@ -125,11 +130,20 @@ class StepSlot(Slot):
             if self.was_killed(plan):
                 return self.judge(limit.error(), plan), None
         try:
-            value = strand.call(None, partial(plan.fn, *arguments), limit)
+            value = self.call(partial(plan.fn, *arguments), limit, chunk_id)
         except Exception as error:
             return self.judge(error, plan), None
         text, result = self.encode(plan.serde, value)
         return Verdict(Outcome(text)), result
+
+    def call(self, fn: Callable[[], Any], limit: TimeLimit | None = None, id: str = "") -> Any:
+        """Call the step's function, inside the span of the step."""
+        strand = self.strand
+        if (trace := strand.invocation.trace) is None:
+            return strand.call(None, fn, limit)
+        # Lambda freezes a worker with its exporter, and only the parent's is flushed at the end.
+        with trace.inside(id or self.identity.id, flushes=Role.is_worker):
+            return strand.call(None, fn, limit)
 
     def was_killed(self, plan: StepPlan) -> bool:
         """Whether the attempt that is due has already run out of time, in another process."""

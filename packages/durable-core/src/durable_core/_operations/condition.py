@@ -44,7 +44,7 @@ def wait_for_condition(
     attempt, start = slot.attempt, slot.opening()
     state = slot.decode(serde, slot.record.result) if slot.record and attempt > 1 else initial
     try:
-        text, state = slot.encode(serde, strand.call(None, bind(check, state, extra=attempt)))
+        text, state = slot.encode(serde, slot.call(bind(check, state, extra=attempt)))
         slot.fit(text)
         delay = strand.call(None, partial(poll, state, attempt))
         seconds = None if delay is None else whole_seconds(delay, "A polling delay")

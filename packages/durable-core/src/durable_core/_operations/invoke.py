@@ -39,9 +39,10 @@ class InvokeSlot(Slot):
     def opening(self, text: str, options: dict[str, str] | None = None) -> Update:
         """With no `options`, it invokes this same function and version."""
         self.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
-        if options is None:
-            invocation = self.strand.invocation
-            options = _options(own_name(invocation), _own_tenant(invocation))
+        invocation = self.strand.invocation
+        options = options or _options(own_name(invocation), _own_tenant(invocation))
+        if invocation.trace:
+            options = options | {"XAmznTraceId": invocation.trace.header(self.identity.id)}
         return self.update("START", Payload=text, ChainedInvokeOptions=options)
 
     @staticmethod

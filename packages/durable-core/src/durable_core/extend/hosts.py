@@ -7,8 +7,10 @@ from durable_core._basics.durations import in_seconds, whole_seconds
 from durable_core._basics.failure import Failure
 from durable_core._basics.signals import Suspend, is_debugger_quit, is_interruption
 from durable_core._engine.forks import Role
+from durable_core._history.ids import operation_id
 from durable_core._history.journal import DirectJournal
 from durable_core._history.labels import Label, label_from_names, show_as_index
+from durable_core._history.names import typed_name
 from durable_core._history.records import Record, moment
 from durable_core._history.survey import Part, Survey, UndoBlock
 from durable_core._serde.default import DEFAULT as DEFAULT_SERDE
@@ -38,10 +40,12 @@ __all__ = [
     "label_from_names",
     "moment",
     "needs_fetching",
+    "operation_id",
     "receiver",
     "serve",
     "show_as_index",
     "signature",
     "size_in_bytes",
+    "typed_name",
     "whole_seconds",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from durable_local._cli import inspecting, running, steering
+from durable_local._cli import building, inspecting, running, steering
 from durable_local._cli.shared import BadUsage
 from durable_local._errors import RunnerError
 
@@ -34,12 +34,13 @@ class _Commands(click.Group):
         steering.stop,
         steering.rm,
         running.replay,
+        building.build,
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="durable-local")
 def main() -> None:
-    """Run durable functions on this machine, and look at their runs.
+    """Run durable functions on this machine or on AWS, look at their runs, and build their zips.
 
     run, resume, retry and advance exit with 0 if the run succeeded, 1 if it failed and 3 if it is
     waiting. Bad usage exits with 2.

@@ -16,16 +16,22 @@ from durable_core import DurableError, SerializationError
 from durable_core.extend.hosts import moment
 from durable_local._cli.shared import (
     BadUsage,
+    aws_option,
     existing_store,
     json_option,
-    open_run,
+    look_at,
+    place_of,
+    read_json_file,
     say,
     say_what_next,
-    state_of,
     store_option,
 )
+from durable_local._cloud.runner import Deployment
 from durable_local._operations import Operation, with_parts
+from durable_local._run import Run
+from durable_local._saved import SavedRun
 from durable_local._service.execution import PART, Execution
+from durable_local._service.world import state_of
 from durable_local._store import RunLog, Store, StoredRun
 from durable_local._views.text import as_json, brief, printable
 from durable_local._views.timeline import timeline_page
@@ -37,19 +43,23 @@ _UNFINISHED = ("ATTACHED", "READY", "WAITING")
 @click.command("list")
 @json_option
 @store_option
-def list_runs(wants_json: bool, store: str) -> None:
-    """List the stored runs."""
-    opened = existing_store(store)
-    runs = [_run_facts(opened, row) for row in opened.runs()] if opened else []
+@aws_option
+def list_runs(wants_json: bool, store: str, aws: str | None) -> None:
+    """List the runs."""
+    if isinstance(place := place_of(store, aws), Deployment):
+        runs = [_cloud_facts(each) for each in place.runs()]
+    else:
+        opened = existing_store(store)
+        runs = [_run_facts(opened, row) for row in opened.runs()] if opened else []
     if wants_json:
         return _print_json(runs)
     if not runs:
-        return say(f"There are no runs in {store}.")
+        return say(f"There are no runs in {aws or store}.")
     table = Table("NAME", "STATE", "STARTED", "HANDLER", box=None, pad_edge=False)
     for run in runs:
         table.add_row(
-            Text(run["name"]),
-            Text(run["state"], state_style(run["state"])),
+            Text(printable(run["name"])),
+            Text(printable(run["state"]), state_style(run["state"])),
             f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}",
             Text(printable(Path(run["handler"] or "").name)),
         )
@@ -63,15 +73,25 @@ def list_runs(wants_json: bool, store: str) -> None:
 @click.option("--timeline", metavar="FILE.html", help="Also write a picture of what ran when.")
 @json_option
 @store_option
+@aws_option
 def show(
-    name: str, path: str | None, unfold: bool, timeline: str | None, wants_json: bool, store: str
+    name: str,
+    path: str | None,
+    unfold: bool,
+    timeline: str | None,
+    wants_json: bool,
+    store: str,
+    aws: str | None,
 ) -> None:
     """Draw a run's operations, or print the result or traceback of the one at PATH.
 
-    The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part.
+    The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part. NAME may also
+    be a file that durable history --json or the AWS command line has written.
     """
-    opened = open_run(store, name)
-    run, root, state = opened.run, opened.world.root, opened.state
+    place = place_of(store, aws)
+    saved = _saved_run(store, name) if aws is None else None
+    run = saved or look_at(place, name)
+    root, state = run._execution, run._state
     if timeline:
         try:
             Path(timeline).write_text(timeline_page(name, root, state), encoding="utf-8")
@@ -104,24 +124,25 @@ def show(
             }
         )
     _print(draw_tree(name, root, state, unfold))
-    return say_what_next(store, run, state)
+    return None if saved else say_what_next(place, run)
 
 
 @click.command()
 @click.argument("name")
 @json_option
 @store_option
-def history(name: str, wants_json: bool, store: str) -> None:
+@aws_option
+def history(name: str, wants_json: bool, store: str, aws: str | None) -> None:
     """Print a run's events. With --json they are in the service's shape, for durable replay."""
-    opened = open_run(store, name)
-    events = opened.run.history
+    run = look_at(place_of(store, aws), name)
+    events = run.history
     if wants_json:
         return _print_json(events)
-    labels = opened.world.root.labels
+    labels = run._execution.labels
     for event in events:
         label = labels.get(event.get("Id", ""))
         when = f"{event['EventTimestamp'].astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
-        line = f"{event['EventId']:>4}  {when}  {event['EventType']:<23} "
+        line = f"{event['EventId']:>4}  {when}  {printable(event['EventType']):<23} "
         parts = (label.path if label else "", _gist(event[f"{event['EventType']}Details"]))
         click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
     return None
@@ -130,6 +151,23 @@ def history(name: str, wants_json: bool, store: str) -> None:
 def _part_of(root: Execution, operation: Operation) -> Execution | None:
     owner = next(each for each in with_parts(root) if each.arn == operation.execution_arn)
     return owner.callees.get(operation.id) if operation.subtype == PART else None
+
+
+def _saved_run(store: str, name: str) -> Run | None:
+    if not name.lower().endswith(".json"):
+        return None
+    opened = existing_store(store)
+    return None if opened and opened.find(name) else SavedRun(name, read_json_file(name))
+
+
+def _cloud_facts(described: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "name": described["DurableExecutionName"],
+        "status": described["Status"],
+        "state": described["Status"].lower(),
+        "started": described["StartTimestamp"],
+        "handler": described.get("FunctionArn", "").rpartition("function:")[2],
+    }
 
 
 def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:

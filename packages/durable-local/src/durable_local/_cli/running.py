@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
 from durable_core import SerializationError
 from durable_local._cautions import is_caution
+from durable_local._cli.concluding import conclude, run_on_aws
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
     BadUsage,
@@ -24,25 +25,28 @@ from durable_local._cli.shared import (
     open_run,
     read_json,
     read_json_file,
+    refuse_with_aws,
     say,
-    say_what_next,
     store_option,
 )
-from durable_local._jobs import DEFAULT_STORE, NOTHING_RAN, Job, command
-from durable_local._replay import find_difference, read_history
+from durable_local._cloud.runner import Deployment
+from durable_local._commands import DEFAULT_STORE, command
+from durable_local._jobs import NOTHING_RAN, Job
+from durable_local._replay import find_difference
 from durable_local._retry.reopening import check_can_retry
 from durable_local._run import Run
+from durable_local._saved import read_history
 from durable_local._service.execution import RunStatus
 from durable_local._source import Source
 from durable_local._store import RunLog
-from durable_local._views.text import as_json, printable
+from durable_local._views.text import printable
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 
 
 @click.command()
-@click.argument("target", metavar="FILE.py[:HANDLER]")
+@click.argument("target", metavar="FILE.py[:HANDLER]", required=False)
 @click.option("--input", "text", default="{}", metavar="JSON|@FILE", help="The event.")
 @click.option("--name", help="The run's name. A known one continues that run.")
 @click.option(
@@ -62,17 +66,29 @@ _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 )
 @click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
 @store_option
+@click.option("--aws", metavar="FUNCTION:QUALIFIER", help="Start a deployed function instead.")
+@click.option("--detach", is_flag=True, help="With --aws: print the run's name, and do not wait.")
 def run(
-    target: str,
+    target: str | None,
     text: str,
     name: str | None,
     functions: tuple[str, ...],
     invocation_timeout: float,
     strict: bool,
     store: str,
+    aws: str | None,
+    detach: bool,
 ) -> None:
     """Run a handler, skipping its waits, and print its result."""
     event = read_json_file(text[1:]) if text.startswith("@") else read_json("--input", text)
+    if (aws is None) == (target is None):
+        raise BadUsage("Give either a handler, as FILE.py[:HANDLER], or --aws FUNCTION:QUALIFIER.")
+    if aws is not None:
+        refuse_with_aws("functions", "invocation_timeout", "strict", "store")
+        run_on_aws(Deployment(aws), event, name, detach)
+    assert target
+    if detach:
+        raise BadUsage("--detach goes with --aws. A local run lasts only as long as its command.")
     if not all("=" in each for each in functions):
         raise BadUsage("--function takes NAME=FILE.py[:HANDLER].")
     targets = {key: absolute_target(to) for key, to in (each.split("=", 1) for each in functions)}
@@ -137,7 +153,7 @@ def _continue(name: str, store: str, move: Callable[[Run], object]) -> None:
     opened = open_run(store, name)
     if opened.world.root.status != RunStatus.RUNNING:
         say(NOTHING_RAN)
-        _conclude(opened.run, store)
+        conclude(opened.run, store)
     if opened.row.source is None:
         raise BadUsage(f"{name!r} was not started here. Continue it with durable run --name.")
     _drive_stored(opened, store, move)
@@ -172,22 +188,7 @@ def _drive(
         except KeyboardInterrupt:
             say(f"\nInterrupted. To go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(130)
-    _conclude(run, store)
-
-
-def _conclude(run: Run, store: str) -> NoReturn:
-    if run.status == RunStatus.SUCCEEDED:
-        click.echo(as_json(run.result).encode())
-        sys.exit(0)
-    if run.status == RunStatus.RUNNING:
-        say_what_next(store, run, "waiting")
-        sys.exit(3)
-    if error := run.error:
-        say(error.stack_trace)
-    say(f"{run.name} {run.status.lower().replace('_', ' ')}: {error}")
-    say(f"For its operations:\n  {command(store, 'show', run.name)}")
-    say(f"To run again only what failed:\n  {command(store, 'retry', run.name)}")
-    sys.exit(1)
+    conclude(run, store)
 
 
 @contextmanager

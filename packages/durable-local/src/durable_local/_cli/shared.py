@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+from click.core import ParameterSource
 
-from durable_local._jobs import DEFAULT_STORE, command
+from durable_local._cloud.runner import Deployment
+from durable_local._cloud.service import NotFound
+from durable_local._commands import DEFAULT_STORE, Place, command
 from durable_local._run import Run
 from durable_local._service.world import World
 from durable_local._store import RunLog, Store, StoredRun
@@ -17,6 +20,9 @@ _MOST_HINTS = 10
 
 store_option = click.option(
     "--store", default=DEFAULT_STORE, show_default=True, metavar="PATH", help="The SQLite store."
+)
+aws_option = click.option(
+    "--aws", metavar="FUNCTION[:QUALIFIER]", help="A function on AWS, in place of the store."
 )
 json_option = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 
@@ -33,10 +39,6 @@ class Opened(NamedTuple):
     log: RunLog
     world: World
     run: Run
-
-    @property
-    def state(self) -> str:
-        return state_of(self.world.state, self.log)
 
 
 def existing_store(path: str) -> Store | None:
@@ -58,10 +60,33 @@ def open_run(store: str, name: str) -> Opened:
     return Opened(row, log, world, Run(name, world))
 
 
-def state_of(stored_state: str, log: RunLog) -> str:
-    if stored_state != "ATTACHED":
-        return stored_state.lower()
-    return "running" if log.is_claimed() else "interrupted"
+def place_of(store: str, aws: str | None) -> Place:
+    if aws is None:
+        return store
+    refuse_with_aws("store")
+    return Deployment(aws)
+
+
+def refuse_with_aws(*names: str) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if (
+            option.name in names
+            and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
+        ):
+            raise BadUsage(f"{option.opts[0]} is for local runs, and cannot go with --aws.")
+
+
+def look_at(place: Place, name: str) -> Run:
+    """A run, local or on AWS, for a command that runs none of its code."""
+    if not isinstance(place, Deployment):
+        return open_run(place, name).run
+    try:
+        run = place.find(name)
+    except NotFound as error:
+        raise BadUsage(f"{error} Try: {command(place, 'list')}") from None
+    run._hold()
+    return run
 
 
 def read_json(what: str, data: bytes | str) -> Any:
@@ -85,10 +110,10 @@ def say(text: str) -> None:
     click.echo(printable(text, keep="\n"), err=True)
 
 
-def say_what_next(store: str, run: Run, state: str) -> None:
-    resume = command(store, "resume", run.name)
-    callbacks = run.callbacks
-    if state in ("interrupted", "ready") or (state == "waiting" and not callbacks):
+def say_what_next(place: Place, run: Run) -> None:
+    resume, state, callbacks = command(place, "resume", run.name), run._state, run.callbacks
+    is_local = not isinstance(place, Deployment)  # AWS goes on by itself
+    if is_local and (state in ("interrupted", "ready") or (state == "waiting" and not callbacks)):
         say(f"To go on:\n  {resume}")
     elif callbacks:
         names = Counter(each.name for each in callbacks)
@@ -99,8 +124,8 @@ def say_what_next(store: str, run: Run, state: str) -> None:
             if each.name and each.name.isprintable() and names[each.name] == 1:
                 key = each.name
             options = "--result", "TEXT"
-            say("  " + command(store, "callback succeed", run.name, key, options=options))
+            say("  " + command(place, "callback succeed", run.name, key, options=options))
         if len(callbacks) > _MOST_HINTS:
             say(f"  and {len(callbacks) - _MOST_HINTS} more")
-        if state == "waiting":
+        if is_local and state == "waiting":
             say(f"Then:\n  {resume}")

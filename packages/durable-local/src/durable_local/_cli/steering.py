@@ -2,7 +2,16 @@
 
 import click
 
-from durable_local._cli.shared import BadUsage, find_run, open_run, say, say_what_next, store_option
+from durable_local._cli.shared import (
+    BadUsage,
+    aws_option,
+    find_run,
+    look_at,
+    place_of,
+    say,
+    say_what_next,
+    store_option,
+)
 
 
 @click.command()
@@ -12,13 +21,20 @@ from durable_local._cli.shared import BadUsage, find_run, open_run, say, say_wha
 @click.option("--result", metavar="TEXT", help="The answer or, for fail, the error's message.")
 @click.option("--error-type", default="CallbackFailed", metavar="TYPE", help="For fail.")
 @store_option
+@aws_option
 def callback(
-    action: str, name: str, callback_name: str, result: str | None, error_type: str, store: str
+    action: str,
+    name: str,
+    callback_name: str,
+    result: str | None,
+    error_type: str,
+    store: str,
+    aws: str | None,
 ) -> None:
     """Answer a run's CALLBACK, given by its name, path or id."""
-    opened = open_run(store, name)
+    run = look_at(place := place_of(store, aws), name)
     try:
-        found = opened.run.callback(callback_name)
+        found = run.callback(callback_name)
         if action == "succeed":
             found.succeed(result)
         elif action == "fail":
@@ -28,16 +44,17 @@ def callback(
     except (LookupError, ValueError) as error:
         raise BadUsage(str(error)) from None
     say(f"Sent to {found.path}.")
-    if action != "heartbeat":
-        say_what_next(store, opened.run, opened.state)
+    if action != "heartbeat" and aws is None:
+        say_what_next(place, run)
 
 
 @click.command()
 @click.argument("name")
 @store_option
-def stop(name: str, store: str) -> None:
+@aws_option
+def stop(name: str, store: str, aws: str | None) -> None:
     """End a run for good."""
-    open_run(store, name).run.stop()
+    look_at(place_of(store, aws), name).stop()
     say(f"Stopped {name}.")
 
 

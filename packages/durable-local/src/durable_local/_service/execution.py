@@ -73,6 +73,7 @@ class Execution:
         self.reader = reader
         self.id = self.arn = self.function = ""
         self.tenant_id: str | None = None
+        self.trace_header: str | None = None
         self.caller: tuple[int, str] | None = None
         self.depth = 0
         """How many invokes lie above it."""
@@ -291,6 +292,7 @@ class Execution:
             case "EXECUTION":
                 self.id, self.arn = id, local.get("Arn", id)
                 self.function, self.tenant_id = local.get("Function", ""), local.get("TenantId")
+                self.trace_header = local.get("TraceHeader")
                 self.caller = tuple(local["Caller"]) if "Caller" in local else None
                 return {"InputPayload": text}, {"timeout": facts.get("ExecutionTimeout")}
         return {}, {}

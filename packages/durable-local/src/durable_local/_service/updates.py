@@ -38,9 +38,11 @@ def _start(world: World, execution: Execution, update: Any, known: Container[str
         details["CallbackId"] = base64.b64encode(uuid.uuid4().hex.encode()).decode()
     elif kind == "CHAINED_INVOKE":
         details = {**update["ChainedInvokeOptions"], "Input": payload(update.get("Payload"))}
+        header = details.pop("XAmznTraceId", execution.trace_header)  # a history does not show it
         if function := _resolve(details["FunctionName"], known):
             timeout = world.root.starts[world.root.id]["ExecutionTimeout"]
             origin = {"Caller": [execution.index, id], "TenantId": details.get("TenantId")}
+            origin |= {"TraceHeader": header} if header else {}
             text = update.get("Payload", "")
             callee = execution_started(id[:12], function, text, timeout, now, **origin)
             details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": callee["Local"]["Arn"]}

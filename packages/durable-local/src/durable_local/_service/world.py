@@ -43,6 +43,8 @@ class Log(Protocol):
     def claimed(self) -> AbstractContextManager[object]:
         """Be the run's only runner, or raise `RunnerError`."""
 
+    def is_claimed(self) -> bool: ...
+
     def damaged(self, error: Exception) -> StoreError:
         """What to raise for an entry that makes no sense."""
 
@@ -75,8 +77,17 @@ class MemoryLog:
     def claimed(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def is_claimed(self) -> bool:
+        return True
+
     def damaged(self, error: Exception) -> StoreError:
         return StoreError(f"This is not an execution's history ({error!r}).")
+
+
+def state_of(stored_state: str, log: Log) -> str:
+    if stored_state != "ATTACHED":
+        return stored_state.lower()
+    return "running" if log.is_claimed() else "interrupted"
 
 
 def execution_started(

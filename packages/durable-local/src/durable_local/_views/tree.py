@@ -74,7 +74,7 @@ def _line(outline: Outline, operation: Operation) -> Text:
     if (status := outline.status(operation)) != operation.status.lower():
         mark, style = _MIXED
     line = Text.assemble((mark, style), " ", brief(outline.label(operation)), "  ")
-    line.append(status, style)
+    line.append(printable(status), style)
     if tally := outline.tally(operation):
         line.append(f"  {tally}", "bold")
     facts = [_KINDS.get(operation.type, operation.type.lower())]

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
+from inspect import iscoroutine
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -64,7 +65,7 @@ class EventLoop:
         # Not create_task, which would count it among the tasks of the user's.
         task = asyncio.Task(Ending.of(awaitable), loop=self.loop)
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(partial(self._forget, awaitable))
         return task
 
     def start_job(self, fn: Callable[[], Any], is_lasting: bool) -> asyncio.Future[Ending]:
@@ -109,6 +110,11 @@ class EventLoop:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=GRACE_SECONDS)
+
+    def _forget(self, awaitable: Awaitable[Any], task: asyncio.Task[Ending]) -> None:
+        self._tasks.discard(task)
+        if task.cancelled() and iscoroutine(awaitable):  # it never began, and would warn of that
+            awaitable.close()
 
     def _run_posted(self) -> None:
         self._is_woken = False  # first, so that what is posted from now on is not missed

@@ -101,7 +101,9 @@ class ChunkBody(NamedTuple):
         slot = StepSlot(
             chunk.strand, _item_identity(self.batch, self.first_index, index), chunk.record
         )
-        verdict, _ = copy_context().run(slot.run_attempt, self.plan, item)
+        verdict, _ = copy_context().run(
+            slot.run_attempt, self.plan, item, chunk_id=chunk.identity.id
+        )
         if supervisor and self.plan.timeout is not None:  # a later item may get us killed
             supervisor.keep(index, verdict)
         return verdict

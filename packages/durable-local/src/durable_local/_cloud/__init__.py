@@ -1,0 +1,1 @@
+"""Runs on AWS, read through the same `Execution` and the same views as local ones."""
