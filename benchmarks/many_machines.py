@@ -1,7 +1,4 @@
-"""A map on `Lambdas`: how much faster than one function it is, and what it costs its parent.
-
-python -m benchmarks.many_machines
-"""
+"""A map on `Lambdas`: how much faster than one function it is, and what it costs its parent."""
 
 import time
 
@@ -43,15 +40,3 @@ def parent_of(parts, part_size=30):
     result, parent = Region(total(square, count, workers), one_by_one=True).run({})
     assert result == checksum(count)
     return parent
-
-
-if __name__ == "__main__":
-    for parts in (100, 1000):
-        parent = parent_of(parts)
-        print(
-            f"{parts} parts: {parent.invocations} invocations, {parent.cpu_seconds:.1f} s of CPU, "
-            f"{parent.stored_bytes:,} bytes",
-            flush=True,
-        )
-    many, one = seconds_for(3000, 50), seconds_for(3000, 1)
-    print(f"50 functions: {many:.2f} s. One: {one:.1f} s. That is {one / many:.1f} times as fast.")

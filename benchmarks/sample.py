@@ -20,10 +20,24 @@ def children():
 
 
 def sample(
-    contender, shape, count, seconds=0, latency=0, warm=False, replay=False, http=False, pure=False
+    contender,
+    shape,
+    count,
+    seconds=0,
+    latency=0,
+    warm=False,
+    replay=False,
+    http=False,
+    pure=False,
+    is_connected=True,
 ):
-    """With `http`, the SDK makes a real client, and the environment says where the service is."""
-    build = import_module(f"benchmarks.contenders.{contender}").build
+    """With `http`, the SDK makes a real client, and the environment says where the service is.
+
+    If it `is_connected`, that happens before the clock starts, as in Lambda's init.
+    """
+    module = import_module(f"benchmarks.contenders.{contender}")
+    build = module.build
+    real_client = module.connect() if http and is_connected else None
     if pure and contender == "ours":
         build = partial(build, pure=True)
     if warm:
@@ -34,7 +48,10 @@ def sample(
         service.calls = 0
     times, idle = [], peak_megabytes()
     for _ in range(9 if replay else 1):  # one replay is too short to time
-        handler, event = build(shape, count, seconds, None if http else service), service.event()
+        handler, event = (
+            build(shape, count, seconds, real_client if http else service),
+            service.event(),
+        )
         began = time.perf_counter()
         result = invoke(handler, event)
         times.append(time.perf_counter() - began)

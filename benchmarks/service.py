@@ -63,8 +63,10 @@ def as_operation(update):
     operation = {
         key: update[key] for key in ("Id", "Type", "SubType", "Name", "ParentId") if key in update
     }
+    operation["StartTimestamp"] = 1_800_000_000.125
     if update["Action"] == "START":
         return operation | {"Status": "STARTED"}
     assert update["Action"] == "SUCCEED", update
     details = {"Result": update.get("Payload", ""), **update.get("ContextOptions", {})}
+    operation["EndTimestamp"] = 1_800_000_000.25
     return operation | {"Status": "SUCCEEDED", f"{update['Type'].title()}Details": details}

@@ -1,151 +1,74 @@
 """Run the same workloads in this SDK and its peers, and write docs/performance.md's figures.
 
-    uv run --group peers tools/compare.py
+    uv run --group peers tools/compare.py [SECTION ...]
 
 Every sample is a fresh process. The contenders take turns, and a ratio is the median of the ratios
 within each round, because a shared machine's speed drifts.
 """
 
 import argparse
-import json
 import os
 import platform
-import re
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
-
-import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-from benchmarks.service import Service  # noqa: E402
+from benchmarks import many_machines  # noqa: E402
+from benchmarks.page import draw, table, write_section  # noqa: E402
+from benchmarks.sampling import (  # noqa: E402
+    full_call,
+    in_memory,
+    middle,
+    over_http,
+    peak_memory,
+    ratio,
+    take_turns,
+    whole_program,
+)
 from support.plugin import confine_to_loopback  # noqa: E402
-from support.servers import serving  # noqa: E402
 
 SDKS = {"ours": "This SDK", "aws": "AWS's SDK", "asynchronous": "async SDK"}
-MODULES = {
-    "ours": "durable_core, durable_runtime, durable_parallel",
-    "aws": "aws_durable_execution_sdk_python",
-    "asynchronous": "async_durable_execution",
-}
-TOOLS = "ours", "joblib", "dask"
+TOOLS = {"ours": "This SDK", "joblib": "joblib", "dask": "Dask"}
+PEERS = "aws-durable-execution-sdk-python", "async-durable-execution", "joblib", "dask"
+FIRST_RELEASE = "3f860a1"
 LATENCY = 0.02
 
 
-def python(*arguments, **env):
-    command = [sys.executable, *arguments]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | env))
-
-
-def in_memory(contender, **settings):
-    return python("-m", "benchmarks.sample", json.dumps({"contender": contender, **settings}))
-
-
-def over_http(contender, latency=0, is_cold_start=False, **settings):
-    if contender == "bare":
-        return in_memory(contender, **settings)
-    service, stored_at = Service(latency), []
-
-    def respond(request):
-        reply = service.checkpoint_durable_execution(**request.json)
-        stored_at.append(time.perf_counter())
-        return 200, reply, {}
-
-    with serving(respond) as url:
-        settings = json.dumps({"contender": contender, "http": True, **settings})
-        began = time.perf_counter()
-        sample = python("-m", "benchmarks.sample", settings, AWS_ENDPOINT_URL=url)
-    sample |= {"calls": service.calls}
-    return sample | {"seconds": stored_at[0] - began} if is_cold_start else sample
-
-
-def importing(contender):
-    clock = "__import__('time').perf_counter()"
-    program = f"t = {clock}; import {MODULES[contender]}; print({clock} - t)"
-    return {"seconds": python("-c", program)}
-
-
-def whole_program(tool, job):
-    """Timed in one run. Weighed in another, since looking at memory takes a core's time."""
-    command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
-    began = time.perf_counter()
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
-    return {"seconds": time.perf_counter() - began}
-
-
-def peak_memory(tool, job):
-    """The proportional set size of the whole process tree, in MiB."""
-    command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
-    peak = 0
-    with psutil.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as root:
-        while root.poll() is None:
-            with suppress(psutil.Error):
-                tree = [root, *root.children(recursive=True)]
-                peak = max(peak, sum(each.memory_full_info().pss for each in tree))
-            time.sleep(0.03)
-    return peak / 2**20
-
-
-def data_row(title, job, rounds):
-    samples = take_turns(TOOLS, partial(whole_program, job=job), rounds)
-    times = [f"{middle(samples[tool], 'seconds'):.1f} s" for tool in TOOLS]
-    leads = [f"{ratio(samples[tool], samples['ours']):.2f}x" for tool in TOOLS[1:]]
-    return [title, *times, *leads, " / ".join(f"{peak_memory(tool, job):.0f}" for tool in TOOLS)]
-
-
-def stream_row(rounds):
-    jobs = "stream", "long_stream"
-    short, long = take_turns(jobs, partial(whole_program, "ours"), rounds).values()
-    added = peak_memory("ours", jobs[1]) - peak_memory("ours", jobs[0])
-    return (
-        f"A stream of 20,000 empty items takes {ratio(long, short) / 10:.2f} times as long for "
-        f"each as one of 2,000, start-up included, and {1024 * added / 18_000:.1f} KiB more for "
-        "each, which is its history.\n"
-    )
-
-
-class Workload(NamedTuple):
-    title: str
-    measure: object
-    contenders: tuple = (*SDKS,)
-    repeats: int = 1  # a short sample is a noisy one
-
-
-def workload(title, measure=in_memory, bare=False, repeats=1, **settings):
-    return Workload(title, partial(measure, **settings), (*SDKS, *["bare"] * bare), repeats)
+def workload(measure=over_http, peers=("aws", "asynchronous"), bare=False, repeats=1, **settings):
+    """A short sample is a noisy one, so it `repeats`."""
+    return partial(measure, **settings), ("ours", *peers, *["bare"] * bare), repeats
 
 
 CPU = {"shape": "cores", "count": 200, "seconds": 0.05, "latency": LATENCY, "bare": True}
-WIDE = {"count": 1000, "latency": LATENCY, "repeats": 2}
-SMALL = {"shape": "map_steps", "count": 1000, "seconds": 0.005, "latency": LATENCY, "bare": True}
-WORKLOADS = [
-    workload("CPU map, cold", **CPU),
-    workload("CPU map, cold, pure", **CPU, pure=True),
-    workload("CPU map, warm", **CPU, warm=True),
-    workload("CPU map, cold, real boto3", over_http, **CPU),
-    workload("10 ms branches, warm", **CPU | {"count": 500, "seconds": 0.01}, warm=True),
-    workload("5 ms items, warm", **SMALL, warm=True),
-    workload("1,000 items, 64 threads", shape="threads", **WIDE),
-    workload("1,000 items, 64 threads, pure", shape="threads", **WIDE, pure=True),
-    workload("1,000 items, leanest layout", shape="leanest", **WIDE),
-    workload("Replay of 1,000 steps", shape="steps", count=1000, replay=True),
-    workload("500 steps, no latency", shape="steps", count=500, repeats=3),
-    workload("100 steps", shape="steps", count=100, latency=LATENCY, bare=True),
-    workload("100 steps, pure", shape="steps", count=100, latency=LATENCY, pure=True),
-    workload("Import", importing, repeats=5),
-    workload(
-        "Cold start, real boto3", over_http, repeats=5, shape="steps", count=1, is_cold_start=True
+WIDE = {"count": 1000, "latency": LATENCY}
+GATHER = {"shape": "gather", "count": 1000, "peers": ["asynchronous"], "repeats": 2}
+ORCHESTRATION = {
+    "CPU map, cold": workload(**CPU),
+    "CPU map, cold, pure": workload(**CPU, pure=True),
+    "The same, with boto3 still to load": workload(**CPU, pure=True, is_connected=False),
+    "10 ms branches": workload(**CPU | {"count": 500, "seconds": 0.01}),
+    "5 ms items": workload(**WIDE, shape="map_steps", seconds=0.005, bare=True),
+    "1,000 branches": workload(**WIDE, shape="threads"),
+    "1,000 branches, pure": workload(**WIDE, shape="threads", pure=True),
+    "1,000 items, leanest layout": workload(**WIDE, shape="leanest"),
+    "1,000 gathered steps of 0.5 s": workload(**GATHER, seconds=0.5, latency=LATENCY),
+    "100 steps": workload(shape="steps", count=100, latency=LATENCY),
+    "100 steps, pure": workload(shape="steps", count=100, latency=LATENCY, pure=True),
+    "Cold start": workload(
+        repeats=3, shape="steps", count=1, is_cold_start=True, is_connected=False
     ),
-]
+    "No boto3: 1,000 branches, pure": workload(in_memory, **WIDE, shape="threads", pure=True),
+    "No boto3: 1,000 gathered steps": workload(in_memory, **GATHER, latency=LATENCY),
+    "Free service: 1,000 gathered steps": workload(in_memory, **GATHER),
+    "Free service: 500 steps": workload(in_memory, shape="steps", count=500),
+    "Replay of 1,000 steps": workload(in_memory, shape="steps", count=1000, replay=True),
+}
 DATA_JOBS = {
     "64 SVDs of 500 x 500": "svd",
     "100 sorts of a column of one 200 MB array": "columns",
@@ -159,150 +82,158 @@ GROWTH = {
     "`map` on processes": {"shape": "cores"},
     "`map_steps` on processes": {"shape": "map_steps"},
 }
+# Each with how many things it times, and whether today's steps are pure.
+AGAINST_RELEASE = {
+    "A full checkpoint call through boto3, CPU time": (full_call, 1, False),
+    "An empty item of `map_steps` on processes": (
+        partial(in_memory, shape="map_steps", count=10_000, warm=True),
+        10_000,
+        False,
+    ),
+    "A step": (partial(in_memory, shape="steps", count=10_000, warm=True), 10_000, False),
+    "A step, now pure": (partial(in_memory, shape="steps", count=10_000, warm=True), 10_000, True),
+    "A worker's start, to its first result": (
+        partial(in_memory, shape="map_steps", count=1),
+        1,
+        False,
+    ),
+}
 
 
-def take_turns(contenders, measure, rounds):
-    samples = {contender: [] for contender in contenders}
-    for turn in range(rounds):
-        for contender in contenders[:: -1 if turn % 2 else 1]:
-            samples[contender].append(measure(contender))
-    return samples
+def chosen(rows, only):
+    return [(title, row) for title, row in rows.items() if only in title]
 
 
-def middle(samples, field):
-    return median(sample[field] for sample in samples)
+def shown(row):
+    print(*row, sep=" | ", flush=True)
+    return row
 
 
-def ratio(above, below, field="seconds"):
-    return median(a[field] / b[field] for a, b in zip(above, below, strict=True))
+def duration(seconds):
+    return f"{1e6 * seconds:,.0f} µs" if seconds < 0.005 else f"{1000 * seconds:,.0f} ms"
 
 
-def table(*rows):
-    header, *body = rows
-    return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *body))
+def lead_over(samples, names, title, leads):
+    """Against the quickest of the peers."""
+    lead, peer = min((ratio(samples[p], samples["ours"]), p) for p in [*names][1:] if p in samples)
+    leads.append((title, names[peer], lead))
 
 
-def speed_row(title, samples):
-    ours = samples["ours"]
-    times = [f"{1000 * middle(samples[sdk], 'seconds'):,.0f} ms" for sdk in SDKS]
-    leads = [f"{ratio(samples[sdk], ours):.1f}x" for sdk in SDKS if sdk != "ours"]
-    share = f"{ratio(samples['bare'], ours):.2f}" if "bare" in samples else ""
-    return [title, *times, *leads, share]
+def speed(rounds, only, leads):
+    rows = []
+    for title, (measure, contenders, repeats) in chosen(ORCHESTRATION, only):
+        samples = take_turns(contenders, measure, rounds * repeats)
+        ours = samples["ours"]
+        over = [f"{ratio(samples[p], ours):.1f}x" if p in samples else "" for p in [*SDKS][1:]]
+        share = f"{ratio(samples['bare'], ours):.2f}" if "bare" in samples else ""
+        rows.append(shown([title, duration(middle(ours, "seconds")), *over, share]))
+        each = [
+            " / ".join(f"{middle(samples[s], field):.0f}" if s in samples else "-" for s in SDKS)
+            for field in ("calls", "megabytes")
+        ]
+        rows[-1] += each
+        lead_over(samples, SDKS, title, leads)
+    header = ["Workload", "Time", "Against AWS's", "Against async", "Share of bare", "Calls", "MiB"]
+    return table(header, *rows) + (
+        f"\nMedians of at least {rounds} rounds on {os.cpu_count()} {platform.machine()} cores, "
+        f"with Python {platform.python_version()}, "
+        + ", ".join(f"{peer} {version(peer)}" for peer in PEERS)
+        + ".\n"
+    )
 
 
-def cost_row(title, samples):
-    fields = "calls", "megabytes"
-    return [title, *(" / ".join(f"{middle(samples[s], f):.0f}" for s in SDKS) for f in fields)]
+def data(rounds, only, leads):
+    rows = []
+    for title, job in chosen(DATA_JOBS, only):
+        samples = take_turns([*TOOLS], partial(whole_program, job=job), rounds)
+        over = [f"{ratio(samples[tool], samples['ours']):.2f}x" for tool in [*TOOLS][1:]]
+        memory = " / ".join(f"{peak_memory(tool, job):.0f}" for tool in TOOLS)
+        rows.append(shown([title, f"{middle(samples['ours'], 'seconds'):.1f} s", *over, memory]))
+        lead_over(samples, TOOLS, title, leads)
+    return table(["Job", "Time", "Against joblib", "Against Dask", "MiB"], *rows)
 
 
-def growth_row(title, settings, rounds):
-    def measure(count):
-        return in_memory("ours", count=count, warm=True, **settings)
+def growth(rounds, only, leads):
+    rows = []
+    for title, settings in chosen(GROWTH, only):
+        measure = partial(sized, settings)
+        small, large = take_turns((1000, 10_000), measure, rounds).values()
+        memory = (
+            "" if "replay" in settings else f"{ratio(large, small, 'added_megabytes') / 10:.2f}"
+        )
+        threads = " and ".join(f"{middle(each, 'threads'):.0f}" for each in (small, large))
+        rows.append(shown([title, f"{ratio(large, small) / 10:.2f}", memory, threads]))
+    jobs = "stream", "long_stream"
+    short, long = take_turns(jobs, partial(whole_program, "ours"), rounds).values()
+    added = peak_memory("ours", jobs[1]) - peak_memory("ours", jobs[0])
+    return table(["Workload", "Growth in time", "Growth in memory", "Threads"], *rows) + (
+        f"\nAs a whole program, an `imap` of 20,000 empty items takes "
+        f"{ratio(long, short) / 10:.2f} times as long for each as one of 2,000.\n"
+        f"Each adds {1024 * added / 18_000:.1f} KiB of "
+        "memory, which is its history.\n"
+    )
 
-    small, large = take_turns((1000, 10_000), measure, 3 * rounds).values()
-    memory = "" if settings.get("replay") else f"{ratio(large, small, 'added_megabytes') / 10:.2f}"
-    threads = " and ".join(f"{middle(each, 'threads'):.0f}" for each in (small, large))
-    each = f"{100 * middle(large, 'seconds'):.0f} µs"
-    return [title, each, f"{ratio(large, small) / 10:.2f}", memory, threads]
+
+def sized(settings, count):
+    return in_memory("ours", count=count, warm=True, **settings)
 
 
-def draw(results, path):
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
+def release(rounds, only, leads):
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "archive", FIRST_RELEASE, "packages"], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
+        old = {"PYTHONPATH": os.pathsep.join(map(str, Path(folder).glob("packages/*/src")))}
+        over_http("ours", old, shape="cores", count=2)  # compiles it
+        for title, (measure, count, is_pure) in chosen(AGAINST_RELEASE, only):
+            now = partial(measure, "ours", **{"pure": True} if is_pure else {})
+            sides = {"now": now, "then": partial(measure, "ours", old)}
+            samples = take_turns([*sides], lambda side, sides=sides: sides[side](), 3 * rounds)
+            each = duration(middle(samples["now"], "seconds") / count)
+            rows.append(shown([title, each, f"{ratio(samples['now'], samples['then']):.2f}"]))
+    return table(["What", "Time", "Share of the first release's"], *rows)
 
-    figure = Figure((8, 5), layout="constrained")
-    axes = figure.subplots()
-    for offset, sdk, colour in ((-0.2, "aws", "#1f6fb2"), (0.2, "asynchronous", "#9fb8cc")):
-        leads = [ratio(samples[sdk], samples["ours"]) for samples in results.values()]
-        places, widths = [row + offset for row in range(len(leads))], [lead - 1 for lead in leads]
-        bars = axes.barh(places, widths, 0.38, left=1, color=colour, label=f"against {SDKS[sdk]}")
-        axes.bar_label(bars, [f"{lead:.1f}x" for lead in leads], padding=3, fontsize=8)
-    axes.set(xscale="log", xlabel="times as fast, on a simulated service (log scale)")
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], labels=map(str, ticks))
-    axes.set_yticks(range(len(results)), list(results))
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fixed"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+def machines(rounds, only, leads):
+    many, one = many_machines.seconds_for(3000, 50), many_machines.seconds_for(3000, 1)
+    rows = []
+    for parts in (100, 1000):
+        parent = many_machines.parent_of(parts)
+        facts = f"{parent.invocations:,}", f"{parent.cpu_seconds:.1f} s", f"{parent.stored_bytes:,}"
+        rows.append(shown([f"{parts:,}", *facts]))
+    return (
+        f"On 50 functions it takes {many:.1f} s, and on one {one:.0f} s: "
+        f"**{one / many:.0f} times as fast**.\n\n"
+    ) + table(["Parts", "The parent's invocations", "Its CPU time", "Its stored bytes"], *rows)
+
+
+SECTIONS = {each.__name__: each for each in (speed, data, growth, release, machines)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", metavar="TEXT", help="print the matching rows, and write nothing")
-    arguments = parser.parse_args()
-    rounds, only = arguments.rounds, arguments.only or ""
+    given = parser.parse_args()
+    names = given.sections or [each for each in SECTIONS if not (given.only and each == "machines")]
     confine_to_loopback()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+    leads = []
     with tempfile.TemporaryDirectory() as os.environ["PYTHONPYCACHEPREFIX"]:
-        for sdk in SDKS:  # compiles everyone's bytecode, as a deployment would
+        # This compiles everyone's bytecode, as a deployment would.
+        for sdk in SDKS:
             over_http(sdk, shape="cores", count=2)
-        results, data, growth, stream = {}, [], [], ""
-        for title, measure, contenders, repeats in WORKLOADS:
-            if only in title:
-                results[title] = take_turns(contenders, measure, rounds * repeats)
-                print(*speed_row(title, results[title]), sep=" | ", flush=True)
-        for title, job in DATA_JOBS.items():
-            if only in title:
-                data.append(data_row(title, job, rounds))
-                print(*data[-1], sep=" | ", flush=True)
-        if only in "A long stream":
-            print(stream := stream_row(rounds))
-        for title, settings in GROWTH.items():
-            if only in title:
-                growth.append(growth_row(title, settings, rounds))
-                print(*growth[-1], sep=" | ", flush=True)
-    if not only:
-        write_page(results, data, stream, growth, rounds)
-
-
-def write_page(results, data, stream, growth, rounds):
-    peers = "aws-durable-execution-sdk-python", "async-durable-execution"
-    sections = {
-        "speed": table(
-            [
-                "Workload",
-                *SDKS.values(),
-                "Lead over AWS's",
-                "Lead over async",
-                "Share of bare speed",
-            ],
-            *(speed_row(*each) for each in results.items()),
-        )
-        + f"\nMedians of at least {rounds} rounds on {os.cpu_count()} {platform.machine()} cores, "
-        f"with Python {platform.python_version()}, "
-        + " and ".join(f"{peer} {version(peer)}" for peer in peers)
-        + ".\n",
-        "data": table(
-            ["Job", "This SDK", "joblib", "Dask", "Lead over joblib", "Over Dask", "Memory, MiB"],
-            *data,
-        )
-        + f"\n{stream}",
-        "cost": table(
-            ["Workload", "Calls", "Peak memory, MiB"],
-            *(cost_row(*each) for each in results.items() if "Import" not in each[0]),
-        ),
-        "growth": table(
-            [
-                "Workload",
-                "Time for each of 10,000",
-                "Growth in time",
-                "Growth in memory",
-                "Threads",
-            ],
-            *growth,
-        ),
-    }
-    page = ROOT / "docs" / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, content in sections.items():
-        text = re.sub(
-            f"(<!-- {name} -->\n).*?(<!-- end -->)", rf"\1\n{content}\n\2", text, flags=re.S
-        )
-    page.write_text(text, encoding="utf-8")
-    draw(results, ROOT / "docs" / "images" / "performance.svg")
+        over_http("ours", shape="gather", count=2)
+        for tool in TOOLS if "data" in names else ():
+            whole_program(tool, "stream")
+        for name in names:
+            content = SECTIONS[name](given.rounds, given.only or "", leads)
+            if not given.only:
+                write_section(name, content)
+    if {"speed", "data"} <= {*names} and not given.only:
+        draw(leads)
 
 
 if __name__ == "__main__":

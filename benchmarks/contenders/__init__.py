@@ -1,6 +1,7 @@
 """The same workflows in each SDK. `build(shape, count, seconds, client)` returns a Lambda handler.
 
-With no client, an SDK makes its own. Every item is one step, and the shapes are:
+`connect()` gives its real client, and with none it makes that at first use.
+ Every item is one step, and the shapes are:
 
 - steps: one after another
 - threads: a map with a context for each item, 64 at once

@@ -6,6 +6,12 @@ import async_durable_execution as sdk
 from benchmarks.work import sleep_and_square, square
 
 
+def connect():
+    import boto3
+
+    return boto3.client("lambda")
+
+
 def build(shape, count, seconds, client):
     async def item(number):
         async def work():

@@ -4,6 +4,12 @@ from aws_durable_execution_sdk_python.config import MapConfig, NestingType
 from benchmarks.work import square
 
 
+def connect():
+    import boto3
+
+    return boto3.client("lambda")
+
+
 def build(shape, count, seconds, client):
     def item(ctx, number, *ignored):
         return ctx.step(lambda _: square(seconds, number))

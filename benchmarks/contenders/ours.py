@@ -7,13 +7,23 @@ from durable_runtime import durable
 
 
 def one_step(work, pure, ctx, number):
-    return ctx.step(partial(work, number), pure=pure)
+    if pure:  # apart, so that the first release can run the rest
+        return ctx.step(partial(work, number), pure=True)
+    return ctx.step(partial(work, number))
+
+
+def connect():
+    client = LambdaClient()
+    client._connect()  # noqa: SLF001 (as @durable does during Lambda's init)
+    return client
 
 
 def build(shape, count, seconds, client, pure=False):
+    if not isinstance(client, LambdaClient):
+        client = LambdaClient(client)
     numbers, work = range(count), partial(square, seconds)
 
-    @durable(client=LambdaClient(client))
+    @durable(client=client)
     def handler(event, ctx):
         if shape == "steps":
             return sum(one_step(work, pure, ctx, number) for number in numbers)
@@ -28,7 +38,7 @@ def build(shape, count, seconds, client, pure=False):
 def gathering(numbers, seconds, client):
     import asyncio  # here, so that no other workload pays for it
 
-    @durable(client=LambdaClient(client))
+    @durable(client=client)
     async def handler(event, ctx):
         steps = (ctx.step(partial(sleep_and_square, seconds, number)) for number in numbers)
         return sum(await asyncio.gather(*steps))

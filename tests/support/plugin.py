@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +21,9 @@ settings.load_profile("quick")
 
 def pytest_configure():
     confine_to_loopback()
+    # Hundreds of tests start an interpreter, and each would compile every library again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
 
 
 def confine_to_loopback():

@@ -128,3 +128,23 @@ def test_a_boto3_that_is_too_old_is_named():
         "boto3 is too old"
         in invoke(client=LambdaClient(SimpleNamespace()))["Error"]["ErrorMessage"]
     )
+
+
+@pytest.mark.parametrize("stamp", [1798216577.783, "2026-12-25T16:36:17.783Z"])
+def test_our_own_client_says_and_hears_what_a_plain_one_does(service, stamp):
+    operation = EXECUTION | {
+        "StartTimestamp": stamp,
+        "StepDetails": {"NextAttemptTimestamp": stamp},
+    }
+    page = {"Operations": [operation], "NextMarker": "m"}
+    stored = 200, {"CheckpointToken": "next", "NewExecutionState": page}, {}
+    requests = service(*[stored, (200, page, {})] * 2)
+    updates = [{"Id": "a", "Type": "STEP", "Action": "SUCCEED", "Payload": '"größer 😀"'}]
+    ours, plain = (
+        (client.checkpoint(ARN, "token", updates), client.get_state(ARN, "token", "m"))
+        for client in (LambdaClient(), LambdaClient(make_client("lambda")))
+    )
+    assert ours == plain
+    assert ours[1]["Operations"][0]["StartTimestamp"] == 1798216577783
+    first, second = (body | {"ClientToken": len(body["ClientToken"])} for _, body in requests[::2])
+    assert first == second

@@ -5,11 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from durable_aws._boto import make_client, service_error
+from durable_aws._shortcut import take_shortcuts
+from durable_aws._times import in_milliseconds
 from durable_core import ServiceError
 from durable_core.service import CheckpointReply, OperationUpdate, Page
 
 _PAGE_SIZE = 1000  # the most that the service allows; its default is 100
-_TIMERS = ("StepDetails", "NextAttemptTimestamp"), ("WaitDetails", "ScheduledEndTimestamp")
 
 
 class LambdaClient:
@@ -26,7 +27,7 @@ class LambdaClient:
             "checkpoint_durable_execution",
             DurableExecutionArn=arn,
             CheckpointToken=token,
-            Updates=[self._as_known(each) for each in updates],
+            Updates=[self._as_known(e) if "ChainedInvokeOptions" in e else e for e in updates],
         )
         return {
             "CheckpointToken": reply.get("CheckpointToken") or "",
@@ -46,8 +47,8 @@ class LambdaClient:
 
     def _as_known(self, update: OperationUpdate) -> OperationUpdate:
         """The first boto3 with durable functions would refuse a call that passes a trace on."""
-        options = update.get("ChainedInvokeOptions")
-        if not (options and "XAmznTraceId" in options):
+        options = update["ChainedInvokeOptions"]
+        if "XAmznTraceId" not in options:
             return update
         with suppress(Exception):  # the call itself reports a client that cannot be made
             self._connect()
@@ -59,7 +60,9 @@ class LambdaClient:
     def _connect(self) -> None:
         """`@durable` calls this too, during Lambda's init."""
         if self._client is None:
-            self._client = make_client("lambda")
+            client = make_client("lambda")
+            take_shortcuts(client)  # never on the user's own, which may have other uses
+            self._client = client
 
     def _call(self, method: str, **request: Any) -> Any:
         try:
@@ -76,23 +79,12 @@ class LambdaClient:
 
 
 def _page(page: Any) -> Page:
-    return {
-        "Operations": [_in_milliseconds(each) for each in page.get("Operations") or ()],
-        "NextMarker": page.get("NextMarker") or "",
-    }
+    operations = page.get("Operations") or []
+    # Through the shortcut, they are numbers already.
+    if operations and not isinstance(operations[0].get("StartTimestamp"), int | float):
+        operations = [in_milliseconds(each, _from_datetime) for each in operations]
+    return {"Operations": operations, "NextMarker": page.get("NextMarker") or ""}
 
 
-def _in_milliseconds(operation: dict[str, Any]) -> Any:
-    """Turn boto3's datetimes into the numbers that the invocation event uses."""
-    operation = operation.copy()
-    for key in ("StartTimestamp", "EndTimestamp"):
-        if key in operation:
-            operation[key] = _milliseconds(operation[key])
-    for part, key in _TIMERS:
-        if (details := operation.get(part)) and key in details:
-            operation[part] = details | {key: _milliseconds(details[key])}
-    return operation
-
-
-def _milliseconds(stamp: Any) -> Any:
+def _from_datetime(stamp: Any) -> Any:
     return round(stamp.timestamp() * 1000) if isinstance(stamp, datetime) else stamp

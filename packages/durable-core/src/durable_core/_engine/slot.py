@@ -17,7 +17,7 @@ from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.names import typed_name, wire_name
 from durable_core._history.records import Record, Update
 from durable_core._serde import TEXT, Serde
-from durable_core._serde.default import DEFAULT
+from durable_core._serde.default import DEFAULT, scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, checked, needs_fetching
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import KIB, PAYLOAD_BYTES
@@ -72,19 +72,15 @@ class Slot:
         return slot
 
     def update(self, action: Action, **fields: Any) -> Update:
-        identity = self.identity
-        wire: Any = {
-            "Id": identity.id,
-            "Type": identity.kind.type,
-            "SubType": identity.kind.subtype,
-            "Action": action,
-            **fields,
-        }
-        if identity.name:
-            wire["Name"] = wire_name(identity.name)
-        if identity.parent_id:
-            wire["ParentId"] = identity.parent_id
-        return Update(wire, identity.path, identity.name)
+        kind, id, parent_id, name, path, _, _ = self.identity
+        wire: Any = {"Id": id, "Type": kind.type, "SubType": kind.subtype, "Action": action}
+        if fields:
+            wire.update(fields)
+        if name:
+            wire["Name"] = wire_name(name)
+        if parent_id:
+            wire["ParentId"] = parent_id
+        return Update(wire, path, name)
 
     def start(self, opening: Update) -> Record:
         """Hand the operation to the service, which may already have ended it in its reply."""
@@ -117,10 +113,17 @@ class Slot:
 
         It is decoded before anything is stored, so that an unreadable result never is.
         """
+        storage = self.strand.invocation.storage
+        is_default = serde is None and storage is DEFAULT_STORAGE  # the usual case, and the hottest
+        if is_default and (text := scalar_text(value)):
+            return text, value
+        return self._encode(serde, value, is_default)
+
+    def _encode(self, serde: Serde[T] | None, value: T, is_default: bool) -> tuple[str, T]:
         storage, block = self.strand.invocation.storage, self.strand.invocation.bridge.block
         doing = "store its result"
         try:
-            if serde is None and storage is DEFAULT_STORAGE:  # the usual case, and the hottest
+            if is_default:
                 text = DEFAULT.dumps(value)
                 doing = "read its result"
                 return text, DEFAULT.loads(text)
@@ -186,7 +189,7 @@ class Slot:
         limit: int = PAYLOAD_BYTES,
     ) -> str:
         """Return `text` if a checkpoint can hold it."""
-        if (size := size_in_bytes(text)) > limit:
+        if 4 * len(text) > limit and (size := size_in_bytes(text)) > limit:
             message = (
                 f"{self.identity.path} needs to store {-(-size // KIB):,} KiB ({size:,} bytes); "
                 f"the limit is {limit // KIB:,} KiB. {remedy}"

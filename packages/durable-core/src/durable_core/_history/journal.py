@@ -91,7 +91,7 @@ class DirectJournal:
         if self.failure:
             raise self.failure
         if updates:
-            size = sum(map(_size, updates))
+            size = _size(updates)
             self._queue.append((updates, size))
             self.queued_bytes += size
 
@@ -158,8 +158,14 @@ def _abort(error: Exception) -> Abort:
     return Abort(unexpected)
 
 
-def _size(update: Update) -> int:
-    """An upper bound on the update's JSON, in which a payload is escaped once more."""
-    wire = update.wire
-    body = wire.get("Payload") or wire.get("Error")
-    return _UPDATE_OVERHEAD + (len(_as_json(body)) if body else 0)
+def _size(updates: tuple[Update, ...]) -> int:
+    """An upper bound on their JSON, in which a payload is escaped once more."""
+    size = _UPDATE_OVERHEAD * len(updates)
+    for update in updates:
+        wire = update.wire
+        if payload := wire.get("Payload"):
+            # No character takes more than 12 bytes, and a short text is not worth measuring.
+            size += 12 * len(payload) if len(payload) < 32 else len(_as_json(payload))
+        elif "Error" in wire:
+            size += len(_as_json(wire["Error"]))
+    return size

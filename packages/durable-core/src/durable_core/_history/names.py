@@ -13,7 +13,7 @@ _ESCAPE = re.compile(r"\\u\{(10[0-9a-f]{4}|[0-9a-f]{1,5})\}")
 def wire_name(name: str | None) -> str | None:
     if not name:
         return None
-    if _FORBIDDEN.search(name):
+    if not (name.isascii() and name.isprintable()) or "\\" in name:
         name = _FORBIDDEN.sub(lambda found: f"\\u{{{ord(found[0]):x}}}", name)
     if len(name) <= NAME_LENGTH:
         return name

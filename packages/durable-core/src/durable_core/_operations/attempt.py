@@ -106,6 +106,8 @@ class StepSlot(Slot):
 
     def ending(self, outcome: Outcome, delay: int | None = None) -> Update:
         """The update that ends the step or, with a `delay`, only this attempt."""
+        if outcome.error is None and delay is None:
+            return self.update("SUCCEED", Payload=self.fit(outcome.text))
         fields: dict[str, Any]
         if outcome.error is None:
             fields = {"Payload": self.fit(outcome.text)}
@@ -113,7 +115,7 @@ class StepSlot(Slot):
             fields = {"Error": outcome.error}
         if delay is not None:
             return self.update("RETRY", StepOptions={"NextAttemptDelaySeconds": delay}, **fields)
-        return self.update("SUCCEED" if outcome.error is None else "FAIL", **fields)
+        return self.update("FAIL", **fields)
 
     def run_attempt(
         self, plan: StepPlan, *arguments: Any, chunk_id: str = ""
@@ -130,7 +132,9 @@ class StepSlot(Slot):
             if self.was_killed(plan):
                 return self.judge(limit.error(), plan), None
         try:
-            value = self.call(partial(plan.fn, *arguments), limit, chunk_id)
+            value = self.call(
+                partial(plan.fn, *arguments) if arguments else plan.fn, limit, chunk_id
+            )
         except Exception as error:
             return self.judge(error, plan), None
         text, result = self.encode(plan.serde, value)

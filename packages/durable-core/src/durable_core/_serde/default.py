@@ -61,14 +61,23 @@ _decode_plain = json.JSONDecoder().decode
 _decode_tagged = json.JSONDecoder(object_hook=_decode_object).decode
 
 
+def scalar_text(value: Any) -> str | None:
+    """For the commonest results, which need neither an encoder nor a trial decoding."""
+    kind = type(value)
+    if kind is int:
+        return repr(value) if value.bit_length() <= _LONGEST_INT_BITS else None
+    if kind is str:
+        return compact_json(value) if value.isascii() else None
+    return "null" if value is None else None
+
+
 class _Default(BufferSerde):
     def _dumps(self, value: Any, buffers: Buffers | None) -> str:
-        encoded = encode(value, 0, buffers)
-        if type(encoded) is int:  # the commonest result, and repr is several times as fast
-            return repr(encoded)
-        return compact_json(encoded)
+        return scalar_text(value) or compact_json(encode(value, 0, buffers))
 
     def _loads(self, text: str, fetch: Fetch | None) -> Any:
+        if text.isdecimal() and text.isascii() and text[0] != "0":  # several times as fast
+            return int(text)
         if '"$t"' not in text:
             return _decode_plain(text)
         if fetch and BUFFER_MARK in text:

@@ -21,7 +21,7 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject
-from durable_parallel._branches.step import StepBranch, StepBrief, await_attempt, end_attempt
+from durable_parallel._branches.step import IsAnnounced, StepBranch, await_attempt, end_attempt
 from durable_parallel._outcomes import Outcomes, pack_chunk, unpack_chunk
 from durable_parallel._tasks.task import Closing, Supervisor, Task
 
@@ -76,7 +76,7 @@ class ChunkBody(NamedTuple):
     def __call__(
         self,
         strand: Strand,
-        task: Task[StepBrief],
+        task: Task[IsAnnounced],
         items: Sequence[Any],
         supervisor: Supervisor | None,
     ) -> Closing:

@@ -17,13 +17,11 @@ from durable_core.service import ErrorObject, Status
 from durable_parallel._branches.base import Branch
 from durable_parallel._tasks.task import Closing, Supervisor, Task
 
-
-class StepBrief(NamedTuple):
-    is_announced: bool
-    """Whether the parent has posted the attempt's START."""
+IsAnnounced = bool
+"""A step's brief: whether the parent has posted the attempt's START."""
 
 
-class StepBranch(Branch[StepBrief]):
+class StepBranch(Branch[IsAnnounced]):
     def __init__(
         self, scope: Scope, identity: Identity, index: int, item: Any, is_new: bool
     ) -> None:
@@ -40,13 +38,13 @@ class StepBranch(Branch[StepBrief]):
             return {self.identity.id: record.status}
         return None
 
-    def begin(self) -> tuple[Sequence[Update], Task[StepBrief]]:
+    def begin(self) -> tuple[Sequence[Update], Task[IsAnnounced]]:
         if self.has_begun:
-            return [], self._task(self._reread().record, False, StepBrief(False))
+            return [], self._task(self._reread().record, False, False)
         # Only the first START may go ahead of its result, since a START erases stored items.
         is_announced = self.scope.strand.invocation.announce_steps
         opening = self.slot.opening() if is_announced else []
-        return opening, self._task(None, True, StepBrief(is_announced))
+        return opening, self._task(None, True, is_announced)
 
     def fail(self, error: ErrorObject) -> Closing:
         slot, outcome = self._reread(), Outcome(error=error)
@@ -60,22 +58,22 @@ class StepBody(NamedTuple):
     plan: StepPlan
 
     def __call__(
-        self, strand: Strand, task: Task[StepBrief], item: Any, supervisor: Supervisor | None
+        self, strand: Strand, task: Task[IsAnnounced], item: Any, supervisor: Supervisor | None
     ) -> Closing:
         slot = await_attempt(strand, task)
         verdict, _ = slot.run_attempt(self.plan, item)
         return end_attempt(slot, task, verdict)
 
 
-def await_attempt(strand: Strand, task: Task[StepBrief]) -> StepSlot:
+def await_attempt(strand: Strand, task: Task[IsAnnounced]) -> StepSlot:
     slot = StepSlot(strand, task.identity, task.record)
     slot.recall()  # suspends during a retry delay
     strand.go_live()
     return slot
 
 
-def end_attempt(slot: StepSlot, task: Task[StepBrief], verdict: Verdict) -> Closing:
-    opening = [] if task.brief.is_announced else slot.opening()
+def end_attempt(slot: StepSlot, task: Task[IsAnnounced], verdict: Verdict) -> Closing:
+    opening = [] if task.brief else slot.opening()
     updates = [*opening, slot.ending(*verdict)]
     if verdict.delay is not None:
         slot.strand.journal.post(*updates)

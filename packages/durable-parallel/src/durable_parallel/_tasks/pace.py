@@ -32,4 +32,4 @@ _paces: WeakKeyDictionary[Invocation, Pace] = WeakKeyDictionary()
 
 def pace_of(invocation: Invocation) -> Pace:
     """All the batches of an invocation share one."""
-    return _paces.setdefault(invocation, Pace(invocation.deadline))
+    return _paces.get(invocation) or _paces.setdefault(invocation, Pace(invocation.deadline))

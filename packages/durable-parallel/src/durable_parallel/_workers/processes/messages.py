@@ -5,12 +5,21 @@ which cannot be loaded spoils a task and not the stream.
 """
 
 import io
+import marshal
 import pickle
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from durable_core.extend.operations import Invocation, Suspend, Update, Verdict
+from durable_core.extend.operations import (
+    Identity,
+    Invocation,
+    Kind,
+    Outcome,
+    Suspend,
+    Update,
+    Verdict,
+)
 from durable_parallel._tasks.pace import Pace
 from durable_parallel._tasks.reports import Ended, Suspended
 from durable_parallel._tasks.task import Task
@@ -147,9 +156,54 @@ class _Pickler(pickle.Pickler):
 
 
 def frame(message: ToWorker | ToParent) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
-    return _LENGTH.pack(file.tell()) + file.getvalue()
+    data = _flatten(message)
+    if data is None:
+        file = io.BytesIO()
+        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
+        data = file.getvalue()
+    return _LENGTH.pack(len(data)) + data
+
+
+def _flatten(message: ToWorker | ToParent) -> bytes | None:
+    """The two messages that every item costs, as plain tuples, in their usual form.
+
+    Pickling looks up each class by name on both sides, which took longer than the item's own step.
+    """
+    flat: Any
+    match message:
+        case Start(task, item, pace, None) if task.is_fresh and not (task.record or task.verdicts):
+            kind, *rest = task.identity
+            fields = task.key, task.size, task.has_run_before, task.killed_attempts, task.brief
+            flat = (
+                (*kind,),
+                rest,
+                fields,
+                (*item,),
+                (pace.deadline, pace.longest, pace.has_progressed),
+            )
+        case Finished(Ended(key, updates, outcome, has_written, has_unstored)):
+            ended = key, [(*each,) for each in updates], (*outcome,), has_written, has_unstored
+            flat = ended, message[1:]
+        case _:
+            return None
+    try:
+        return marshal.dumps(flat)
+    except ValueError:  # it holds more than plain data
+        return None
+
+
+def _load(data: bytearray) -> Any:
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data)
+    match marshal.loads(data):
+        case kind, rest, (key, size, has_run_before, killed, brief), item, pace:
+            identity = Identity(Kind(*kind), *rest)
+            task = Task(key, size, identity, None, True, has_run_before, killed, {}, brief)
+            return Start(task, Packed(*item), Pace(*pace), None)
+        case (key, updates, outcome, *flags), times:
+            ended = Ended(key, [Update(*each) for each in updates], Outcome(*outcome), *flags)
+            return Finished(ended, *times)
+    raise ValueError("This is no message of ours.")
 
 
 class FrameReader:
@@ -165,6 +219,6 @@ class FrameReader:
             end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
             if len(buffer) < end:
                 return
-            message = pickle.loads(buffer[_LENGTH.size : end])
+            message = _load(buffer[_LENGTH.size : end])
             del buffer[:end]
             yield message

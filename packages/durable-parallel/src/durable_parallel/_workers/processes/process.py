@@ -17,7 +17,8 @@ from durable_parallel._workers.processes.messages import READ_SIZE, FrameReader
 # A fresh interpreter: a fork would share the parent's connections and random state, and
 # multiprocessing's spawn would run an unguarded __main__ again.
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[4:];"
+    "import gc, sys; sys.path[:] = sys.argv[4:];"
+    "gc.disable();"  # imports make no garbage, and the first batch brings the parent's setting
     "__import__('durable_parallel._workers.processes.worker', fromlist=['main']).main()"
 )
 _OWN_FRAMES = ("/durable_core/", "/durable_parallel/", '"<string>"')
