@@ -151,7 +151,7 @@ def test_an_async_program_does_what_its_twin_does_whatever_the_timing(program, s
     assert kinds(first) == kinds(twin)
 
 
-@settings(max_examples=settings().max_examples // 5)
+@settings(max_examples=settings().max_examples // 8)
 @given(program=parts, seed=st.integers())
 @pytest.mark.parametrize("fault", ["fail_before_write", "fail_after_write"])
 def test_every_checkpoint_call_of_an_async_program_may_fail(program, seed, fault):

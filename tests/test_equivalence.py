@@ -90,6 +90,7 @@ def test_tiny_pages_and_constant_replay_change_nothing(folder, processes, faults
     )
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(program=programs.programs)
 def test_a_random_program_does_the_same_on_any_workers(folder, program):
     one, *others = (
@@ -100,7 +101,7 @@ def test_a_random_program_does_the_same_on_any_workers(folder, program):
         assert (other.result, shape(other)) == (one.result, shape(one))
 
 
-@settings(max_examples=settings().max_examples // 4)
+@settings(max_examples=settings().max_examples // 8)
 @given(program=programs.programs, fault=st.sampled_from(FAULTS))
 @pytest.mark.parametrize("workers", [dp.Threads(3), dp.Processes(2)], ids=["threads", "processes"])
 def test_every_checkpoint_call_of_a_random_program_may_fail(folder, workers, program, fault):

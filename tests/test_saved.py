@@ -11,22 +11,27 @@ from hashlib import blake2b
 import pytest
 
 import durable_parallel as dp
-from durable_core._serde import instances, tags
+from durable_core._serde import data, instances, tags
 from durable_local import LocalRunner
 from durable_parallel._outcomes import pack_statuses, unpack_statuses
-from support import ROOT, answer_all, everything, formats
+from support import ROOT, additions, answer_all, everything, formats
 from support.processes import python, write
 
 SAVED = ROOT / "tests" / "saved"
 FOLDERS = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}
 FOLDERS |= dict.fromkeys(formats.WORKFLOWS, SAVED / "format-1-batches")
+FOLDERS |= dict.fromkeys(additions.WORKFLOWS, SAVED / "format-1-additions")
+WORKFLOWS = formats.WORKFLOWS | additions.WORKFLOWS
 JOB = """
     from support.everything import FUNCTIONS, handler, rare
+    from support.additions import data, parts, races, stream, tasks
     from support.formats import WORKFLOWS
     double = FUNCTIONS["double"]
     globals().update({name.replace("-", "_"): each for name, each in WORKFLOWS.items()})
 """
-CHANCE = {"random", "now", "timestamp", "uuid4", "key"}  # steps whose results differ by run
+# Steps whose results differ by run, or with the version of a library.
+CHANCE = {"random", "now", "timestamp", "uuid4", "key", "pandas", "polars", "pyarrow", "pickle"}
+KEY_PREFIX = re.compile(r'(?<="key_prefix":")[0-9a-f]{64}')
 PRIVATE_MODULE = re.compile(r"(?<=durable_parallel)\._[a-z_.]+(?=\.[A-Z])")
 
 every_workflow = pytest.mark.parametrize("name", FOLDERS)
@@ -52,8 +57,8 @@ def positions(name, folder, run_name=None):
 
 
 def runner(name, store=None):
-    if name in formats.WORKFLOWS:
-        return LocalRunner(formats.WORKFLOWS[name], store=store, **formats.settings(name))
+    if name in WORKFLOWS:
+        return LocalRunner(WORKFLOWS[name], store=store, **formats.settings(name))
     return LocalRunner(getattr(everything, name), functions=everything.FUNCTIONS, store=store)
 
 
@@ -63,8 +68,18 @@ def saved_run(name, folder):
     return runner(name, store).open({}, name)
 
 
-def idempotency_key(operation):
-    return blake2b(f"{operation.execution_arn}-{operation.id}".encode()).hexdigest()[:64]
+def idempotency_key(operation, prefix=None):
+    return blake2b(f"{prefix or operation.execution_arn}-{operation.id}".encode()).hexdigest()[:64]
+
+
+def all_keys(run):
+    """The keys in a part come from that of the invoke which started it."""
+    keys = {idempotency_key(each) for each in run.operations}
+    for part in (each for each in run.operations if each.subtype == "MapPart"):
+        first, last = map(int, re.findall(r"\d+", part.path))
+        steps = (run.operation(f"m[{index}]/share") for index in range(first, last + 1))
+        keys |= {idempotency_key(each, idempotency_key(part)) for each in steps}
+    return keys
 
 
 def without_frames(stored):
@@ -95,6 +110,8 @@ def written(run):
         details = event[f"{kind}Details"]
         facts = {key: event.get(key) for key in ("EventType", "Name", "SubType", "ParentId")}
         facts |= {key: details.get(key) for key in ("Duration", "Timeout", "Input", "FunctionName")}
+        if event.get("SubType") == "MapPart" and facts["Input"]:
+            facts["Input"] = KEY_PREFIX.sub("", facts["Input"]["Payload"])
         if event.get("Name") not in CHANCE:
             facts["Result"] = without_frames(details.get("Result", {}).get("Payload", ""))
         if error := details.get("Error", {}).get("Payload"):
@@ -131,7 +148,7 @@ def check_goes_on(name, run_name, position, folder, monkeypatch, steps_run):
     assert not marks & {idempotency_key(each) for each in stored}, where
     assert not marks & {each.path for each in stored}, where
     keys = {mark for mark in marks if re.fullmatch("[0-9a-f]{64}", mark)}
-    assert keys <= {idempotency_key(each) for each in run.operations}, where
+    assert keys <= all_keys(run), where
     if name != "hurried":  # how often it pauses depends on where it is taken up
         ends = [{(op.id, op.path, op.status) for op in each.operations} for each in (run, saved)]
         assert ends[0] == ends[1], where
@@ -143,7 +160,7 @@ def test_a_saved_run_goes_on_from_any_point(name, tmp_path, monkeypatch, steps_r
         check_goes_on(name, name, position, tmp_path, monkeypatch, steps_run)
 
 
-@pytest.mark.parametrize("name", formats.WORKFLOWS)
+@pytest.mark.parametrize("name", WORKFLOWS)
 def test_a_run_that_was_saved_midway_goes_on(name, tmp_path, monkeypatch, steps_run):
     last = max(positions(name, tmp_path, f"{name}-midway"))
     check_goes_on(name, f"{name}-midway", last, tmp_path, monkeypatch, steps_run)
@@ -203,6 +220,7 @@ def test_a_new_store_has_the_saved_tables(tmp_path):
 def test_every_tag_has_been_saved():
     saved = "".join(file.read_text(encoding="utf-8") for file in SAVED.glob("*/*.json"))
     known = {tag.name for tag in tags.TAGS.values()} | instances.FAMILIES.keys()
+    known |= {*data.LIBRARIES, "blob"}
     assert set(re.findall(r'"\$t\\":\\"(\w+)', saved)) == known
 
 

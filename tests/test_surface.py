@@ -1,6 +1,7 @@
 """A program that was written against a release keeps working: names may only be added."""
 
 import json
+from itertools import zip_longest
 
 import pytest
 
@@ -14,6 +15,11 @@ RELEASES = sorted((ROOT / "tests" / "saved").glob("surface-*.json"))
 
 def breaks(old, new):
     """How a call that suited the parameters `old` could fail with `new`, or change its meaning."""
+    # One that was required may become optional, which no call that worked can notice.
+    new = [
+        then if then and then[2] is None and then[:2] == now[:2] else now
+        for then, now in zip_longest(old[: len(new)], new)
+    ]
     positional = [each for each in old if each[1] != "KEYWORD_ONLY"]
     if new[: len(positional)] != positional:
         yield f"its positions were {positional}"
@@ -29,9 +35,7 @@ def test_released_names_parameters_and_flags_stay(release):
     for name, then in json.loads(release.read_bytes()).items():
         assert name in today
         now = today[name]
-        # An argument that was required may become optional, which no working command can notice.
-        relaxed = str(then.get("value")).replace("(True, ", "(False, ")
-        assert now.get("value") in (then.get("value"), relaxed), name
+        assert now.get("value") == then.get("value"), name
         assert set(then.get("bases", ())) <= set(now.get("bases", ())), name
         if "parameters" in then:
             assert not list(breaks(then["parameters"], now["parameters"])), name

@@ -19,6 +19,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for another process, or for one of the emulator's real timers."""
+    return min(2 * os.cpu_count(), 16)
+
+
 def pytest_configure():
     confine_to_loopback()
     # Hundreds of tests start an interpreter, and each would compile every library again.

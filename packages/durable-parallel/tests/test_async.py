@@ -9,10 +9,8 @@ from functools import partial
 import pytest
 
 import durable_parallel as dp
-from durable_core import DirectoryBlobs, Poll, Retry, StepError, StepTimeoutError, replay_safe
+from durable_core import DirectoryBlobs, Poll, StepTimeoutError, replay_safe
 from durable_local import Faults, LocalRunner
-from durable_local._replay import find_difference
-from durable_local._saved import read_history
 from durable_parallel._asyncio import dispatcher
 from durable_runtime import durable
 from support import NEVER, PATIENCE, answer_all, error_of, result_of, run, throw
@@ -409,97 +407,6 @@ def test_context_variables_reach_steps():
     assert result_of(body) == ["ann", "ann"]
 
 
-async def forgets(ctx):
-    ctx.step(int, name="charge")
-
-
-async def uses_another_loop(ctx):
-    async def use():
-        await ctx.wait(1)
-
-    await asyncio.to_thread(asyncio.run, use())
-
-
-async def uses_it_in_an_async_step(ctx):
-    async def use():
-        await ctx.wait(1)
-
-    await ctx.step(use)
-
-
-async def uses_it_in_a_plain_step(ctx):
-    await ctx.step(lambda: ctx.wait(1))
-
-
-async def uses_the_parents(ctx):
-    await ctx.run_in_child_context(lambda child: ask(ctx, "a"))
-
-
-async def uses_the_parents_in_a_branch(ctx):
-    await dp.map(ctx, lambda child, n: ask(ctx, "a"), [1])
-
-
-async def adds_an_undo_from_a_task(ctx):
-    async def add():
-        undo.add(int)
-
-    async with ctx.compensating() as undo:
-        await asyncio.create_task(add())
-
-
-async def forgets_async_with(ctx):
-    with ctx.compensating():
-        pass
-
-
-async def starts_in_any_order(ctx):
-    for each in asyncio.as_completed([ask(ctx, "a")]):
-        await each
-
-
-async def races_a_coroutine(ctx):
-    await ctx.wait_any([asyncio.create_task(ask(ctx, "a"))])
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [
-        (forgets, "The step 'charge' in the handler was never awaited"),
-        (uses_another_loop, "on another event loop"),
-        (uses_it_in_an_async_step, "inside a step"),
-        (uses_it_in_a_plain_step, "inside a step"),
-        (uses_the_parents, "must use the context that it is given"),
-        (uses_the_parents_in_a_branch, "must use the context that it is given"),
-        (adds_an_undo_from_a_task, "from another task"),
-        (forgets_async_with, "async with"),
-        (starts_in_any_order, "as_completed"),
-        (races_a_coroutine, "run_in_child_context"),
-    ],
-    ids=lambda each: getattr(each, "__name__", ""),
-)
-def test_misuse_names_its_cause(body, cause):
-    assert cause in error_of(body).message
-
-
-def test_an_error_may_keep_an_operation_from_being_awaited():
-    async def body(ctx):
-        first, second = ctx.step(lambda: throw(KeyError()), retry=NEVER), ctx.step(int)
-        try:
-            return await first, await second
-        except StepError:
-            return "handled"
-
-    assert result_of(body) == "handled"
-
-
-def test_a_fault_in_the_program_cannot_be_caught_and_stops_every_task():
-    async def body(ctx):
-        forever = ctx.step(asyncio.Event().wait)
-        await asyncio.gather(forever, ctx.step(object), return_exceptions=True)
-
-    assert error_of(body).error_type == "SerializationError"
-
-
 def test_the_local_runner_works_inside_an_async_test():
     async def body(ctx):
         return await asyncio.gather(ctx.step(partial(echo, 1)), ask(ctx, "a"))
@@ -519,53 +426,11 @@ def test_a_sequential_handler_imports_no_asyncio(tmp_path):
     assert output_of(tmp_path, source) == "set()"
 
 
-def test_a_history_replays_although_a_cancelled_task_gets_further_on_replay():
-    began = asyncio.Event()
-
-    async def slow():
-        began.set()
-        await asyncio.sleep(0.05)
-
-    async def loser(ctx):
-        await ctx.step(slow)
-        await ctx.step(int)
-
-    @durable
-    async def handler(event, ctx):
-        task = asyncio.create_task(loser(ctx))
-        await ctx.step(began.wait)
-        await asyncio.sleep(0)
-        task.cancel()
-
-    @durable
-    async def changed(event, ctx):
-        await ctx.step(int)
-        await ctx.step(int)
-
-    history = read_history(LocalRunner(handler).run().history)
-    assert find_difference(history, handler, None) is None
-    assert "the history has no end for it" in find_difference(history, changed, None)
-
-
-def test_retry_runs_every_failed_task_and_what_follows_but_not_their_siblings(tally):
-    everyone = asyncio.Barrier(4)
-
-    async def work(n):
-        tally(n)
-        if broken:
-            await everyone.wait()
-        if n in broken:
-            raise OSError(n)
-        await asyncio.sleep(0.01)  # so that it is stored after the failures
-
+def test_a_batch_beside_other_tasks_outlives_its_invocations(workers):
     async def body(ctx):
-        try:
-            await asyncio.gather(*(ctx.step(partial(work, n), retry=Retry(1)) for n in range(4)))
-        finally:
-            await ctx.step(partial(tally, "after"))
+        batch = dp.map_steps(ctx, echo, range(6), workers=workers)
+        return [(await asyncio.gather(batch, ctx.step(int)))[0].results()]
 
-    broken = {0, 2}
-    failed = run(body)
-    broken.clear()
-    assert failed.retry().status == "SUCCEEDED"
-    assert tally.counts == {"0": 2, "1": 1, "2": 2, "3": 1, "after": 2}
+    finished = run(body, invocation_timeout=1.4)
+    assert finished.result == [list(range(6))]
+    assert finished.invocations > 1

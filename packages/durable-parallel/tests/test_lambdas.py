@@ -1,14 +1,12 @@
 """A map on many machines. Locally each part is an execution of its own, as it is on AWS."""
 
-import json
 import os
 import re
-import sys
 import threading
 import time
 from dataclasses import dataclass
 from datetime import date
-from functools import partial, wraps
+from functools import partial
 
 import pytest
 
@@ -17,7 +15,6 @@ from durable_core import (
     ChildContextError,
     DirectoryBlobs,
     InvokeError,
-    Json,
     Pickle,
     Retry,
     StepError,
@@ -25,14 +22,9 @@ from durable_core import (
 )
 from durable_local import LocalRunner
 from durable_runtime import durable
-from support import ALL, NEVER, Tally, answer_all, error_of, result_of, run, runner_for
+from support import ALL, NEVER, answer_all, error_of, result_of, run
 from support.processes import output_of
-
-THREAD = dp.Threads(1)
-
-
-def lambdas(count=3, **options):
-    return dp.Lambdas(count, **{"inside": THREAD} | options)
+from support.remotes import approve, event_of, lambdas, noted, same, scale
 
 
 def parts_of(finished):
@@ -46,32 +38,8 @@ class Point:
 
 
 @dp.remote
-def scale(factor, n, offset=0):
-    return factor * n + offset
-
-
-@dp.remote
-def same(value):
-    return value
-
-
-@dp.remote
 def invert(n):
     return 6 // n
-
-
-@dp.remote
-def noted(path, n, info):
-    Tally(path)(f"{n} {info.idempotency_key}")
-    if n == 1 and info.attempt == 1:
-        raise ConnectionError("again")
-    return 6 // n
-
-
-@dp.remote
-def approve(ctx, n, index):
-    ctx.wait(3600)
-    return ctx.wait_for_callback(lambda id: None, name="approval"), n, index
 
 
 @dp.remote
@@ -306,141 +274,13 @@ def test_thousands_of_failures_still_fit_a_parts_result():
     assert result_of(body) == [15_000, "map#1[14999]", [3]]
 
 
-def logged(fn):
-    @wraps(fn)
-    def wrapper(n):
-        return fn(n)
-
-    return wrapper
-
-
-@dp.remote
-@logged
-def decorated(n):
-    return n
-
-
-@logged
-@dp.remote
-def upside_down(n):
-    return n
-
-
-def unmarked(n):
-    return n
-
-
-def closure(k):
-    @dp.remote
-    def add(n):
-        return n + k
-
-    return add
-
-
-def marked_late():
-    @dp.remote
-    def late(n):
-        return n
-
-    return late
-
-
-def test_a_decorated_function_is_no_closure():
-    assert result_of(lambda ctx: dp.map_steps(ctx, decorated, [1], workers=lambdas()).results())
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (lambda: {"fn": lambda n: n}, "it is a lambda"),
-        (lambda: {"fn": closure(1)}, "it is a closure"),
-        (lambda: {"fn": partial(unmarked)}, "not marked with @dp.remote"),
-        (lambda: {"fn": upside_down}, "outermost"),
-        (lambda: {"fn": marked_late()}, "inside the handler"),
-        (lambda: {"fn": partial(scale, threading.Lock())}, "The arguments of m cannot be sent"),
-        (lambda: {"items": [1, 2, sys]}, "The items of m[2-2] cannot be sent"),
-        (lambda: {"items": ["x" * 2_000_000]}, "No part_size would fit"),
-        (lambda: {"items": range(100_000)}, "Lambdas(part_size=29998)"),
-        (lambda: {"retry": lambda error, attempt: 1}, "Retry(on=...)"),
-        (lambda: {"retry": Retry(on=lambda error: True)}, "Retry(on=...)"),
-        (lambda: {"item_serde": Json(int)}, "@durable(serde=...)"),
-    ],
-)
-def test_what_cannot_travel_is_refused_before_any_checkpoint(options, cause):
-    defaults = {"fn": same, "items": [1], "name": "m", "workers": lambdas()}
-    refused = run(lambda ctx: dp.map_steps(ctx, **defaults | options()))
-    assert cause in refused.error.message
-    assert not refused.operations
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda ctx: dp.parallel(ctx, [same], workers=lambdas()),
-        lambda ctx: dp.imap(ctx, same, [1], workers=lambdas()),
-    ],
-)
-def test_only_the_maps_take_lambdas(call):
-    assert "Only map and map_steps" in error_of(call).message
-
-
-@pytest.mark.parametrize("after", [THREAD, lambdas(1)], ids=["threads", "other parts"])
-def test_a_running_execution_cannot_change_its_parts(after):
-    workers = [lambdas(2)]
-    waiting = run(lambda ctx: dp.map(ctx, approve, range(4), workers=workers[0]))
-    workers[0] = after
-    assert answer_all(waiting).error.error_type == "NonDeterminismError"
-
-
-def event_of(finished):
-    started = next(each for each in finished.history if each["EventType"] == "ChainedInvokeStarted")
-    return started["ChainedInvokeStartedDetails"]["Input"]["Payload"]
-
-
-FORGERIES = [
-    {"function": "os:system"},
-    {"function": f"{__name__}:unmarked"},
-    {"function": "this:main"},
-    {"function": ["a"]},
-    {"durable:part": 2},
-    {"items": Pickle().dumps([[2], None])},
-    {"items": '[[{"$t":"dataclass","v":["subprocess:Popen",{"args":"true"}]}],null]'},
-    {"items": '[[{"$t":"enum","v":["this:main","x"]}],null]'},
-    {"items": "durable-blob:sha256:../../etc/passwd"},
-    {"items": '[[2],["a","b"]]'},
-    {"items": "7"},
-    {"arguments": "[]"},
-    {"retry": {}},
-    {"retry": vars(Retry()) | {"on": ["subprocess:Popen"]}},
-    {"inside": {"kind": "lambdas"}},
-    {"inside": None},
-    {"first_index": -1},
-    {"batch_size": 0},
-    {"timeout": -1},
-    {"max_concurrency": 0},
-    {"path": None},
-    {"extra": 1},
-]
-
-
-@pytest.mark.parametrize("forgery", FORGERIES, ids=lambda each: str(each)[:40])
-def test_a_forged_event_fails_clearly_and_runs_nothing(forgery, tally):
+def test_a_part_that_is_stopped_fails_its_items_with_that_cause():
     def body(ctx):
-        tally("handler")
-        return dp.map_steps(ctx, partial(noted, tally.path), [2], workers=lambdas()).results()
+        batch = dp.map(ctx, approve, "abc", workers=lambdas(2), completion=ALL)
+        return batch.success_count, [error.error_type for error in batch.errors()]
 
-    genuine = json.loads(event_of(run(body)))
-    marks = tally.marks
-    refused = runner_for(body).run(genuine | forgery)
-    assert refused.error.message.startswith("This event is not a valid part of a map")
-    assert (tally.marks, refused.operations) == (marks, [])
-    assert "this" not in sys.modules
-    assert runner_for(body).run(genuine).result["failed"] == 0
-
-
-def test_without_a_remote_function_no_event_is_special(tmp_path):
-    source = """
-        print(LocalRunner(durable(lambda event, ctx: event)).run({"durable:part": 1}).result)
-    """
-    assert output_of(tmp_path, source) == "{'durable:part': 1}"
+    waiting = run(body)
+    world = waiting._world  # noqa: SLF001 (only AWS can stop a part by itself)
+    stopped = {"ErrorType": "Execution.Stopped"}
+    world.transact(lambda: world.finish(world.executions[1], "Stopped", error=stopped))
+    assert answer_all(waiting).result == [1, ["Execution.Stopped"] * 2]

@@ -85,7 +85,11 @@ class Context(BaseContext):
         heartbeat_timeout: Duration | None = None,
         serde: Serde[Any] | None = None,
     ) -> Callback[Any]:
-        """Open a callback. Its failure or timeout is raised by `result()`, never here."""
+        """Open a callback. Its failure or timeout is raised by `result()`, never here.
+
+        It times out after `timeout`, or when no heartbeat has come for `heartbeat_timeout`.
+        The answer is text, unless `serde` reads it.
+        """
         options = callback.callback_options(timeout, heartbeat_timeout)
         return callback.create_callback(self._scope, name, options, serde or TEXT)
 
@@ -107,7 +111,10 @@ class Context(BaseContext):
         retry: RetryStrategy = DEFAULT_RETRY,
         serde: Serde[Any] | None = None,
     ) -> Any:
-        """Open a callback, pass its id to `submit` in a step, and suspend until it is answered."""
+        """Open a callback, pass its id to `submit` in a step, and suspend until it is answered.
+
+        `retry` is for `submit`. The other options are those of `create_callback`.
+        """
         options = callback.callback_options(timeout, heartbeat_timeout)
         return callback.wait_for_callback(self._scope, submit, name, options, retry, serde or TEXT)
 
@@ -139,7 +146,11 @@ class Context(BaseContext):
         payload_serde: Serde[Any] | None = None,
         result_serde: Serde[Any] | None = None,
     ) -> Any:
-        """Invoke another Lambda function, and suspend until it returns."""
+        """Invoke another Lambda function, and suspend until it returns.
+
+        Name a durable one with its version or alias. The payload and the result are plain JSON,
+        unless their serdes say otherwise. If it fails, this raises `InvokeError`.
+        """
         serdes = payload_serde or PLAIN, result_serde or PLAIN
         future = invoke.start_invoke(self._scope, function, payload, name, tenant_id, *serdes)
         return future.result()
@@ -205,7 +216,10 @@ class Context(BaseContext):
         tenant_id: str | None = None,
         with_level: bool = False,
     ) -> Any:
-        """Invoke this function with another payload, as an execution with quotas of its own."""
+        """Invoke this function with another payload, as an execution with quotas of its own.
+
+        `with_level` adds a key to the payload, from which the callee gets `recursive_level`.
+        """
         return invoke.recurse(self._scope, payload, name, function, tenant_id, with_level)
 
     def run_in_child_context(
@@ -242,7 +256,11 @@ class Context(BaseContext):
         name: str | None = None,
         serde: Serde[Any] | None = None,
     ) -> Any:
-        """Run `check` on the last state, suspending between checks, until `poll` is content."""
+        """Run `check` on the last state, suspending between checks, until `poll` is content.
+
+        The first check gets `initial`, and each returns the next state. `poll` is a `Poll`, or a
+        function `(state, attempt)` that returns a delay, or None to stop.
+        """
         return condition.wait_for_condition(self._scope, check, initial, poll, name, serde)
 
     @overload
@@ -261,7 +279,10 @@ class Context(BaseContext):
         retry: RetryStrategy = DEFAULT_RETRY,
         serde: Serde[Any] | None = None,
     ) -> Any:
-        """Run a block of operations, and run the whole block afresh if it raises."""
+        """Run a block of operations, and run the whole block afresh if it raises.
+
+        `body(ctx[, attempt])` gets a context of its own, and `retry` judges what it raises.
+        """
         require_callable(body, "with_retry")
 
         def attempt(scope: Scope, number: int) -> Any:

@@ -138,7 +138,7 @@ class Strand:
                 if isinstance(value, Awaitable):
                     value = bridge.wait_for(value)
         except BaseException as error:
-            if self._process is not forks.process:
+            if self._process is not forks.process:  # user code has forked, and this is its child
                 forks.exit_at_once(error)
             if is_debugger_quit(error):
                 self.signal = KeyboardInterrupt()
@@ -148,10 +148,10 @@ class Strand:
                 if self.signal is None:
                     raise Cancellation(error) from error
             elif isinstance(error, KeyboardInterrupt | SystemExit):
-                self.signal = error
+                self.signal = error  # these outrank a signal that is latched already
             elif not isinstance(error, Exception):
                 self.halt(error)
-            elif self.signal is None:
+            elif self.signal is None:  # otherwise the code has turned our signal into this error
                 raise
         finally:
             self.active = outer

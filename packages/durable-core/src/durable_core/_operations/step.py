@@ -29,9 +29,9 @@ def step(
             raise StepError.as_raised(outcome.error, path)
         return slot.decode(plan.serde, outcome.text)
 
-    strand.go_live()
+    strand.go_live()  # the history holds no end for it, so an attempt is due
     began = time.monotonic()
-    start = _announce(slot, at_most_once, pure)
+    unsent_start = _announce(slot, at_most_once, pure)
     if at_most_once and slot.was_interrupted and not slot.was_killed(plan):
         interrupted = StepInterruptedError(
             f"{path} was interrupted during attempt {slot.attempt}. It is at-most-once, "
@@ -43,12 +43,12 @@ def step(
 
     ending = slot.ending(*verdict)
     if verdict.delay is not None:
-        strand.commit(*start, ending)
+        strand.commit(*unsent_start, ending)
         raise slot.suspend(Status.PENDING)
     if pure:
-        strand.post_pure(*start, ending, began=began)
+        strand.post_pure(*unsent_start, ending, began=began)
     else:
-        strand.commit(*start, ending)
+        strand.commit(*unsent_start, ending)
     if verdict.outcome.error is not None:
         raise StepError.as_raised(verdict.outcome.error) from None
     return result

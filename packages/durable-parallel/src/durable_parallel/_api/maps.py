@@ -119,7 +119,17 @@ def map(
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
 ) -> Any:
-    """Run `fn(ctx, item[, index])` for each item, each with a context of its own."""
+    """Run `fn(ctx, item[, index])` for each item, each with a context of its own.
+
+    Args:
+        workers: Where the items run: `Threads`, `Processes` or `Lambdas`.
+        max_concurrency: How many may be unfinished at once, suspended ones included.
+        completion: When to stop early. By default, at the first failure.
+        flat: Record no context for an item. Its function then runs in every invocation.
+        item_name: `item_name(item[, index])` names an item in the history.
+        item_serde: How each result is stored.
+        serde: How the whole `BatchResult` is stored.
+    """
     scope_of(ctx)
     require_callable(fn, "map")
     plan = MapPlan(
@@ -164,7 +174,10 @@ def parallel(
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
 ) -> Any:
-    """Run each `fn(ctx)` of a list, or of a dictionary that names them."""
+    """Run each `fn(ctx)` of a list, or of a dictionary that names them.
+
+    The options are those of `map`, but it does not run on `Lambdas`.
+    """
     scope_of(ctx)
     names = [as_name(key) for key in branches] if isinstance(branches, Mapping) else None
     layout = context_layout(flat)
@@ -257,9 +270,12 @@ def map_steps(
 ) -> Any:
     """Run `fn(item[, info])` as a step for each item: `Pool.map`, made durable.
 
-    With a `batch_size`, that many items share a step, but still succeed and fail one by one.
-    `timeout` is for one attempt at one item, and `retry` judges an attempt that passes it.
-    `item_name(item[, index])` names an item in the history.
+    Args:
+        retry: Judges each attempt that raises or times out. By default an item gets six.
+        timeout: Seconds for one attempt at one item. A worker process is killed for it.
+        batch_size: How many items share a step. They still succeed and fail one by one.
+
+    The other options are those of `map`.
     """
     scope_of(ctx)
     require_callable(fn, "map_steps")

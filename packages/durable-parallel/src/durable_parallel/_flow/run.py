@@ -75,7 +75,11 @@ def flow(
     workers: Threads | Processes = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
 ) -> Any:
-    """Run the nodes that `outputs` need, each as soon as its condition holds."""
+    """Run the nodes that `outputs` need, each as soon as its condition holds.
+
+    An output is a node, or its `as_error()` or `as_result()`. A failure that no route or output
+    handles raises `FlowError`. `workers` and `max_concurrency` are as for `map`, less `Lambdas`.
+    """
     scope_of(ctx)
     check_settings(workers, max_concurrency)
     selected = [Output(each, "value") if isinstance(each, Node) else each for each in outputs]

@@ -1,4 +1,17 @@
-"""The flat-combining journal: one lock, one queue, and one call in flight for everyone."""
+"""The flat-combining journal, which lets many branches share the service's one call at a time.
+
+Everyone queues updates under one lock. A committer that finds no call in flight makes one, with
+all that anyone has queued, and those who arrive meanwhile wait for the next. So the busier the
+branches are, the fuller the calls. A thread of the journal's own calls for those who cannot
+block: posts, workers, async tasks, and the polls for parked branches.
+
+What must stay true:
+
+- At most one call is in flight, since each uses up the checkpoint token.
+- Updates are stored in the order in which they were queued, and a group is never split.
+- After a call fails, nobody knows what was stored, so every waiter and every later write fails.
+- The queue is bounded: a poster that outruns the service waits.
+"""
 
 import math
 import threading
@@ -16,11 +29,6 @@ _MOST_QUEUED_BYTES = 4 * CALL_BYTES
 
 
 class CombiningJournal:
-    """A committer that finds no call in flight sends what everyone has queued.
-
-    A thread of its own does the same for those who cannot block: posts, workers and timers.
-    """
-
     is_in_worker = False
 
     def __init__(self, direct: DirectJournal, clock: Callable[[], float]) -> None:
@@ -37,7 +45,7 @@ class CombiningJournal:
         self._send_by = time.monotonic() + _POST_DELAY if direct.queued else math.inf
         self._is_calling = False
         self._is_closed = False
-        self._returning = 0
+        self._returning = 0  # how many of those whom the last call released have yet to come back
         self._latency = 0.0
         self._last_call = 0.0
         self._thread = threading.Thread(target=self._serve, name="durable-journal", daemon=True)

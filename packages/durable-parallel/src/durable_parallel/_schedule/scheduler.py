@@ -2,6 +2,14 @@
 
 A branch is waiting, then running. From there it ends, is parked until a record changes, or is
 ready to run again. From its first start to its end it holds one of the `max_concurrency` places.
+Workers call `_advance` with their reports, one call at a time, so nothing here needs a lock.
+
+What must stay true:
+
+- A branch's opening is posted before its task starts, and its closing before its place is free.
+- After `stop`, nothing new starts. A branch is cancelled only once the decision is stored.
+- A branch that lost its worker runs again only once all that it had posted is stored.
+- It suspends only when nothing is running, and then with every record that a parked branch awaits.
 """
 
 import math

@@ -9,7 +9,7 @@ from durable_parallel._workers.processes.blame import blame
 from durable_parallel._workers.processes.buffers import Packed, SharedBuffers
 from durable_parallel._workers.processes.pickling import Pickling
 
-Parcel = tuple[Packed, list[BinaryIO]]
+PackedWithFiles = tuple[Packed, list[BinaryIO]]
 
 
 class Packer:
@@ -17,7 +17,7 @@ class Packer:
         self.pickling = Pickling()
         self._path = path
         self._has_chunks = has_chunks
-        self._checked: dict[int, Parcel] = {}
+        self._checked: dict[int, PackedWithFiles] = {}
         self._buffers = SharedBuffers()
         try:
             self.body = self._pack(body)
@@ -34,7 +34,7 @@ class Packer:
     def check_first(self, index: int, path: str, item: Any) -> None:
         self._checked[index] = self.pack(index, path, item)
 
-    def pack(self, index: int, path: str, item: Any) -> Parcel:
+    def pack(self, index: int, path: str, item: Any) -> PackedWithFiles:
         try:
             return self._checked.pop(index, None) or self._pack(item)
         except Exception as error:
@@ -43,7 +43,7 @@ class Packer:
                 path = f"{self._path}[{index + offset}]"
             raise self._refusal(path, item, error) from error
 
-    def _pack(self, value: Any) -> Parcel:
+    def _pack(self, value: Any) -> PackedWithFiles:
         large: list[memoryview] = []
         pickled = self.pickling.dumps(value, large)
         return self._buffers.pack(pickled, large) if large else (Packed(pickled), [])

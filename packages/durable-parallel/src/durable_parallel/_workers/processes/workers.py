@@ -35,6 +35,8 @@ _READS_TO_EMPTY = 256  # more than a socket holds, but an end if its writer neve
 
 @dataclass(eq=False)
 class _Lease:
+    """A process that this batch has borrowed from the pool, and what it is doing."""
+
     process: Process
     since: float = field(default_factory=time.monotonic)
     key: int | None = None
@@ -42,7 +44,9 @@ class _Lease:
     clock: messages.ClockSet | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)
     is_spoiled: bool = False
+    """Whether it must not get another task."""
     is_leaving: bool = False
+    """Whether it has said that it is exiting, having been idle for long."""
 
 
 class ProcessWorkers:

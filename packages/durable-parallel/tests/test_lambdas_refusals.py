@@ -1,0 +1,153 @@
+"""What cannot travel to Lambdas, and events that no parent has sent."""
+
+import json
+import sys
+import threading
+from functools import partial, wraps
+
+import pytest
+
+import durable_parallel as dp
+from durable_core import (
+    Json,
+    Pickle,
+    Retry,
+)
+from support import answer_all, error_of, result_of, run, runner_for
+from support.processes import output_of
+from support.remotes import THREAD, approve, event_of, lambdas, noted, same, scale
+
+
+def logged(fn):
+    @wraps(fn)
+    def wrapper(n):
+        return fn(n)
+
+    return wrapper
+
+
+@dp.remote
+@logged
+def decorated(n):
+    return n
+
+
+@logged
+@dp.remote
+def upside_down(n):
+    return n
+
+
+def unmarked(n):
+    return n
+
+
+def closure(k):
+    @dp.remote
+    def add(n):
+        return n + k
+
+    return add
+
+
+def marked_late():
+    @dp.remote
+    def late(n):
+        return n
+
+    return late
+
+
+def test_a_decorated_function_is_no_closure():
+    assert result_of(lambda ctx: dp.map_steps(ctx, decorated, [1], workers=lambdas()).results())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (lambda: {"fn": lambda n: n}, "it is a lambda"),
+        (lambda: {"fn": closure(1)}, "it is a closure"),
+        (lambda: {"fn": partial(unmarked)}, "not marked with @dp.remote"),
+        (lambda: {"fn": upside_down}, "outermost"),
+        (lambda: {"fn": marked_late()}, "inside the handler"),
+        (lambda: {"fn": partial(scale, threading.Lock())}, "The arguments of m cannot be sent"),
+        (lambda: {"items": [1, 2, sys]}, "The items of m[2-2] cannot be sent"),
+        (lambda: {"items": ["x" * 2_000_000]}, "No part_size would fit"),
+        (lambda: {"items": range(100_000)}, "Lambdas(part_size=29998)"),
+        (lambda: {"retry": lambda error, attempt: 1}, "Retry(on=...)"),
+        (lambda: {"retry": Retry(on=lambda error: True)}, "Retry(on=...)"),
+        (lambda: {"item_serde": Json(int)}, "@durable(serde=...)"),
+    ],
+)
+def test_what_cannot_travel_is_refused_before_any_checkpoint(options, cause):
+    defaults = {"fn": same, "items": [1], "name": "m", "workers": lambdas()}
+    refused = run(lambda ctx: dp.map_steps(ctx, **defaults | options()))
+    assert cause in refused.error.message
+    assert not refused.operations
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx: dp.parallel(ctx, [same], workers=lambdas()),
+        lambda ctx: dp.imap(ctx, same, [1], workers=lambdas()),
+    ],
+)
+def test_only_the_maps_take_lambdas(call):
+    assert "Only map and map_steps" in error_of(call).message
+
+
+@pytest.mark.parametrize("after", [THREAD, lambdas(1)], ids=["threads", "other parts"])
+def test_a_running_execution_cannot_change_its_parts(after):
+    workers = [lambdas(2)]
+    waiting = run(lambda ctx: dp.map(ctx, approve, range(4), workers=workers[0]))
+    workers[0] = after
+    assert answer_all(waiting).error.error_type == "NonDeterminismError"
+
+
+FORGERIES = [
+    {"function": "os:system"},
+    {"function": f"{__name__}:unmarked"},
+    {"function": "this:main"},
+    {"function": ["a"]},
+    {"durable:part": 2},
+    {"items": Pickle().dumps([[2], None])},
+    {"items": '[[{"$t":"dataclass","v":["subprocess:Popen",{"args":"true"}]}],null]'},
+    {"items": '[[{"$t":"enum","v":["this:main","x"]}],null]'},
+    {"items": "durable-blob:sha256:../../etc/passwd"},
+    {"items": '[[2],["a","b"]]'},
+    {"items": "7"},
+    {"arguments": "[]"},
+    {"retry": {}},
+    {"retry": vars(Retry()) | {"on": ["subprocess:Popen"]}},
+    {"inside": {"kind": "lambdas"}},
+    {"inside": None},
+    {"first_index": -1},
+    {"batch_size": 0},
+    {"timeout": -1},
+    {"max_concurrency": 0},
+    {"path": None},
+    {"extra": 1},
+]
+
+
+@pytest.mark.parametrize("forgery", FORGERIES, ids=lambda each: str(each)[:40])
+def test_a_forged_event_fails_clearly_and_runs_nothing(forgery, tally):
+    def body(ctx):
+        tally("handler")
+        return dp.map_steps(ctx, partial(noted, tally.path), [2], workers=lambdas()).results()
+
+    genuine = json.loads(event_of(run(body)))
+    marks = tally.marks
+    refused = runner_for(body).run(genuine | forgery)
+    assert refused.error.message.startswith("This event is not a valid part of a map")
+    assert (tally.marks, refused.operations) == (marks, [])
+    assert "this" not in sys.modules
+    assert runner_for(body).run(genuine).result["failed"] == 0
+
+
+def test_without_a_remote_function_no_event_is_special(tmp_path):
+    source = """
+        print(LocalRunner(durable(lambda event, ctx: event)).run({"durable:part": 1}).result)
+    """
+    assert output_of(tmp_path, source) == "{'durable:part': 1}"
