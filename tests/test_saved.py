@@ -4,15 +4,18 @@ import json
 import re
 import shutil
 import sqlite3
+import sys
 import time
 from contextlib import closing
 from hashlib import blake2b
 
 import pytest
+from click.testing import CliRunner
 
 import durable_parallel as dp
 from durable_core._serde import data, instances, tags
 from durable_local import LocalRunner
+from durable_local._cli import main
 from durable_parallel._outcomes import pack_statuses, unpack_statuses
 from support import ROOT, additions, answer_all, everything, formats
 from support.processes import python, write
@@ -186,10 +189,11 @@ def test_a_new_run_writes_what_the_saved_one_holds(name, tmp_path):
 
 
 @every_workflow
-def test_a_saved_history_replays(name, tmp_path):
-    target = f"{write(tmp_path / 'job.py', JOB)}:{name.replace('-', '_')}"
-    finished = python("-m", "durable_local", "replay", FOLDERS[name] / f"{name}.json", target)
-    assert finished.returncode == 0, finished.stderr
+def test_a_saved_history_replays(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # loading the file adds its folder
+    target = f"{write(tmp_path / 'saved_job.py', JOB)}:{name.replace('-', '_')}"
+    finished = CliRunner().invoke(main, ["replay", str(FOLDERS[name] / f"{name}.json"), target])
+    assert finished.exit_code == 0, finished.stderr
 
 
 @every_workflow

@@ -78,9 +78,13 @@ def test_the_readmes_install_command_needs_no_index_for_our_names(repository, of
     assert subprocess.check_output(run, cwd=tmp_path) == b"3\n"
 
 
-def build_zip(offline, handler, folder):
+@pytest.fixture(scope="module")
+def task(offline, tmp_path_factory):
+    """The unpacked zip of an example, and of a job of our own."""
+    folder = tmp_path_factory.mktemp("zip")
+    sources = EXAMPLES / "fan_out.py", write(folder / "job.py", JOB)
     arch = "x86_64" if platform.machine() == "x86_64" else "arm64"
-    command = [ROOT / "tools/build_zip.py", handler, "--arch", arch, "--output", folder / "f.zip"]
+    command = [ROOT / "tools/build_zip.py", *sources, "--arch", arch, "--output", folder / "f.zip"]
     subprocess.run([sys.executable, *command], env=offline, check=True)
     shutil.unpack_archive(folder / "f.zip", folder / "task")
     return folder / "task"
@@ -105,8 +109,7 @@ JOB = """
 
 
 @on_linux
-def test_a_process_map_runs_cold_and_warm_under_the_runtime_client(offline, tmp_path, monkeypatch):
-    task = build_zip(offline, write(tmp_path / "job.py", JOB), tmp_path)
+def test_a_process_map_runs_cold_and_warm_under_the_runtime_client(task, tmp_path, monkeypatch):
     with (
         emulating({MAIN: None}, monkeypatch) as emulator,
         lambda_runtime(task, "job.handler", tmp_path / "log") as emulator.functions[MAIN],
@@ -125,8 +128,7 @@ def test_a_process_map_runs_cold_and_warm_under_the_runtime_client(offline, tmp_
 
 
 @on_linux
-def test_the_documented_zip_holds_what_it_needs_and_runs(offline, tmp_path, monkeypatch):
-    task = build_zip(offline, EXAMPLES / "fan_out.py", tmp_path)
+def test_the_documented_zip_holds_what_it_needs_and_runs(task, tmp_path, monkeypatch):
     assert {path.name for path in task.glob("durable_*") if "-" not in path.name} == {
         *("durable_aws", "durable_core", "durable_parallel", "durable_runtime")
     }

@@ -47,4 +47,4 @@ def handler(event: dict, ctx: Context) -> dict:
 
 
 def evaluate(x, y, parameters):
-    return cross_val_score(SVC(**parameters), x, y, cv=5)
+    return cross_val_score(SVC(**parameters), x, y, cv=3)

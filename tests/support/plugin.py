@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. pyproject.toml loads this as a plugin."""
 
+import gc
 import itertools
 import os
 import sys
@@ -19,6 +20,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for another process, or for one of the emulator's real timers."""
     return min(2 * os.cpu_count(), 16)
@@ -29,6 +31,10 @@ def pytest_configure():
     # Hundreds of tests start an interpreter, and each would compile every library again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the libraries that the tests have imported
 
 
 def confine_to_loopback():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes.surroundings import working_directory
 
+_OUR_PACKAGES = {f"durable_{each}" for each in ("aws", "core", "local", "parallel", "runtime")}
 _FLAGS = {
     "optimize": "-O",
     "dont_write_bytecode": "-B",
@@ -115,10 +116,15 @@ class _LoadedCode:
         return before[0] is not spec or before[1] != edited
 
 
+def is_standard_or_ours(module: str) -> bool:
+    """Every worker can import these, and users do not edit them."""
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package in _OUR_PACKAGES
+
+
 def _time_of_edit(name: str, file: object) -> int:
     """Zero for installed modules, which are too many to look at for each batch."""
-    is_standard = name.partition(".")[0] in sys.stdlib_module_names
-    if isinstance(file, str) and not is_standard and "-packages" not in file:
+    if isinstance(file, str) and not is_standard_or_ours(name) and "-packages" not in file:
         with suppress(OSError):
             return os.stat(file).st_mtime_ns
     return 0

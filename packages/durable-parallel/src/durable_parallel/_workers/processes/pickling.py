@@ -18,6 +18,7 @@ import cloudpickle
 
 from durable_core.extend.operations import classes
 from durable_parallel._workers.processes.buffers import is_large
+from durable_parallel._workers.processes.launch import is_standard_or_ours
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _CACHED_FUNCTION = type(functools.cache(abs))
@@ -76,7 +77,7 @@ class Pickling:
         self._modules_seen.add(name)
         file = getattr(module, "__file__", None)
         is_python = file.endswith(".py") if file else "." not in name
-        if name == "__main__" or name.partition(".")[0] in sys.stdlib_module_names or not is_python:
+        if name == "__main__" or is_standard_or_ours(name) or not is_python:
             return
         if not _is_importable(name):
             cloudpickle.register_pickle_by_value(module)
