@@ -12,11 +12,11 @@ from support import run
 
 
 def test_a_history_replays_although_a_cancelled_task_gets_further_on_replay():
-    began = asyncio.Event()
+    began, was_cancelled = asyncio.Event(), asyncio.Event()
 
     async def slow():
         began.set()
-        await asyncio.sleep(0.05)
+        await was_cancelled.wait()
 
     async def loser(ctx):
         await ctx.step(slow)
@@ -28,6 +28,7 @@ def test_a_history_replays_although_a_cancelled_task_gets_further_on_replay():
         await ctx.step(began.wait)
         await asyncio.sleep(0)
         task.cancel()
+        was_cancelled.set()
 
     @durable
     async def changed(event, ctx):

@@ -284,3 +284,8 @@ def test_a_part_that_is_stopped_fails_its_items_with_that_cause():
     stopped = {"ErrorType": "Execution.Stopped"}
     world.transact(lambda: world.finish(world.executions[1], "Stopped", error=stopped))
     assert answer_all(waiting).result == [1, ["Execution.Stopped"] * 2]
+
+
+def test_max_concurrency_is_shared_out_among_the_parts():
+    waiting = run(lambda ctx: dp.map(ctx, approve, range(8), workers=lambdas(2), max_concurrency=4))
+    assert len(waiting.callbacks) == 4

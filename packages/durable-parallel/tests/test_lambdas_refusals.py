@@ -13,6 +13,8 @@ from durable_core import (
     Pickle,
     Retry,
 )
+from durable_local import LocalRunner
+from durable_runtime import durable
 from support import answer_all, error_of, result_of, run, runner_for
 from support.processes import output_of
 from support.remotes import THREAD, approve, event_of, lambdas, noted, same, scale
@@ -151,3 +153,22 @@ def test_without_a_remote_function_no_event_is_special(tmp_path):
         print(LocalRunner(durable(lambda event, ctx: event)).run({"durable:part": 1}).result)
     """
     assert output_of(tmp_path, source) == "{'durable:part': 1}"
+
+
+class Trap:
+    def __init__(self, tally):
+        self.tally = tally
+
+    def __reduce__(self):
+        return self.tally, ()
+
+
+def test_no_pickle_in_an_event_is_loaded_even_if_the_handler_uses_pickle(tally):
+    @durable(serde=Pickle())
+    def handler(event, ctx):
+        return dp.map_steps(ctx, same, [1], workers=lambdas()).results()
+
+    genuine = json.loads(event_of(LocalRunner(handler).run()))
+    forged = genuine | {"items": Pickle().dumps([[Trap(tally)], None])}
+    assert "not a valid part" in LocalRunner(handler).run(forged).error.message
+    assert not tally.marks
