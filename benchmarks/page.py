@@ -19,11 +19,26 @@ def write_section(name, content):
     PAGE.write_text(re.sub(marks, rf"\1\n{content}\n\2", text, flags=re.S), encoding="utf-8")
 
 
-def draw(leads):
-    """`leads` has (workload, peer, how many times as fast this SDK is)."""
+def read_leads():
+    """From the page's tables: each workload, its quickest peer, and our lead over that."""
+    header = []
+    for line in PAGE.read_text(encoding="utf-8").splitlines():
+        cells = [cell.strip() for cell in line.split("|")[1:-1]]
+        if any(cell.startswith("Against ") for cell in cells):
+            header = [cell.removeprefix("Against ") for cell in cells]
+        elif leads := [
+            (float(cell[:-1]), peer)
+            for cell, peer in zip(cells, header, strict=False)
+            if re.fullmatch(r"[\d.]+x", cell)
+        ]:
+            yield cells[0], *reversed(min(leads))
+
+
+def draw():
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
+    leads = list(read_leads())
     figure = Figure((8, 0.3 * len(leads) + 1), layout="constrained")
     axes = figure.subplots()
     ratios = [lead for _, _, lead in leads]

@@ -113,13 +113,7 @@ def duration(seconds):
     return f"{1e6 * seconds:,.0f} µs" if seconds < 0.005 else f"{1000 * seconds:,.0f} ms"
 
 
-def lead_over(samples, names, title, leads):
-    """Against the quickest of the peers."""
-    lead, peer = min((ratio(samples[p], samples["ours"]), p) for p in [*names][1:] if p in samples)
-    leads.append((title, names[peer], lead))
-
-
-def speed(rounds, only, leads):
+def speed(rounds, only):
     rows = []
     for title, (measure, contenders, repeats) in chosen(ORCHESTRATION, only):
         samples = take_turns(contenders, measure, rounds * repeats)
@@ -132,7 +126,6 @@ def speed(rounds, only, leads):
             for field in ("calls", "megabytes")
         ]
         rows[-1] += each
-        lead_over(samples, SDKS, title, leads)
     header = ["Workload", "Time", "Against AWS's", "Against async", "Share of bare", "Calls", "MiB"]
     return table(header, *rows) + (
         f"\nMedians of at least {rounds} rounds on {os.cpu_count()} {platform.machine()} cores, "
@@ -142,18 +135,17 @@ def speed(rounds, only, leads):
     )
 
 
-def data(rounds, only, leads):
+def data(rounds, only):
     rows = []
     for title, job in chosen(DATA_JOBS, only):
         samples = take_turns([*TOOLS], partial(whole_program, job=job), rounds)
         over = [f"{ratio(samples[tool], samples['ours']):.2f}x" for tool in [*TOOLS][1:]]
         memory = " / ".join(f"{peak_memory(tool, job):.0f}" for tool in TOOLS)
         rows.append(shown([title, f"{middle(samples['ours'], 'seconds'):.1f} s", *over, memory]))
-        lead_over(samples, TOOLS, title, leads)
     return table(["Job", "Time", "Against joblib", "Against Dask", "MiB"], *rows)
 
 
-def growth(rounds, only, leads):
+def growth(rounds, only):
     rows = []
     for title, settings in chosen(GROWTH, only):
         measure = partial(sized, settings)
@@ -178,13 +170,13 @@ def sized(settings, count):
     return in_memory("ours", count=count, warm=True, **settings)
 
 
-def release(rounds, only, leads):
+def release(rounds, only):
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         source = subprocess.check_output(["git", "archive", FIRST_RELEASE, "packages"], cwd=ROOT)
         subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
         old = {"PYTHONPATH": os.pathsep.join(map(str, Path(folder).glob("packages/*/src")))}
-        over_http("ours", old, shape="cores", count=2)  # compiles it
+        over_http("ours", old, shape="cores", count=2, is_connected=False)  # compiles it
         for title, (measure, count, is_pure) in chosen(AGAINST_RELEASE, only):
             now = partial(measure, "ours", **{"pure": True} if is_pure else {})
             sides = {"now": now, "then": partial(measure, "ours", old)}
@@ -194,7 +186,7 @@ def release(rounds, only, leads):
     return table(["What", "Time", "Share of the first release's"], *rows)
 
 
-def machines(rounds, only, leads):
+def machines(rounds, only):
     many, one = many_machines.seconds_for(3000, 50), many_machines.seconds_for(3000, 1)
     rows = []
     for parts in (100, 1000):
@@ -220,7 +212,6 @@ def main():
     confine_to_loopback()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-    leads = []
     with tempfile.TemporaryDirectory() as os.environ["PYTHONPYCACHEPREFIX"]:
         # This compiles everyone's bytecode, as a deployment would.
         for sdk in SDKS:
@@ -229,11 +220,11 @@ def main():
         for tool in TOOLS if "data" in names else ():
             whole_program(tool, "stream")
         for name in names:
-            content = SECTIONS[name](given.rounds, given.only or "", leads)
+            content = SECTIONS[name](given.rounds, given.only or "")
             if not given.only:
                 write_section(name, content)
-    if {"speed", "data"} <= {*names} and not given.only:
-        draw(leads)
+    if not given.only:
+        draw()
 
 
 if __name__ == "__main__":

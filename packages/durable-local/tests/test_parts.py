@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import durable_local
 import durable_parallel as dp
 from durable_core import Retry
 from support import NEVER, Tally, run
@@ -121,3 +122,18 @@ def test_progress_counts_the_items_of_parts_that_are_still_open():
 @dp.remote
 def hesitate(ctx, n):
     return n or ctx.create_callback().result()
+
+
+@dp.remote
+def length(text):
+    return len(text)
+
+
+@pytest.mark.parametrize(("size", "is_told"), [(200_000, False), (600_000, True)])
+def test_a_job_says_when_a_part_would_be_too_large_for_lambda(tmp_path, capsys, size, is_told):
+    def job(event, ctx):
+        workers = dp.Lambdas(1, inside=dp.Threads())
+        return dp.map_steps(ctx, length, ["a" * size, "b" * size], workers=workers).results()
+
+    assert durable_local.run(job, store=tmp_path / "runs.db") == [size, size]
+    assert ("a part's items or results came to" in capsys.readouterr().err) == is_told

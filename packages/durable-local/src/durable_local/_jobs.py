@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,14 @@ from rich.console import Console
 from rich.text import Text
 
 from durable_core.extend.hosts import Record, needs_fetching
-from durable_core.limits import INVOCATION_SECONDS, KIB, MIB, PAYLOAD_BYTES, STORED_BYTES
+from durable_core.limits import (
+    INVOCATION_SECONDS,
+    INVOKE_BYTES,
+    KIB,
+    MIB,
+    PAYLOAD_BYTES,
+    STORED_BYTES,
+)
 from durable_local._invoker import Handler, has_blobs
 from durable_local._operations import failed_items
 from durable_local._parts import progress_around
@@ -87,6 +95,9 @@ class Job(LocalRunner):
                 line = f"{path} stored over {PAYLOAD_BYTES // KIB} KiB. Pass @durable(blobs=...)."
                 passed.append(("payload", line))
                 break
+        if execution.is_part and not has_blobs(handler) and self._is_too_large(execution):
+            line = "a part's items or results came to over 1 MiB. Pass @durable(blobs=...)."
+            passed.append(("part", line))
         if execution.stored_bytes > STORED_BYTES:
             size = f"{execution.stored_bytes // MIB:,} MiB, and may store {STORED_BYTES // MIB} MiB"
             passed.append(("total", f"the execution stored {size}."))
@@ -96,6 +107,16 @@ class Job(LocalRunner):
             took = f"{path} took {duration_text(seconds)}, but an invocation may take {most}."
             passed.append(("time", took))
         return passed
+
+    def _is_too_large(self, part: Execution) -> bool:
+        """With what went to the run's folder, which on Lambda would have to travel along."""
+        folder = self._world.log.blobs
+        assert folder  # a job always has a store
+        for text in (part.input_text, part.result or ""):
+            blobs = (folder.get(key) or b"" for key in re.findall("[0-9a-f]{64}", text))
+            if len(text) + sum(map(len, blobs)) > INVOKE_BYTES:
+                return True
+        return False
 
 
 def _step_times(execution: Execution) -> list[tuple[float, str]]:
