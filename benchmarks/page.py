@@ -51,7 +51,7 @@ def draw():
         fontsize=8,
     )
     axes.set(xscale="log", xlabel="times as fast as the quickest peer (log scale)")
-    axes.set_xlim(0.7 * min(ratios), 1.6 * max(ratios))
+    axes.set_xlim(0.5 * min(ratios), 1.6 * max(ratios))
     axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20, 50], labels=map(str, ticks))
     axes.set_yticks(range(len(leads)), [f"{title} ({peer})" for title, peer, _ in leads])
     axes.minorticks_off()

@@ -95,7 +95,9 @@ def without_frames(stored):
         case str() if "Traceback" in stored:
             return without_frames(json.loads(stored))
         case [str(first), *_, last] if first.startswith("Traceback"):
-            return last
+            # Where a long trace is cut depends on how long the checkout's path is.
+            before, cut, after = last.partition(" [...] ")
+            return before[:1000] + cut + after if cut else last
         case list():
             return [without_frames(each) for each in stored]
         case dict():
