@@ -102,7 +102,7 @@ def _memory_file() -> BinaryIO:
     else:
         import tempfile
 
-        descriptor, path = tempfile.mkstemp()
+        descriptor, path = tempfile.mkstemp(prefix="durable-buffer-")
         os.unlink(path)
     file = open(descriptor, "wb", closefd=False)  # noqa: SIM115
     weakref.finalize(file, os.close, descriptor)
