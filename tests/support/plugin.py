@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 import durable_parallel as dp
 from support import Flag, Tally
+from support.commands import HEADER
+from support.processes import write
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -76,3 +78,13 @@ def new_flag(tmp_path):
     yield make
     for descriptor in held:
         os.close(descriptor)
+
+
+@pytest.fixture
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def job(tmp_path):
+    return lambda source: write(tmp_path / "job.py", HEADER + source).name

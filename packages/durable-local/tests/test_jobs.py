@@ -10,18 +10,10 @@ from durable_core import StepError, limits
 from durable_local import LocalRunner, RunnerError, _jobs
 from durable_runtime import durable
 from support import NEVER, PATIENCE
-from support.commands import HEADER, cli
-from support.processes import TESTS, python, write
+from support.commands import cli
+from support.processes import TESTS, python
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def job(tmp_path):
-    return lambda source: write(tmp_path / "job.py", HEADER + source).name
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @pytest.mark.parametrize("blobs", ["None", "__import__('durable_aws').S3Blobs('real')"])

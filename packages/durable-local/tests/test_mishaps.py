@@ -17,15 +17,7 @@ from support import PATIENCE, run, runner_for
 from support.commands import HEADER, cli
 from support.processes import has_ended, started, write
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def job(tmp_path):
-    return lambda source: write(tmp_path / "job.py", HEADER + source).name
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
 @pytest.mark.parametrize("outcome", [pytest.fail, pytest.skip])

@@ -12,9 +12,10 @@ def is_chunk(path: str, kind: str) -> bool:
     return kind == "STEP" and _RANGE.fullmatch(path) is not None
 
 
-def count_items(path: str) -> int:
+def indexes_in(path: str) -> range:
+    """Those of the items that the path of a chunk or a part names."""
     found = _RANGE.fullmatch(path)
-    return int(found[3]) - int(found[2]) + 1 if found else 0
+    return range(int(found[2]), int(found[3]) + 1) if found else range(0)
 
 
 def items_in(path: str, text: str) -> list[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from durable_core import Progress
 from durable_core.extend.hosts import Record
-from durable_local._chunks import count_items, read_part
+from durable_local._chunks import indexes_in, read_part
 from durable_local._service.execution import PART, Execution
 from durable_local._service.world import World
 
@@ -39,9 +39,9 @@ def holds_item(parent: Execution, id: str, path: str) -> bool:
     """Whether the operation is a part, and `path` is its own or lies in it."""
     if not _is_part(parent, id):
         return False
-    batch, _, ends = parent.label(id).path.rpartition("[")
-    inside, own = re.match(re.escape(batch) + r"\[(\d+)", path), re.findall(r"\d+", ends)
-    return bool(inside and len(own) == 2 and int(own[0]) <= int(inside[1]) <= int(own[1]))
+    own = parent.label(id).path
+    inside = re.match(re.escape(own.rpartition("[")[0]) + r"\[(\d+)", path)
+    return inside is not None and int(inside[1]) in indexes_in(own)
 
 
 def _is_part(parent: Execution, id: str) -> bool:
@@ -49,7 +49,7 @@ def _is_part(parent: Execution, id: str) -> bool:
 
 
 def _count_in_part(parent: Execution, id: str) -> tuple[int, int]:
-    record, size = Record(parent.operations[id]), count_items(parent.label(id).path)
+    record, size = Record(parent.operations[id]), len(indexes_in(parent.label(id).path))
     if record.status not in ("STARTED", "SUCCEEDED"):
         return 0, size
     if part := parent.callees.get(id):

@@ -49,8 +49,7 @@ class Run:
         world = self._world
 
         def end() -> None:
-            if (status := world.root.status) != RunStatus.RUNNING:
-                raise RunnerError(f"The run {self.name!r} has already ended: {status}.")
+            self._check_can_stop(world.root.status)
             world.finish(world.root, "Stopped", error=STOPPED)
 
         world.transact(end)
@@ -111,6 +110,10 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} {self.status}" + (f": {self.error}>" if self.error else ">")
+
+    def _check_can_stop(self, status: RunStatus) -> None:
+        if status != RunStatus.RUNNING:
+            raise RunnerError(f"The run {self.name!r} has already ended: {status}.")
 
     @property
     def _execution(self) -> Execution:

@@ -26,7 +26,7 @@ from durable_core._history.ids import HANDLER, Identity, operation_id
 from durable_core._history.journal import DirectJournal
 from durable_core._history.observers import InvocationInfo
 from durable_core._history.records import Record, Update, moment
-from durable_core._operations.wait import WAIT
+from durable_core._operations.wait import WAIT, wait_opening
 from durable_core._serde.plain import PLAIN
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import EXECUTION_BYTES, MIB
@@ -146,7 +146,7 @@ def _wait_out_deadline(strand: Strand) -> dict[str, str]:
     ids = (operation_id("deadline", number) for number in count(1))
     id = next(id for id in ids if strand.journal.get(id) is None)
     slot = Slot(strand, Identity(WAIT, id, None, DEADLINE_WAIT, DEADLINE_WAIT))
-    slot.start(slot.update("START", WaitOptions={"WaitSeconds": 1}))
+    slot.start(wait_opening(slot, 1))
     return {id: Status.STARTED}
 
 

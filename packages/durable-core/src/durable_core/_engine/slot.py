@@ -162,7 +162,7 @@ class Slot:
             raise self._serde_failed("store its result", error) from error
 
     def get_text(self, stored: str) -> str:
-        return self.decode(TEXT, stored)
+        return self.decode(TEXT, stored) if needs_fetching(stored) else stored
 
     def encode_outside(self, serde: Serde[T], value: T) -> str:
         """For another program, which knows nothing of our blobs."""

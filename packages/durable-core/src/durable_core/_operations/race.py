@@ -13,7 +13,7 @@ from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kind
 from durable_core._history.records import Outcome, Record, Update
 from durable_core._operations.child import ContextSlot
-from durable_core._operations.wait import WAIT
+from durable_core._operations.wait import WAIT, wait_opening
 from durable_core.service import FINISHED, Status
 
 RACE = Kind("CONTEXT", "WaitAny", "wait_any")
@@ -51,7 +51,7 @@ def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | N
     strand.store_pure_results()
     unsent = slot.opening()
     if seconds and timer.record is None:
-        timer_start = [timer.update("START", WaitOptions={"WaitSeconds": seconds})]
+        timer_start = [wait_opening(timer, seconds)]
     else:
         timer_start = []
     while True:

@@ -54,8 +54,7 @@ class CloudRun(Run):
         return self
 
     def stop(self) -> None:
-        if (status := self.status) != RunStatus.RUNNING:
-            raise RunnerError(f"The run {self.name!r} has already ended: {status}.")
+        self._check_can_stop(self.status)
         self._service.call("stop_durable_execution", DurableExecutionArn=self.arn, Error=STOPPED)
 
     def callback(self, name: str) -> OpenCallback:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from heapq import nlargest
 
-from durable_local._chunks import count_items
+from durable_local._chunks import indexes_in
 from durable_local._operations import Operation, items_of, operations_of
 from durable_local._parts import count_in_parts
 from durable_local._service.execution import PART, Execution
@@ -72,7 +72,7 @@ class Outline:
 
     def _counts(self, operation: Operation) -> tuple[int, int, int] | None:
         if operation.subtype == PART:
-            return count_items(operation.path), *count_in_parts(self._execution, [operation.id])
+            return len(indexes_in(operation.path)), *count_in_parts(self._execution, [operation.id])
         if operation.subtype not in _BATCHES:
             return None
         children = [each for each in self.children[operation.id] if not _is_note(each)]
@@ -80,7 +80,7 @@ class Outline:
         total, done, failed = noted or (len(children), 0, 0)
         if self.has_parts(operation):
             if not noted:
-                total = sum(count_items(each.path) for each in children)
+                total = sum(len(indexes_in(each.path)) for each in children)
             return total, *count_in_parts(self._execution, [each.id for each in children])
         # What was noted can be ahead of what was stored, so count where children are items.
         if not noted or all(_is_one_item(each) for each in children[:1] or [operation]):

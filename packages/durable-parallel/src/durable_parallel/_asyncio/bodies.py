@@ -1,8 +1,7 @@
 """Where blocking code meets an async handler, child context or branch, and waits for it."""
 
 from collections.abc import Coroutine
-from contextlib import ExitStack
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from durable_core.extend.loops import run_to_end
 from durable_core.extend.operations import (
@@ -16,9 +15,8 @@ from durable_parallel._asyncio.fibers import Ending, EventLoop, event_loop
 from durable_parallel._asyncio.lines import make_task
 from durable_parallel._asyncio.nursery import Body, Nursery
 from durable_parallel._asyncio.operation import OperationFiber
-from durable_parallel._journal.combining import CombiningJournal
+from durable_parallel._journal.combining import shared_journal
 from durable_parallel._journal.gate import Cancelled
-from durable_parallel._journal.shared import SharedJournal
 
 T = TypeVar("T")
 
@@ -29,18 +27,17 @@ def run_body(scope: Scope, body: Coroutine[Any, Any, T]) -> T:
     if isinstance(fiber, OperationFiber) and fiber.operation.strand is strand:
         return _run_child(fiber, scope, body).unwrap()  # type: ignore[no-any-return]
     home = event_loop.get()
-    with ExitStack() as cleanup:
-        journal = cast(SharedJournal, strand.journal)
-        if isinstance(strand.journal, DirectJournal):
-            journal = combining = CombiningJournal(strand.journal, strand.invocation.now)
-            cleanup.callback(combining.close)
-            home = None  # one that is inherited belongs to another run, as in an async test
+    if isinstance(strand.journal, DirectJournal):
+        home = None  # one that is inherited belongs to another run, as in an async test
+    with shared_journal(strand) as journal:
         dispatcher = Dispatcher(strand, journal)
-        cleanup.callback(dispatcher.abandon)
-        if home and not home.is_closed:
-            ending = fibers.wait_on_loop(_run_top(home, dispatcher, scope, body))
-        else:
-            ending = run_to_end(_on_new_loop(dispatcher, scope, body), keeps_tasks=True)
+        try:
+            if home and not home.is_closed:
+                ending = fibers.wait_on_loop(_run_top(home, dispatcher, scope, body))
+            else:
+                ending = run_to_end(_on_new_loop(dispatcher, scope, body), keeps_tasks=True)
+        finally:
+            dispatcher.abandon()
     return ending.unwrap()  # type: ignore[no-any-return]
 
 

@@ -9,14 +9,13 @@ from durable_core.extend.operations import (
     Abort,
     Strand,
     Suspend,
-    is_interruption,
 )
 from durable_parallel._asyncio import fibers
 from durable_parallel._asyncio.fibers import EventLoop
 from durable_parallel._asyncio.idleness import is_idle
 from durable_parallel._asyncio.journal import YieldingJournal
 from durable_parallel._asyncio.lines import Line, lines
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Cancelled, is_urgent
 from durable_parallel._journal.shared import SharedJournal
 
 _QUIET_SECONDS = 1.0
@@ -124,7 +123,7 @@ class Dispatcher:
         """End with `signal`, unless there is one already."""
         assert self._top
         self.is_ending = True
-        self.is_urgent |= isinstance(signal, Cancelled) or is_interruption(signal)
+        self.is_urgent |= is_urgent(signal)
         self.journal.refuse(signal)
         self._top.halt(signal)
         self._top.cancel_steps()

@@ -17,10 +17,13 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import cast
 
-from durable_core.extend.operations import DirectJournal, Record, Update
+from durable_core.extend.operations import DirectJournal, Record, Strand, Update
 from durable_core.limits import CALL_BYTES
+from durable_parallel._journal.shared import SharedJournal
 from durable_parallel._journal.watches import Watches
 
 _POST_DELAY = 0.05  # the longest that an update waits for company when nobody waits for it
@@ -194,3 +197,13 @@ class CombiningJournal:
                 done()
         self._call_ended.notify_all()
         self._work_arrived.notify()
+
+
+@contextmanager
+def shared_journal(strand: Strand) -> Iterator[SharedJournal]:
+    """The strand's journal, fit for many threads. Only a sequential handler's is not already."""
+    if not isinstance(strand.journal, DirectJournal):
+        yield cast(SharedJournal, strand.journal)
+        return
+    with closing(CombiningJournal(strand.journal, strand.invocation.now)) as combining:
+        yield combining

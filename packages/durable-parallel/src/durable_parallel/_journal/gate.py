@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from durable_core.extend.operations import Record, Update
+from durable_core.extend.operations import Record, Update, is_interruption
 from durable_parallel._journal.shared import SharedJournal
 
 
@@ -13,6 +13,11 @@ class Cancelled(BaseException):
 
     def __str__(self) -> str:
         return "The batch has ended without this branch. Let this pass: catch Exception only."
+
+
+def is_urgent(signal: BaseException) -> bool:
+    """Whether it ends work at once, without waiting for what is still running."""
+    return isinstance(signal, Cancelled) or is_interruption(signal)
 
 
 class GatedJournal:

@@ -1,24 +1,22 @@
 """Gives a scheduler its workers and a shared journal, and takes both away again."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 
 from durable_core import Progress
 from durable_core.extend.operations import (
     ContextSlot,
-    DirectJournal,
     Scope,
     Strand,
     Suspend,
-    is_interruption,
 )
 from durable_parallel._asyncio.bridge import current_fiber
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.chunk import ChunkBranch
-from durable_parallel._journal.combining import CombiningJournal
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.combining import shared_journal
+from durable_parallel._journal.gate import is_urgent
 from durable_parallel._journal.shared import SharedJournal
 from durable_parallel._schedule.scheduler import Scheduler
 from durable_parallel._tasks.task import Body, as_signal
@@ -77,11 +75,7 @@ def run_branches(
 
 def _run(strand: Strand, scheduler: Scheduler, make_workers: MakeWorkers) -> None:
     try:
-        with ExitStack() as cleanup:
-            journal = cast(SharedJournal, strand.journal)
-            if isinstance(strand.journal, DirectJournal):
-                journal = combining = CombiningJournal(strand.journal, strand.invocation.now)
-                cleanup.callback(combining.close)
+        with shared_journal(strand) as journal:
             _run_to_end(scheduler, make_workers(journal), journal)
     except Exception as error:  # not the user's own, so the handler must not catch it
         raise as_signal(error) from error
@@ -95,7 +89,7 @@ def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) 
         raise
     except BaseException as error:
         signal = as_signal(error)
-        at_once = isinstance(signal, Cancelled) or is_interruption(signal)
+        at_once = is_urgent(signal)
         with suppress(BaseException):
             journal.commit()  # keep the results that have come in
         journal.poison(signal)
