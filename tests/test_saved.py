@@ -3,10 +3,8 @@
 import json
 import re
 import shutil
-import sqlite3
 import sys
 import time
-from contextlib import closing
 from hashlib import blake2b
 
 import pytest
@@ -19,6 +17,7 @@ from durable_local._cli import main
 from durable_parallel._outcomes import pack_statuses, unpack_statuses
 from support import ROOT, additions, answer_all, everything, formats
 from support.processes import python, write
+from support.stores import query
 
 SAVED = ROOT / "tests" / "saved"
 FOLDERS = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}
@@ -38,11 +37,6 @@ KEY_PREFIX = re.compile(r'(?<="key_prefix":")[0-9a-f]{64}')
 PRIVATE_MODULE = re.compile(r"(?<=durable_parallel)\._[a-z_.]+(?=\.[A-Z])")
 
 every_workflow = pytest.mark.parametrize("name", FOLDERS)
-
-
-def query(store, sql, *values):
-    with closing(sqlite3.connect(store)) as connection, connection:
-        return connection.execute(sql, values).fetchall()
 
 
 def copy_until(name, position, folder):

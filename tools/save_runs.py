@@ -1,8 +1,10 @@
-"""Save runs of the workflows in support/formats.py and additions.py, for later releases to open.
+"""Save runs for later releases to open.
 
-    uv run tools/save_runs.py tests/saved/NEW-FOLDER [WORKFLOW ...]
+    uv run tools/save_runs.py formats tests/saved/NEW-FOLDER
+    uv run tools/save_runs.py retried tests/saved/NEW-FOLDER
 
-Each is saved twice: finished, and as its first invocation left it.
+`formats` saves each workflow of support/formats.py and additions.py twice: finished, and as its
+first invocation left it. `retried` saves each of support/retried.py, failed and then retried.
 """
 
 import json
@@ -11,30 +13,59 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+import traceback
+from contextlib import closing, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
+import durable_local  # noqa: E402
+from durable_core import DurableError  # noqa: E402
 from durable_local import LocalRunner  # noqa: E402
-from support import additions, answer_all, formats  # noqa: E402
-
-WORKFLOWS = formats.WORKFLOWS | additions.WORKFLOWS
+from support import additions, answer_all, formats, retried  # noqa: E402
 
 
-def main(folder, *names):
-    Path(folder).mkdir()
-    store = Path(folder, "runs.db")
-    for name in names or WORKFLOWS:
-        runner = LocalRunner(WORKFLOWS[name], store=store, **formats.settings(name))
+def save_formats(store):
+    workflows = formats.WORKFLOWS | additions.WORKFLOWS
+    for name, handler in workflows.items():
+        runner = LocalRunner(handler, store=store, **formats.settings(name))
         assert runner.start({}, f"{name}-midway").status == "RUNNING"
         assert answer_all(runner.run({}, name)).status == "SUCCEEDED"
+    return workflows
+
+
+def save_retried(store):
+    for name, handler in retried.WORKFLOWS.items():
+        retried.is_broken = True
+        with suppress(DurableError):
+            durable_local.run(handler, name=name, store=store)
+        retried.is_broken = False
+        failed = LocalRunner(handler, store=store).open({}, name)
+        assert failed.status == "FAILED"
+        assert failed.retry(retried.RETRY_FROM.get(name)).status == "SUCCEEDED"
+    return retried.WORKFLOWS
+
+
+def hide_checkout():
+    """Tracebacks name the place of this checkout, also inside blobs."""
+    format_exception = traceback.format_exception
+
+    def without_root(*arguments):
+        return [line.replace(f"{ROOT}{os.sep}", "") for line in format_exception(*arguments)]
+
+    traceback.format_exception = without_root
+
+
+def main(kind, folder):
+    Path(folder).mkdir()
+    store = Path(folder, "runs.db")
+    hide_checkout()
+    names = {"formats": save_formats, "retried": save_retried}[kind](store)
     with closing(sqlite3.connect(store, isolation_level=None)) as connection:
-        # Tracebacks hold the place of this checkout.
-        connection.execute("UPDATE log SET entries = replace(entries, ?, '')", [f"{ROOT}{os.sep}"])
+        connection.execute("UPDATE runs SET source = NULL")
         connection.execute("VACUUM")
-    for name in names or WORKFLOWS:
+    for name in names:
         command = sys.executable, "-m", "durable_local", "history", name, "--json", "--store", store
         history = json.loads(subprocess.check_output(command))
         lines = ",\n".join(map(json.dumps, history))
