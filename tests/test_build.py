@@ -11,8 +11,9 @@ import zipfile
 import boto3
 import pytest
 
+from durable_local import Run
 from durable_local._build import archive
-from durable_local._cloud.runner import Deployment
+from durable_local._runs.deployment import Deployment
 from support import ROOT
 from support.commands import cli
 from support.emulator import MAIN, emulating
@@ -169,5 +170,6 @@ def test_the_manual_leads_from_an_empty_folder_to_a_running_function(
         assert "It is waiting for a callback" in follow("run --aws", AWS_ENDPOINT_URL=url)
         assert "The code matches" in follow("durable replay", AWS_ENDPOINT_URL=url)
         assert "Sent to approval" in follow("callback succeed o1", AWS_ENDPOINT_URL=url)
-        finished = Deployment(MAIN, boto3.client("lambda", endpoint_url=url)).find("o1").resume()
+        source = Deployment(MAIN, boto3.client("lambda", endpoint_url=url)).find("o1")
+        finished = Run("o1", source).resume()
     assert finished.result == {"total": 30, "approved_by": "ann"}

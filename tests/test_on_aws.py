@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import durable_parallel as dp
 from durable_local import CloudRunner, LocalRunner, RunnerError
 from durable_local._cli import main
-from durable_local._cloud import service
+from durable_local._runs import lambda_api
 from durable_runtime import durable
 from support import ALL, NEVER, throw
 from support.emulator import MAIN, emulating
@@ -145,7 +145,7 @@ def test_a_throttled_page_is_asked_for_again(emulator, name, monkeypatch):
     once = Config(retries={"total_max_attempts": 1})
     run = CloudRunner(LIVE, boto3.client("lambda", config=once)).run({}, name)
     expected, pauses, refusals = run.history, [], iter([False, True, True])
-    monkeypatch.setattr(service.time, "sleep", pauses.append)
+    monkeypatch.setattr(lambda_api.time, "sleep", pauses.append)
 
     def intercept(request):
         if run.arn[-8:] in request.path and next(refusals, False):

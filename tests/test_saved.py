@@ -10,19 +10,18 @@ from hashlib import blake2b
 import pytest
 from click.testing import CliRunner
 
-import durable_parallel as dp
 from durable_core._serde import data, instances, tags
+from durable_core.extend.hosts import Outcomes
 from durable_local import LocalRunner
 from durable_local._cli import main
-from durable_parallel._outcomes import pack_statuses, unpack_statuses
 from support import ROOT, additions, answer_all, everything, formats
 from support.processes import python, write
 from support.stores import query
 
 SAVED = ROOT / "tests" / "saved"
-FOLDERS = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}
-FOLDERS |= dict.fromkeys(formats.WORKFLOWS, SAVED / "format-1-batches")
-FOLDERS |= dict.fromkeys(additions.WORKFLOWS, SAVED / "format-1-additions")
+FORMAT_1 = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}
+FORMAT_1 |= dict.fromkeys(formats.WORKFLOWS, SAVED / "format-1-batches")
+FORMAT_1 |= dict.fromkeys(additions.WORKFLOWS, SAVED / "format-1-additions")
 WORKFLOWS = formats.WORKFLOWS | additions.WORKFLOWS
 JOB = """
     from support.everything import FUNCTIONS, handler, rare
@@ -33,10 +32,23 @@ JOB = """
 """
 # Steps whose results differ by run, or with the version of a library.
 CHANCE = {"random", "now", "timestamp", "uuid4", "key", "pandas", "polars", "pyarrow", "pickle"}
+STEM = 48  # a map of format 2 has a digest in the rest of its id
 KEY_PREFIX = re.compile(r'(?<="key_prefix":")[0-9a-f]{64}')
 PRIVATE_MODULE = re.compile(r"(?<=durable_parallel)\._[a-z_.]+(?=\.[A-Z])")
 
-every_workflow = pytest.mark.parametrize("name", FOLDERS)
+FOLDERS = {}
+"""Where each workflow is saved, in the format that is being tested."""
+
+every_workflow = pytest.mark.parametrize("name", FORMAT_1)
+
+
+@pytest.fixture(params=[1, 2], ids="format-{}".format)
+def saved_format(request):
+    FOLDERS.update(FORMAT_1 if request.param == 1 else dict.fromkeys(FORMAT_1, SAVED / "format-2"))
+    return request.param
+
+
+pytestmark = pytest.mark.usefixtures("saved_format")
 
 
 def copy_until(name, position, folder):
@@ -113,10 +125,27 @@ def written(run):
             facts["Input"] = KEY_PREFIX.sub("", facts["Input"]["Payload"])
         if event.get("Name") not in CHANCE:
             facts["Result"] = without_frames(details.get("Result", {}).get("Payload", ""))
+        facts["Outcomes"] = outcomes_in(details.get("Result", {}).get("Payload", ""))
         if error := details.get("Error", {}).get("Payload"):
             facts["Error"] = without_frames(error)
         stored.setdefault(event["Id"], []).append(facts)
     return stored
+
+
+def but_for_format_2(stored):
+    """It changed the ids of maps, and how lists of outcomes are written."""
+
+    def same(facts):
+        facts = facts | {"ParentId": (facts["ParentId"] or "")[:STEM]}
+        return facts | {"Result": facts.pop("Outcomes") or facts.get("Result")}
+
+    return {id[:STEM]: list(map(same, events)) for id, events in stored.items()}
+
+
+def outcomes_in(payload):
+    if stored := Outcomes.read(payload):
+        cells = [each and (each.text or each.error) for each in stored.items or ()]
+        return stored.statuses, stored.header, without_frames(cells)
 
 
 @pytest.fixture
@@ -149,7 +178,9 @@ def check_goes_on(name, run_name, position, folder, monkeypatch, steps_run):
     keys = {mark for mark in marks if re.fullmatch("[0-9a-f]{64}", mark)}
     assert keys <= all_keys(run), where
     if name != "hurried":  # how often it pauses depends on where it is taken up
-        ends = [{(op.id, op.path, op.status) for op in each.operations} for each in (run, saved)]
+        ends = [
+            {(op.id[:STEM], op.path, op.status) for op in each.operations} for each in (run, saved)
+        ]
         assert ends[0] == ends[1], where
 
 
@@ -178,10 +209,16 @@ def test_a_saved_idempotency_key_follows_the_rule(tmp_path):
 
 
 @every_workflow
-def test_a_new_run_writes_what_the_saved_one_holds(name, tmp_path):
-    new, saved = answer_all(runner(name).run()), saved_run(name, tmp_path)
-    assert written(new) == written(saved)
-    assert {op.id: op.path for op in new.operations} == {op.id: op.path for op in saved.operations}
+def test_a_new_run_writes_what_the_saved_one_holds(name, tmp_path, saved_format):
+    new, saved = runs = answer_all(runner(name).run()), saved_run(name, tmp_path)
+    if saved_format == 1:
+        assert but_for_format_2(written(new)) == but_for_format_2(written(saved))
+    else:
+        assert written(new) == written(saved)
+        facts = [{op.id: op.facts for op in each.operations} for each in runs]
+        assert json.loads(json.dumps(facts[0])) == facts[1]
+    paths = [{op.id[:STEM]: op.path for op in each.operations} for each in runs]
+    assert paths[0] == paths[1]
 
 
 @every_workflow
@@ -197,7 +234,8 @@ def test_a_saved_run_opens_whole(name, tmp_path):
     events = json.loads(
         json.dumps(saved_run(name, tmp_path).history, default=lambda t: t.isoformat())
     )
-    assert events == json.loads((FOLDERS[name] / f"{name}.json").read_bytes())
+    saved = json.loads((FOLDERS[name] / f"{name}.json").read_bytes())
+    assert events == [{key: e[key] for key in e if key != "Facts"} for e in saved]
 
 
 def test_the_command_line_resumes_a_saved_run(tmp_path):
@@ -210,11 +248,14 @@ def test_the_command_line_resumes_a_saved_run(tmp_path):
     assert json.loads(finished.stdout or "null") == everything.RESULT, finished.stderr
 
 
-def test_a_new_store_has_the_saved_tables(tmp_path):
-    runner("names", tmp_path / "new.db").open()
-    stores = tmp_path / "new.db", shutil.copy(FOLDERS["names"] / "runs.db", tmp_path)
+def test_a_store_is_marked_with_todays_format_only_once_it_is_written(tmp_path, saved_format):
+    runner("names", new := tmp_path / "new.db").open()
+    saved = shutil.copy(FOLDERS["names"] / "runs.db", tmp_path)
+    assert runner("names", saved).open({}, "names").status == "SUCCEEDED"
+    assert query(saved, "PRAGMA user_version") == [(saved_format,)]
+    runner("names", saved).open({}, "another")
     for sql in ("SELECT sql FROM sqlite_master", "PRAGMA user_version", "PRAGMA application_id"):
-        assert query(stores[0], sql) == query(stores[1], sql)
+        assert query(new, sql) == query(saved, sql)
 
 
 def test_every_tag_has_been_saved():
@@ -225,13 +266,7 @@ def test_every_tag_has_been_saved():
 
 
 def test_compressed_statuses_are_still_read_and_written():
-    assert unpack_statuses("zlib:eJwLNnIzDDJ0NgQACSkB9A==") == [
-        "SUCCEEDED",
-        "SUCCEEDED",
-        "FAILED",
-        "STARTED",
-        "CANCELLED",
-    ]
-    scattered = [dp.ItemStatus.SUCCEEDED, dp.ItemStatus.FAILED] * 20_000
-    assert pack_statuses(scattered).startswith("zlib:")
-    assert unpack_statuses(pack_statuses(scattered)) == scattered
+    assert Outcomes.expand("zlib:eJwLNnIzDDJ0NgQACSkB9A==") == "SSFRC"
+    scattered = Outcomes("SF" * 20_000, None, {})
+    assert scattered.runs.startswith("zlib:")
+    assert Outcomes.read(scattered.write()) == scattered

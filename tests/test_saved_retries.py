@@ -47,7 +47,7 @@ def test_a_retried_run_finishes_from_any_point(saved, name, tmp_path, monkeypatc
         monkeypatch.setattr(retried, "ran", [])
         run = LocalRunner(handler, store=store).run({}, name)
         if run.status == "FAILED":
-            run.retry(path)
+            run.retry(path, repeat="format-1" in saved)
         assert run.status == "SUCCEEDED", f"from {position}\n{run.tree()}"
         assert run.result == expected or position < same_from, f"from {position}"
         assert not [key for key in retried.ran if key in stored], f"from {position}"

@@ -9,7 +9,7 @@ from durable_aws import LambdaClient
 from durable_core import DirectoryBlobs, Json, Offload, ServiceError
 from durable_core._serde import TEXT
 from durable_core.extend.hosts import DEFAULT_SERDE, PLAIN_JSON
-from durable_core.extend.operations import StepSlot, scope_of
+from durable_core.extend.operations import Kinds, StepSlot, scope_of
 from durable_local import LocalRunner
 from durable_local._service.connection import Connection
 from support import result_of, run
@@ -51,8 +51,8 @@ def test_service_client_lambda(monkeypatch):
 
 def journal_contract(ctx):
     scope = scope_of(ctx)
-    journal = scope.strand.journal
-    slots = [StepSlot.reserve(scope, StepSlot.KIND, None) for _ in range(200)]
+    journal = scope.routine.journal
+    slots = [StepSlot.reserve(scope, Kinds.STEP, None) for _ in range(200)]
     ids = [slot.identity.id for slot in slots]
     assert journal.get(ids[0]) is None
     before = journal.count()
@@ -67,7 +67,7 @@ def journal_contract(ctx):
     assert [journal.get(id).result for id in ids] == ids
     assert snapshot.status == "STARTED"
     assert journal.count() >= before + 200
-    return type(vars(journal).get("_shared", journal)).__name__
+    return type(getattr(journal, "shared", journal)).__name__
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@
     uv run tools/save_runs.py retried tests/saved/NEW-FOLDER
 
 `formats` saves each workflow of support/formats.py and additions.py twice: finished, and as its
-first invocation left it. `retried` saves each of support/retried.py, failed and then retried.
+first invocation left it. It adds those of everything.py, finished. `retried` saves each of
+support/retried.py, failed and then retried.
 """
 
 import json
@@ -23,7 +24,8 @@ sys.path.insert(0, str(ROOT / "tests"))
 import durable_local  # noqa: E402
 from durable_core import DurableError  # noqa: E402
 from durable_local import LocalRunner  # noqa: E402
-from support import additions, answer_all, formats, retried  # noqa: E402
+from durable_local._runner.source import Source  # noqa: E402
+from support import additions, answer_all, everything, formats, retried  # noqa: E402
 
 
 def save_formats(store):
@@ -32,7 +34,11 @@ def save_formats(store):
         runner = LocalRunner(handler, store=store, **formats.settings(name))
         assert runner.start({}, f"{name}-midway").status == "RUNNING"
         assert answer_all(runner.run({}, name)).status == "SUCCEEDED"
-    return workflows
+    for name in ("handler", "rare"):
+        runner = LocalRunner(getattr(everything, name), functions=everything.FUNCTIONS, store=store)
+        assert answer_all(runner.run({}, name)).status == "SUCCEEDED"
+    Source("job.py:handler", {"double": "job.py:double"}, ".").remember(store, "handler")
+    return [*workflows, "handler", "rare"]
 
 
 def save_retried(store):
@@ -63,7 +69,7 @@ def main(kind, folder):
     hide_checkout()
     names = {"formats": save_formats, "retried": save_retried}[kind](store)
     with closing(sqlite3.connect(store, isolation_level=None)) as connection:
-        connection.execute("UPDATE runs SET source = NULL")
+        connection.execute("UPDATE runs SET source = NULL WHERE name != 'handler'")
         connection.execute("VACUUM")
     for name in names:
         command = sys.executable, "-m", "durable_local", "history", name, "--json", "--store", store

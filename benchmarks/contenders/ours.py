@@ -7,14 +7,12 @@ from durable_runtime import durable
 
 
 def one_step(work, pure, ctx, number):
-    if pure:  # apart, so that the first release can run the rest
-        return ctx.step(partial(work, number), pure=True)
-    return ctx.step(partial(work, number))
+    return ctx.step(partial(work, number), pure=pure)
 
 
 def connect():
     client = LambdaClient()
-    client._connect()  # noqa: SLF001 (as @durable does during Lambda's init)
+    client.connect()  # as @durable does during Lambda's init
     return client
 
 

@@ -1,5 +1,7 @@
 """The command line, as a test calls it."""
 
+import shlex
+
 from support.processes import python
 
 HEADER = """
@@ -15,3 +17,8 @@ def cli(*arguments, code=0, **options):
     done = python("-m", "durable_local", *arguments, **options)
     assert done.returncode == code, done.stderr
     return done
+
+
+def suggested(output):
+    """The arguments of each command that it suggests."""
+    return [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  durable ")]

@@ -5,8 +5,8 @@ import pytest
 import durable_parallel as dp
 from durable_core import CallbackFailedError, Future, InvokeError, Json
 from durable_local import Faults
-from durable_local._replay import find_difference
-from durable_local._saved import read_history
+from durable_local._runner.replay import find_difference
+from durable_local._runs.saved import read_history
 from durable_runtime import durable
 from support import error_of, result_of, run, runner_for, throw
 
@@ -37,7 +37,7 @@ def test_of_two_answers_in_one_suspension_the_earlier_wins(order):
 def test_of_two_that_end_together_the_first_given_wins():
     def body(ctx):
         missing = [ctx.start_invoke("nowhere") for _ in range(2)]
-        records = ctx._scope.strand.journal.history  # noqa: SLF001
+        records = ctx.__durable__.routine.journal.history
         for record in records.values():
             record["EndTimestamp"] = 1
         return missing.index(ctx.wait_any(missing[::-1]))
@@ -61,10 +61,10 @@ def test_an_answer_and_the_timeout_in_one_suspension_go_by_their_times(delay, ex
         return winner and winner.result()
 
     waiting = run(body)
-    world = waiting._world  # noqa: SLF001
-    world.transact(partial(world.skip, 1000 * delay))  # unlike advance, it invokes nothing
+    service = waiting.__durable__.service
+    service.transact(partial(service.skip, 1000 * delay))  # unlike advance, it invokes nothing
     waiting.callback("answer").succeed("yes")
-    world.transact(partial(world.skip, 60_000))
+    service.transact(partial(service.skip, 60_000))
     assert waiting.resume().status == "SUCCEEDED"
     assert waiting.result == expected
 

@@ -1,7 +1,6 @@
 import asyncio
 from functools import partial
 
-import boto3
 import pytest
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider, sampling
@@ -9,7 +8,6 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import durable_parallel as dp
-from durable_aws import LambdaClient
 from durable_core.otel import OpenTelemetryObserver
 from durable_local import Faults
 from durable_runtime import durable
@@ -122,17 +120,3 @@ def test_the_sampler_is_asked_once_so_a_trace_is_whole_or_absent(first):
     spans, whole = run(sampling.ParentBased(sampler))[1], run()[1]
     assert len(sampler.answers) == 2
     assert len(spans) == (len(whole) if first else 0)
-
-
-@pytest.mark.parametrize("is_known", [True, False])
-def test_a_boto3_that_cannot_pass_a_trace_on_is_not_given_one(is_known):
-    client = boto3.Session().client("lambda")
-    sent, model = [], client.meta.service_model
-    if not is_known:
-        shape = model.shape_for("ChainedInvokeOptions")
-        del shape.members["XAmznTraceId"]
-        model.shape_for = lambda name: shape
-    client.checkpoint_durable_execution = lambda **request: sent.append(request) or {}
-    options = {"FunctionName": "f", "XAmznTraceId": "Root=1"}
-    LambdaClient(client).checkpoint("arn", "token", [{"ChainedInvokeOptions": options}])
-    assert ("XAmznTraceId" in sent[0]["Updates"][0]["ChainedInvokeOptions"]) == is_known

@@ -2,7 +2,6 @@ import json
 import os
 import pty
 import re
-import shlex
 import signal
 from contextlib import suppress
 from html.parser import HTMLParser
@@ -10,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from support import EXAMPLES
-from support.commands import HEADER
+from support.commands import HEADER, suggested
 from support.commands import cli as durable
 from support.processes import has_ended, started, write
 
@@ -50,10 +49,6 @@ def echo(job):
 
 def as_json(*arguments):
     return json.loads(durable(*arguments, "--json").stdout)
-
-
-def suggested(output):
-    return [shlex.split(line)[1:] for line in output.splitlines() if line.startswith("  durable ")]
 
 
 def busy_workers(process):

@@ -1,16 +1,21 @@
 """A job from the command line, a script or a notebook: large values, lifted limits, and retries."""
 
+import json
 import os
+import re
+import time
 
 import pytest
 from jupyter_client.manager import start_new_kernel
 
 import durable_local
-from durable_core import StepError, limits
-from durable_local import LocalRunner, RunnerError, _jobs
+import durable_parallel as dp
+from durable_core import Retry, StepError, limits
+from durable_local import LocalRunner, RunnerError
+from durable_local._runner import jobs
 from durable_runtime import durable
 from support import NEVER, PATIENCE
-from support.commands import cli
+from support.commands import cli, suggested
 from support.processes import TESTS, python
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -49,7 +54,7 @@ def test_a_step_may_outlast_the_invocation_unless_it_is_strict(job):
 
 
 def test_run_returns_the_result_and_says_which_limits_were_passed(monkeypatch, capsys):
-    for module in (limits, _jobs):
+    for module in (limits, jobs):
         monkeypatch.setattr(module, "STORED_BYTES", 1000)
     assert durable_local.run(lambda n, ctx: len(ctx.step(lambda: "x" * n)), 2000) == 2000
     output = capsys.readouterr()
@@ -66,7 +71,6 @@ def test_run_raises_the_runs_error_or_says_that_it_waits():
 BROKEN = """
     def item(n):
         Tally("tally")(n)
-        time.sleep(0.2 * (n == 20))
         return 1 // (n != 31 or os.path.exists("fixed"))
 
     @durable
@@ -76,10 +80,10 @@ BROKEN = """
 """
 
 
-def test_show_names_the_failed_and_slowest_items_and_retry_mends_it(job, tmp_path, tally):
+def test_show_names_the_failed_items_and_retry_mends_it(job, tmp_path, tally):
     assert "m[31]: failed" in cli("run", job(BROKEN), "--name", "r", code=1).stderr
     tree = cli("show", "r", "--timeline", "t.html").stdout
-    assert ("✗ [31]" in tree, "slowest: [20-21]" in tree) == (True, True)
+    assert "✗ [31]" in tree
     assert "in item" in cli("show", "r", "m[31]").stdout
     assert (tmp_path / "t.html").read_text().count('class="tick"') == 8
     (tmp_path / "fixed").touch()
@@ -128,3 +132,125 @@ def test_a_notebook_can_be_interrupted_and_go_on(tmp_path, new_flag, tally):
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)
     assert tally.marks == ["0", "1", "2", "2"]
+
+
+class Clock:
+    """Sleeping moves it, so that a job's waits take their time and the test's do not."""
+
+    def __init__(self, monkeypatch):
+        self.slept, real = 0, time.time
+        monkeypatch.setattr(time, "time", lambda: real() + self.slept)
+        monkeypatch.setattr(time, "sleep", self.sleep)
+
+    def sleep(self, seconds):
+        self.slept += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    return Clock(monkeypatch)
+
+
+def second_try(info):
+    return 1 / (info.attempt - 1)
+
+
+def in_a_flow(ctx):
+    graph = dp.Flow()
+    dp.flow(ctx, graph, outputs=[graph.node("n", lambda node: node.wait(600))])
+
+
+LATER = Retry(initial_delay=600, max_delay=600, jitter="none")
+WAITS = {
+    "wait": lambda ctx: ctx.wait(600),
+    "step": lambda ctx: ctx.step(second_try, retry=LATER),
+    "child": lambda ctx: ctx.run_in_child_context(lambda inner: inner.wait(600)),
+    "poll": lambda ctx: ctx.wait_for_condition(
+        lambda n: n + 1, initial=0, poll=lambda n, _: 600 if n == 1 else None
+    ),
+    "chunk": lambda ctx: dp.map_steps(
+        ctx, lambda n, info: second_try(info), range(3), batch_size=2, retry=LATER
+    ).results(),
+    "branch": lambda ctx: dp.map(ctx, lambda inner, n: inner.wait(n), [300, 600]).results(),
+    "stream": lambda ctx: list(dp.imap(ctx, lambda n, info: second_try(info), [1], retry=LATER)),
+    "flow": in_a_flow,
+}
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_a_job_sits_out_a_short_wait_inside_its_one_invocation(kind, clock, capsys):
+    calls = []
+    durable_local.run(lambda event, ctx: [calls.append(kind), WAITS[kind](ctx)])
+    assert (len(calls), round(clock.slept, -2)) == (1, 600)
+    assert re.search(r": waiting, \d+m.* left", capsys.readouterr().err)
+
+
+def test_an_async_job_sits_out_a_wait_too():
+    calls = []
+
+    async def handler(event, ctx):
+        calls.append(event)
+        await ctx.wait(1)
+
+    durable_local.run(handler)
+    assert len(calls) == 1
+
+
+def test_a_job_sits_out_the_wait_of_a_function_that_it_invoked(clock):
+    durable_local.run(lambda event, ctx: ctx.wait(600) if event else ctx.recurse(1))
+    assert round(clock.slept, -2) == 600
+
+
+def test_a_job_stops_at_a_long_wait_and_goes_on_when_it_is_near(clock):
+    handler = lambda event, ctx: ctx.wait(3600, name="lunch") or "fed"  # noqa: E731
+    with pytest.raises(RunnerError, match=r"lunch waits until 2\d{3}-.* in (1h|59m)"):
+        durable_local.run(handler, name="r")
+    assert clock.slept == 0
+    clock.sleep(3000)
+    assert (durable_local.run(handler, name="r"), round(clock.slept, -2)) == ("fed", 3600)
+    assert (durable_local.run(handler, skip_waits=True), round(clock.slept, -2)) == ("fed", 3600)
+
+
+def test_the_command_says_when_to_resume_and_can_skip_the_wait(job):
+    target = job("\n    handler = durable(lambda e, ctx: ctx.wait(86400, name='nap') or 1)")
+    told = cli("run", target, "--name", "r", code=3).stderr
+    assert "nap waits until" in told
+    then, now = suggested(told)
+    cli(*then, code=3)
+    assert cli(*now).stdout == "1\n"
+
+
+HINTED = """
+    def fragile(n):
+        return 1 // (n or os.path.exists("fixed"))
+
+    @durable
+    def handler(event, ctx):
+        options = {"retry": Retry.never(), "completion": dp.Completion()}
+        items = [0, 1] if event["case"] != "items" else [2 + os.path.exists("fixed")]
+        batch = dp.map_steps(ctx, fragile, items, name="-a map", **options)
+        if event["case"] == "items":
+            return os.path.exists("fixed") or ctx.create_callback(name="go").result()
+        if event["case"] != "plain":
+            ctx.step(int, name="charge", at_most_once=event["case"] == "once")
+        return batch.results()
+"""
+
+
+@pytest.mark.parametrize("case", ["plain", "repeat", "once"])
+def test_the_hint_after_a_failure_works_as_printed(job, tmp_path, case):
+    options = "--input", json.dumps({"case": case}), "--store", "my store.db"
+    _, hint = suggested(cli("run", job(HINTED), "--name", "r", *options, code=1).stderr)
+    (tmp_path / "fixed").touch()
+    if case != "plain":
+        assert suggested(cli("retry", "r", *options[2:], code=2).stderr) == [hint]
+    assert json.loads(cli(*hint).stdout) == [1, 1]
+
+
+def test_after_nondeterminism_the_hint_is_no_plain_retry(job, tmp_path):
+    cli("run", job(HINTED), "--name", "r", "--input", '{"case": "items"}', code=3)
+    cli("callback", "succeed", "r", "go")
+    (tmp_path / "fixed").touch()
+    _, hint = suggested(cli("resume", "r", code=1).stderr)
+    assert hint == ["retry", "r", "--from=-a map"]
+    assert cli(*hint).stdout == "true\n"

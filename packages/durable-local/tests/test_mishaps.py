@@ -168,7 +168,7 @@ def test_a_bug_in_every_item_shows_once_and_the_map_does_not_look_well(job):
     target = job("""
     handler = durable(lambda e, ctx: dp.map_steps(ctx, lambda n: nope, range(200), name="m") and 1)
     """)
-    output = cli("run", target, "--name", "r").stderr
+    output = cli("run", target, "--name", "r", "--skip-waits").stderr
     assert len(output.splitlines()) < 40
     assert output.count("Traceback") == 1
     assert output.index("Traceback") < output.index("The same NameError was raised")

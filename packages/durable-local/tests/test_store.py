@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from durable_local import RunnerError, StoreError
-from durable_local._store import FORMAT
+from durable_local._service.store import FORMAT
 from support import runner_for
 from support.processes import python, started, write
 
@@ -86,7 +86,7 @@ def newer_store(path):
         (lambda path: path.write_text("my notes\n" * 100), "is not a store"),
         (lambda path: path.write_text("\n"), "is not a store"),
         (foreign_database, "is not a store"),
-        (newer_store, "newer format 2"),
+        (newer_store, "newer format 3"),
     ],
 )
 def test_a_file_that_cannot_be_used_is_left_as_it_was(tmp_path, make, reason):

@@ -11,7 +11,7 @@ from durable_core import ServiceError
 from durable_core.extend.operations import Abort, DirectJournal, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES
 from durable_parallel._journal.combining import CombiningJournal
-from durable_parallel._journal.gate import Cancelled, GatedJournal
+from durable_parallel._journal.gate import Cancelled, Gate
 from support import PATIENCE
 
 
@@ -153,8 +153,8 @@ def test_a_watch_wakes_at_once_for_a_change_that_a_reply_has_shown(journal, serv
 
 
 def test_a_cancelled_branch_writes_nothing_and_harms_no_other(journal, service):
-    cancelled, other = GatedJournal(journal), GatedJournal(journal)
-    cancelled.cancel()
+    cancelled, other = Gate(journal), Gate(journal)
+    cancelled.shut(Cancelled())
     cancelled.poison(Abort(None))
     for write in (cancelled.check, lambda: cancelled.post(update("orphan"))):
         with pytest.raises(Cancelled):

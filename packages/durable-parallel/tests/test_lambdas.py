@@ -280,9 +280,9 @@ def test_a_part_that_is_stopped_fails_its_items_with_that_cause():
         return batch.success_count, [error.error_type for error in batch.errors()]
 
     waiting = run(body)
-    world = waiting._world  # noqa: SLF001 (only AWS can stop a part by itself)
+    service = waiting.__durable__.service  # only AWS can stop a part by itself
     stopped = {"ErrorType": "Execution.Stopped"}
-    world.transact(lambda: world.finish(world.executions[1], "Stopped", error=stopped))
+    service.transact(lambda: service.finish(service.executions[1], "Stopped", error=stopped))
     assert answer_all(waiting).result == [1, ["Execution.Stopped"] * 2]
 
 

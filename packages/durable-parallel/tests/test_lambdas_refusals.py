@@ -145,7 +145,7 @@ def test_a_forged_event_fails_clearly_and_runs_nothing(forgery, tally):
     assert refused.error.message.startswith("This event is not a valid part of a map")
     assert (tally.marks, refused.operations) == (marks, [])
     assert "this" not in sys.modules
-    assert runner_for(body).run(genuine).result["failed"] == 0
+    assert runner_for(body).run(genuine).result["statuses"] == "S1"
 
 
 def test_without_a_remote_function_no_event_is_special(tmp_path):

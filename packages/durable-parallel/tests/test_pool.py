@@ -1,4 +1,4 @@
-"""The pool's seats and processes, and the spare workers."""
+"""The pool's permits and processes, and the spare workers."""
 
 import os
 import signal
@@ -28,10 +28,10 @@ def test_seats_are_limited_and_go_to_those_who_wait_in_turn(pool):
     woken = []
     a, b, c = (Borrower(2, lambda name=name: woken.append(name)) for name in "abc")
     assert [pool.reserve(each) for each in (a, a, b, c)] == [True, True, False, False]
-    pool.free_seat()
+    pool.free_permit()
     assert woken == ["b"]
     assert [pool.reserve(each) for each in (a, c, b)] == [False, False, True]
-    pool.free_seat()
+    pool.free_permit()
     pool.leave(c)
     assert (woken, pool.reserve(a)) == (["b", "c", "a"], True)
 

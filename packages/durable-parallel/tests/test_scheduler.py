@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from durable_core.extend.operations import Abort, Invocation, Outcome, Suspend
-from durable_parallel._schedule.running import _run_to_end
-from durable_parallel._schedule.scheduler import Scheduler
-from durable_parallel._tasks.reports import Declined, Died, Ended, Halted, Killed, Suspended, Woken
+from durable_parallel._batch.running import _run_to_end
+from durable_parallel._batch.scheduler import Scheduler
+from durable_parallel._tasks import Declined, Died, Ended, Halted, Killed, Suspended, Woken
 
 
 class Branch:

@@ -197,6 +197,9 @@ def test_an_item_has_the_same_info_whatever_the_batch_size(workers):
     ):
         finished = run(lambda ctx, batch_size=batch_size: body(ctx, batch_size))
         batch, *steps = finished.operations
-        keys = [operation_id(batch.execution_arn, operation_id(batch.id, n)) for n in range(3)]
+        keys = [
+            operation_id(batch.execution_arn, operation_id(operation_id("", 1), n))
+            for n in range(3)
+        ]
         assert finished.result == [[1, key] for key in keys]
         assert sorted(each.name for each in steps) == names

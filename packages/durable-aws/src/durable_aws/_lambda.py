@@ -1,6 +1,5 @@
 """The checkpoint service, over boto3."""
 
-from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -27,7 +26,7 @@ class LambdaClient:
             "checkpoint_durable_execution",
             DurableExecutionArn=arn,
             CheckpointToken=token,
-            Updates=[self._as_known(e) if "ChainedInvokeOptions" in e else e for e in updates],
+            Updates=updates,
         )
         return {
             "CheckpointToken": reply.get("CheckpointToken") or "",
@@ -45,19 +44,7 @@ class LambdaClient:
             )
         )
 
-    def _as_known(self, update: OperationUpdate) -> OperationUpdate:
-        """The first boto3 with durable functions would refuse a call that passes a trace on."""
-        options = update["ChainedInvokeOptions"]
-        if "XAmznTraceId" not in options:
-            return update
-        with suppress(Exception):  # the call itself reports a client that cannot be made
-            self._connect()
-            shape = self._client.meta.service_model.shape_for("ChainedInvokeOptions")
-            known = {key: value for key, value in options.items() if key in shape.members}
-            return {**update, "ChainedInvokeOptions": known}
-        return update
-
-    def _connect(self) -> None:
+    def connect(self) -> None:
         """`@durable` calls this too, during Lambda's init."""
         if self._client is None:
             client = make_client("lambda")
@@ -66,14 +53,14 @@ class LambdaClient:
 
     def _call(self, method: str, **request: Any) -> Any:
         try:
-            self._connect()
+            self.connect()
             if hasattr(self._client, method):
                 return getattr(self._client, method)(**request)
         except Exception as error:
             raise service_error(method, error) from error
         raise ServiceError(
             f"This boto3 is too old for durable functions: its Lambda client has no {method}. "
-            "Ship boto3 1.43 or newer with the function.",
+            "Ship boto3 1.45 or newer with the function.",
             retryable=False,
         )
 

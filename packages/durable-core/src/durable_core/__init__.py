@@ -27,8 +27,9 @@ from durable_core._operations.attempt import StepInfo
 from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future
 from durable_core._serde import Serde
-from durable_core._serde.offload import Blobs, DirectoryBlobs, Offload
+from durable_core._serde.blobs import Blobs, DirectoryBlobs
 from durable_core._serde.pickled import Pickle
+from durable_core._serde.storage import Offload
 from durable_core._serde.typed import Json
 
 __all__ = [

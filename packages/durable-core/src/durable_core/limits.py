@@ -16,6 +16,10 @@ OPERATIONS: Final = 30_000
 CALL_UPDATES: Final = 250
 CALL_BYTES: Final = 750 * KIB
 NAME_LENGTH: Final = 256
+# In the fact `After`: more of an outcome than any stream can have yielded.
+ALL_SEEN: Final = 2**31
+# So much of an id comes from its position alone. A map's ends in the digest of its items.
+ID_STEM: Final = 48
 INVOCATION_SECONDS: Final = 900
 DELAY_SECONDS: Final = 31_622_400
 CALLBACK_SECONDS: Final = 99_999_999

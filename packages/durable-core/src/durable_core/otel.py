@@ -61,7 +61,7 @@ class OpenTelemetryObserver(Observer, Tracer):
         self._invocation_starts: dict[str, datetime] = {}
 
     def invocation_started(self, invocation: InvocationInfo) -> None:
-        self._trace_of(invocation)
+        self.trace_of(invocation)
         self._invocation_starts[invocation.execution_arn] = datetime.now()
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
@@ -90,7 +90,7 @@ class OpenTelemetryObserver(Observer, Tracer):
             attempts=operation.attempts,
         )
 
-    def _trace_of(self, invocation: InvocationInfo) -> Trace:
+    def trace_of(self, invocation: InvocationInfo) -> Trace:
         arn = invocation.execution_arn
         if arn not in self._origins:
             if len(self._origins) >= _MOST_REMEMBERED:  # those that went on in other sandboxes

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
+from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._api.context import Context
-from durable_core._api.facts import BaseAsyncContext, BaseContext, scope_of
 from durable_core._serde import Serde
 from durable_core._serde.default import DEFAULT
 
@@ -35,7 +35,7 @@ def now(ctx: Context, *, name: str | None = ...) -> datetime: ...
 def now(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, datetime]: ...
 def now(ctx: BaseContext, *, name: str | None = "now") -> Any:
     """The time in UTC, to the millisecond."""
-    clock = scope_of(ctx).strand.invocation.now
+    clock = scope_of(ctx).routine.invocation.now
     epoch = datetime.fromtimestamp(0, UTC)
     return _record(ctx, lambda: epoch + timedelta(milliseconds=int(clock() * 1000)), name)
 
@@ -46,7 +46,7 @@ def timestamp(ctx: Context, *, name: str | None = ...) -> float: ...
 def timestamp(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
 def timestamp(ctx: BaseContext, *, name: str | None = "timestamp") -> Any:
     """The time in seconds since the Unix epoch."""
-    return _record(ctx, scope_of(ctx).strand.invocation.now, name)
+    return _record(ctx, scope_of(ctx).routine.invocation.now, name)
 
 
 @overload

@@ -1,14 +1,14 @@
 """Run, test and inspect durable functions: on this machine, or on AWS."""
 
-from durable_local._callbacks import OpenCallback
-from durable_local._cloud.runner import CloudRunner
 from durable_local._errors import RunnerError, StoreError
-from durable_local._operations import Operation
-from durable_local._run import Run
-from durable_local._runner import LocalRunner
-from durable_local._script import run
+from durable_local._runner.runner import LocalRunner
+from durable_local._runner.script import run
+from durable_local._runs.callbacks import OpenCallback
+from durable_local._runs.deployment import CloudRunner
+from durable_local._runs.run import Run
 from durable_local._service.execution import RunStatus
 from durable_local._service.faults import Faults
+from durable_local._views.operations import Operation
 
 __all__ = [
     "CloudRunner",

@@ -5,9 +5,9 @@ from typing import Any
 
 import pytest
 
-from durable_local._driver import Driver
-from durable_local._run import Run
-from durable_local._runner import LocalRunner
+from durable_local._runner.driver import Driver
+from durable_local._runner.runner import LocalRunner
+from durable_local._runs.run import Run
 
 _RUNS = pytest.StashKey[dict[str, Run]]()
 _MOST_TREES = 5

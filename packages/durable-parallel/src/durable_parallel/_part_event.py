@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 
 from durable_core import Retry, RetryStrategy, UsageError
 from durable_core.extend.operations import classes
-from durable_parallel._outcomes import compact_json
 from durable_parallel._values.settings import Processes, Threads
+
+compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 MARK = "durable:part"
 _VERSION = 1

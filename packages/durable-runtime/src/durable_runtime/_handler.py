@@ -42,9 +42,9 @@ class DurableHandler:
         self._client = client
         self._announce_steps = announce_steps
         self._observers = tuple(observers)
-        self._storage = DEFAULT_STORAGE
+        self.__durable__ = DEFAULT_STORAGE
         if blobs is not None or serde is not None:
-            self._storage = Storage(serde or DEFAULT_STORAGE.serde, blobs)
+            self.__durable__ = Storage(serde or DEFAULT_STORAGE.serde, blobs)
         if _is_lambda_init():
             self._warm_up()
 
@@ -73,7 +73,7 @@ class DurableHandler:
         """Lambda's init runs at full speed, and ahead of time if concurrency is provisioned."""
         with suppress(Exception):  # the first call meets the same fault, and reports it properly
             self._client = self._client or _lambda_client()
-            if connect := getattr(self._client, "_connect", None):
+            if connect := getattr(self._client, "connect", None):
                 connect()
 
     def _host(self, context: object) -> Host:
@@ -82,7 +82,7 @@ class DurableHandler:
         if not isinstance(host, Host):
             self._client = self._client or _lambda_client()
             host = Host(self._client)
-        return host.with_options(self._announce_steps, self._observers, self._storage)
+        return host.with_options(self._announce_steps, self._observers, self.__durable__)
 
 
 @overload

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack, overload
 
-from durable_core._api.facts import BaseContext
+from durable_core._api.base_context import BaseContext
 from durable_core._api.options import (
     CallbackOptions,
     InvokeOptions,
@@ -18,12 +18,12 @@ from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.durations import Duration
 from durable_core._basics.retry import DEFAULT_RETRY, PollStrategy, RetryStrategy
 from durable_core._engine.scope import Scope
-from durable_core._history.ids import VIRTUAL
+from durable_core._history.ids import Kinds
 from durable_core._operations import callback, child, condition, invoke, step, wait, with_retry
 from durable_core._operations.attempt import StepInfo, StepPlan
 from durable_core._operations.callback import Callback
 from durable_core._operations.compensation import UndoStack
-from durable_core._operations.future import Future, check_owner, id_of
+from durable_core._operations.future import Future
 from durable_core._operations.race import race
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.plain import PLAIN
@@ -203,8 +203,9 @@ class Context(BaseContext):
                     "wait_any takes what create_callback and start_invoke return, "
                     f"not a {type(future).__name__}."
                 )
-            check_owner(future, self._scope.strand)
-        index = race(self._scope, [id_of(each) for each in given], timeout, name)
+            future.__durable__.check_owner(self._scope.routine)
+        ids = [each.__durable__.slot.identity.id for each in given]
+        index = race(self._scope, ids, timeout, name)
         return None if index is None else given[index]
 
     def recurse(
@@ -236,7 +237,8 @@ class Context(BaseContext):
         A result over 256 KiB is not stored, only its `summary`: replay runs `fn` to rebuild it.
         """
         require_callable(fn, "run_in_child_context")
-        slot = child.ContextSlot.reserve(self._scope, VIRTUAL if virtual else child.CHILD, name)
+        kind = Kinds.VIRTUAL if virtual else Kinds.CHILD
+        slot = child.ContextSlot.reserve(self._scope, kind, name)
         return child.run_child(slot, lambda scope: fn(Context(scope)), serde, summary)
 
     @overload
@@ -337,9 +339,11 @@ class Compensation:
         self._scope.check_usable()
 
     def __enter__(self) -> Self:
+        self._undos.enter(self._scope.routine.trail)
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._undos.leave(self._scope.routine.trail)
         self._undos.unwind(self._scope, error)

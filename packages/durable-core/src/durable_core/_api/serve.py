@@ -14,25 +14,31 @@ from typing import Any
 
 from durable_core._api.context import Context
 from durable_core._api.host import Host
-from durable_core._basics.errors import DurableError, LimitError, SerializationError, ServiceError
+from durable_core._basics.errors import (
+    ORIGINS,
+    DurableError,
+    LimitError,
+    SerializationError,
+    ServiceError,
+)
 from durable_core._basics.failure import Failure
 from durable_core._basics.signals import Abort, Suspend
-from durable_core._engine.extensions import Extensions
+from durable_core._engine.bridge import Extensions
 from durable_core._engine.invocation import Invocation
+from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._engine.strand import Strand
-from durable_core._history.ids import HANDLER, Identity, operation_id
+from durable_core._history.ids import HANDLER, Identity, Kinds, operation_id
 from durable_core._history.journal import DirectJournal
 from durable_core._history.observers import InvocationInfo
 from durable_core._history.records import Record, Update, moment
-from durable_core._operations.wait import WAIT, wait_opening
+from durable_core._operations.wait import wait_opening
 from durable_core._serde.plain import PLAIN
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import EXECUTION_BYTES, MIB
 from durable_core.service import FINISHED, Event, Operation, Response, Status
 
-DEADLINE_WAIT = "continue in a new invocation"
+_DEADLINE_WAIT = "continue in a new invocation"
 
 Handler = Callable[[str, Context], Any]
 """Takes the execution's input as JSON text."""
@@ -66,7 +72,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         deadline=time.monotonic() + remaining / 1000,
         notifier=notifier,
         storage=host.storage,
-        survey=host.survey,
+        time_to_sit_out=host.time_to_sit_out,
         reruns=host.reruns,
         trace=host.trace_of(info),
     )
@@ -106,14 +112,14 @@ def _drive(
     host: Host,
 ) -> Response:
     while True:
-        strand = Strand(invocation, journal)
-        scope = Scope(strand, HANDLER._replace(closed=execution["Status"] in FINISHED))
+        routine = Routine(invocation, journal)
+        scope = Scope(routine, HANDLER._replace(closed=execution["Status"] in FINISHED))
         try:
-            value = strand.call(scope, partial(_call, handler, invocation, Context(scope)))
+            value = routine.call(scope, partial(_call, handler, invocation, Context(scope)))
         except Suspend as suspend:
             awaits = suspend.awaits
             if suspend.out_of_time:
-                awaits = _wait_out_deadline(strand)
+                awaits = _wait_out_deadline(routine)
                 # If the wait is over before we return, what follows counts as a new invocation.
                 invocation = replace(invocation, has_run_step=False)
             journal.commit()
@@ -122,12 +128,15 @@ def _drive(
             if not journal.has_changed(awaits):
                 host.note_suspension(awaits)
                 return {"Status": "PENDING"}
-        except Abort:
+        except Abort as abort:
+            if abort.error:
+                host.note_failure({"Fault": vars(abort.error).get(ORIGINS, ())})
             with suppress(Abort):
-                strand.store_pure_results()  # keeps the results of pure steps
+                routine.store_pure_results()  # keeps the results of pure steps
             raise
         except Exception as error:
             journal.commit()
+            host.note_failure(routine.trail.failing(error))
             return _failed(error)
         else:
             journal.commit()
@@ -141,12 +150,13 @@ def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
     return value
 
 
-def _wait_out_deadline(strand: Strand) -> dict[str, str]:
+def _wait_out_deadline(routine: Routine) -> dict[str, str]:
     """Start a short wait, outside the program's own ids, whose end brings a new invocation."""
     ids = (operation_id("deadline", number) for number in count(1))
-    id = next(id for id in ids if strand.journal.get(id) is None)
-    slot = Slot(strand, Identity(WAIT, id, None, DEADLINE_WAIT, DEADLINE_WAIT))
-    slot.start(wait_opening(slot, 1))
+    id = next(id for id in ids if routine.journal.get(id) is None)
+    slot = Slot(routine, Identity(Kinds.WAIT, id, None, _DEADLINE_WAIT, _DEADLINE_WAIT))
+    routine.trail.seen = {}  # it is no part of the program
+    slot.start(wait_opening(slot, 1, "internal"))
     return {id: Status.STARTED}
 
 

@@ -1,11 +1,24 @@
 """The errors that a handler may catch, and those that end its execution."""
 
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, Self
+from opcode import opmap
+from typing import Any, Self, TypeVar
 
 from durable_core._basics.classes import class_name, classes
 from durable_core._basics.failure import Failure, add_note
 from durable_core.service import ErrorObject
+
+E = TypeVar("E", bound=BaseException)
+D = TypeVar("D", bound="DurableError")
+
+Origin = Sequence[Any] | str
+"""Where an error came from: an operation's id, with the first of its items that may be meant.
+
+An error that was itself stored, as part of a value, knows only its path. In place of the item,
+None marks an operation that ran while the error was being handled, as one in `finally` does.
+"""
+ORIGINS = "__origins__"
 
 
 class DurableError(Exception):
@@ -84,6 +97,55 @@ class DurableError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return restore, (type(self), self.failure)
+
+
+def with_origins(error: E, origins: Iterable[Origin]) -> E:
+    vars(error)[ORIGINS] = [*vars(error).get(ORIGINS, ()), *origins]
+    return error
+
+
+def sum_up(kind: type[D], message: str, causes: Sequence[DurableError]) -> D:
+    """One error that stands for several."""
+    lineage = dict.fromkeys(name for cause in causes for name in cause.failure.lineage)
+    trace = causes[0].stack_trace if causes else ""
+    error = kind(Failure(kind.__name__, message, trace, lineage=tuple(lineage)))
+    return with_origins(error, dict.fromkeys(each for e in causes for each in origins_of(e)))
+
+
+def origins_of(error: BaseException) -> list[Origin]:
+    """The operations whose failures led to `error`, through its causes and its group."""
+    found: dict[Origin, None] = {}
+    waiting, visited = [error], set()
+    while waiting:
+        if id(each := waiting.pop()) in visited:
+            continue
+        visited.add(id(each))
+        origins = vars(each).get(ORIGINS, ())
+        found.update(dict.fromkeys(origins))
+        if isinstance(each, DurableError) and each.path and all(o[1] is None for o in origins):
+            found[each.path] = None
+        if isinstance(each, BaseExceptionGroup):
+            waiting += each.exceptions
+        if (cause := _cause_of(each)) is not None:
+            waiting.append(cause)
+    return list(found)
+
+
+def _cause_of(error: BaseException) -> BaseException | None:
+    """A `raise` in an `except` block passes a failure on. A bug in there is a new one."""
+    cause, context, is_suppressed, entry = (
+        BaseException.__getattribute__(error, name)  # the class's own may refuse
+        for name in ("__cause__", "__context__", "__suppress_context__", "__traceback__")
+    )
+    if is_suppressed or context is None or entry is None:
+        return cause  # type: ignore[no-any-return]
+    while entry.tb_next:
+        entry = entry.tb_next
+    caught = BaseException.__getattribute__(context, "__traceback__")
+    if caught is None or caught.tb_frame is not entry.tb_frame:
+        return None
+    is_raise = entry.tb_frame.f_code.co_code[entry.tb_lasti] == opmap["RAISE_VARARGS"]
+    return context if is_raise else None
 
 
 def _endings(kinds: tuple[type, ...]) -> tuple[str, ...]:

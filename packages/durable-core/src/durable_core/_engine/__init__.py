@@ -1,1 +1,1 @@
-"""What every operation stands on: the invocation, its strands, their scopes, and slots."""
+"""What every operation stands on: the invocation, its routines, their scopes, and slots."""

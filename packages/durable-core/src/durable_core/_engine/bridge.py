@@ -1,10 +1,11 @@
-"""How a strand gets from its own blocking code to users' functions and to slow work.
+"""How a routine gets from its own blocking code to users' functions and to slow work.
 
 Operations are written once, as blocking code. In an async handler they run beside an event loop,
 which they must not block, and durable_parallel gives them a bridge that yields to it.
 """
 
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from durable_core._basics.errors import UsageError
@@ -42,3 +43,16 @@ class Bridge:
 
 
 SEQUENTIAL = Bridge()
+
+
+class Extensions:
+    """Where another package may take over, without core importing it."""
+
+    claim_input: Callable[[str], Callable[[str, Any], Any] | None] | None = None
+    """Given an execution's input, it may return a handler to run in place of the user's."""
+
+    async_bridge: Bridge | None = None
+    """What makes async handlers possible."""
+
+    is_serving: ContextVar[bool] = ContextVar("is_serving", default=False)
+    """Whether the caller runs inside a handler, and not while its module is imported."""

@@ -3,17 +3,15 @@
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 from durable_core._basics.errors import UsageError
-from durable_core._engine.bridge import SEQUENTIAL, Bridge
-from durable_core._engine.extensions import Extensions
+from durable_core._engine.bridge import SEQUENTIAL, Bridge, Extensions
 from durable_core._history.ids import operation_id
 from durable_core._history.notifier import Notifier
-from durable_core._history.survey import Survey
 from durable_core._history.tracing import Trace
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 
@@ -53,7 +51,8 @@ class Invocation:
     """On the monotonic clock, which all of a machine's processes share."""
     notifier: Notifier = field(default_factory=Notifier)
     storage: Storage = DEFAULT_STORAGE
-    survey: Survey | None = None
+    time_to_sit_out: Callable[[Mapping[str, str]], float | None] | None = None
+    """As in `Host`."""
     reruns: Mapping[str, int] = field(default_factory=dict)
     """By id, how often a step that had succeeded was made to run again."""
     has_run_step: bool = False
@@ -94,4 +93,5 @@ class Invocation:
     def portable(self) -> Self:
         """A copy that holds none of the user's objects, so its storage has to travel apart."""
         context = LambdaContextCopy(self.lambda_context, self.deadline)
-        return replace(self, lambda_context=context, notifier=Notifier(), storage=DEFAULT_STORAGE)
+        bare = replace(self, notifier=Notifier(), storage=DEFAULT_STORAGE, time_to_sit_out=None)
+        return replace(bare, lambda_context=context)

@@ -1,11 +1,10 @@
 """A scope numbers the operations of one context."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 from durable_core._basics.errors import UsageError
-from durable_core._engine.strand import Strand
+from durable_core._engine.routine import Routine
 from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.journal import Journal
 from durable_core._history.records import Record
@@ -23,14 +22,19 @@ def first_record(journal: Journal, id: str) -> Record | None:
 
 
 class Scope:
-    def __init__(self, strand: Strand, identity: Identity) -> None:
-        self.strand = strand
+    def __init__(self, routine: Routine, identity: Identity) -> None:
+        self.routine = routine
         self.identity = identity
         """That of its context. It is `closed` if the context has finished."""
         self.context: Callable[[], object] = type(None)
         """A weak reference to the context that user code was given for it."""
-        self._count = 0
-        self._outer = strand.active if isinstance(strand.active, Scope) else None
+        self.blocks = 0
+        """How many compensating blocks it has had."""
+        self.nursery: Any = None
+        """What runs its function, if that is async."""
+        self.count = 0
+        """How many positions have been taken."""
+        self.outer = routine.active if isinstance(routine.active, Scope) else None
 
     def next_identity(self, kind: Kind, name: str | None) -> Identity:
         self.check_usable()
@@ -38,56 +42,46 @@ class Scope:
             if not isinstance(name, str):
                 raise TypeError(f"A name must be text, not {name!r}.")
             name = str.__str__(name)  # an enum's member would be shown by its Python name
-        self._count += 1
-        label = name or f"{kind.label}#{self._count}"
-        path = f"{self.identity.path}/{label}" if self.identity.path else label
-        return self.identity.child(kind, self._count, name, path)
-
-    @property
-    def count(self) -> int:
-        """How many positions have been taken."""
-        return self._count
+        self.count += 1
+        return self.identity.child(kind, self.count, name)
 
     @property
     def next_id(self) -> str:
-        return operation_id(self.identity.id, self._count + 1)
+        return operation_id(self.identity.id, self.count + 1)
 
-    def serve_through(self, context: object) -> None:
-        self.context = weakref.ref(context)
-
-    def fork(self, strand: Strand, identity: Identity, count: int) -> "Scope":
-        """A scope for a forked strand, which goes on after `count` positions."""
-        other = strand.active = Scope(strand, identity)
-        other._count = count
+    def fork(self, routine: Routine, identity: Identity, count: int) -> "Scope":
+        """A scope for a forked routine, which goes on after `count` positions."""
+        other = routine.active = Scope(routine, identity)
+        other.count = count
         if identity.id == self.identity.id:
-            other._outer = self._outer
+            other.outer = self.outer
         return other
 
     def catch_up(self, fork: "Scope") -> None:
         """Pass over the positions that a fork has taken."""
-        self._count = max(self._count, fork._count)
+        self.count = max(self.count, fork.count)
 
     def check_usable(self) -> None:
-        strand = self.strand
-        if strand.active is not self or not strand.is_current:
+        routine = self.routine
+        if routine.active is not self or not routine.is_current:
             raise UsageError(self._why_unusable())
-        if strand.signal is not None:
-            raise strand.signal
+        if routine.signal is not None:
+            raise routine.signal
 
     @property
     def is_replaying(self) -> bool:
-        strand = self.strand
-        if strand.is_live:
+        routine = self.routine
+        if routine.is_live:
             return False
-        if self.identity.closed or strand.has_run_before:
+        if self.identity.closed or routine.has_run_before:
             return True
-        if first_record(strand.journal, self.next_id):
+        if first_record(routine.journal, self.next_id):
             return True
-        return self._outer is not None and self._outer.is_replaying
+        return self.outer is not None and self.outer.is_replaying
 
     def _why_unusable(self) -> str:
         mine = f"The context of {self}"
-        active = self.strand.active
+        active = self.routine.active
         if active is self:
             return (
                 f"{mine} was used on another thread, or in a forked process. "

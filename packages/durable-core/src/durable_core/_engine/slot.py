@@ -1,5 +1,6 @@
 """A slot is one operation's place in the history, and its means of writing there."""
 
+import sys
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -8,11 +9,13 @@ from durable_core._basics.errors import (
     NonDeterminismError,
     SerializationError,
     ServiceError,
+    with_origins,
 )
 from durable_core._basics.failure import Failure, describe
 from durable_core._basics.signals import Suspend
+from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope, first_record
-from durable_core._engine.strand import Strand
+from durable_core._history.facts import Facts, Role
 from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.names import typed_name, wire_name
 from durable_core._history.records import Record, Update
@@ -20,10 +23,11 @@ from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT, scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, checked, needs_fetching
 from durable_core._serde.text import size_in_bytes
-from durable_core.limits import KIB, PAYLOAD_BYTES
+from durable_core.limits import ALL_SEEN, KIB, PAYLOAD_BYTES
 from durable_core.service import FINISHED, Action, Status
 
 T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
 
 USE_BLOBS = (
     "give the handler a store for large values: "
@@ -33,23 +37,23 @@ _SAME_ORDER = "A handler must make the same operations, in the same order, in ev
 
 
 class Slot:
-    __slots__ = ("identity", "record", "strand")
+    __slots__ = ("identity", "record", "routine")
 
-    def __init__(self, strand: Strand, identity: Identity, record: Record | None = None) -> None:
-        self.strand = strand
+    def __init__(self, routine: Routine, identity: Identity, record: Record | None = None) -> None:
+        self.routine = routine
         self.identity = identity
         self.record = record
 
     @classmethod
     def reserve(cls, scope: Scope, kind: Kind, name: str | None) -> Self:
         """Take the scope's next position."""
-        return cls.claim(scope.strand, scope.next_identity(kind, name))
+        return cls.claim(scope.routine, scope.next_identity(kind, name))
 
     @classmethod
-    def claim(cls, strand: Strand, identity: Identity) -> Self:
+    def claim(cls, routine: Routine, identity: Identity) -> Self:
         """Look the operation up, and check that the history holds this operation or none."""
-        record = strand.journal.get(identity.id)
-        slot = cls(strand, identity, record)
+        record = routine.journal.get(identity.id)
+        slot = cls(routine, identity, record)
         kind = identity.kind
         if record is not None:
             recorded = record.operation
@@ -60,19 +64,17 @@ class Slot:
                 or (recorded.get("Name") or None) != wire_name(identity.name)
             ):
                 raise slot.mismatch(_describe(record, identity))
-            if survey := strand.invocation.survey:
-                survey.visit(identity.id)
-                if identity.id in survey.held:
-                    raise strand.halt(Suspend({}))
+            if "Facts" in recorded and "Undoes" in record.facts and not routine.trail.undoes:
+                raise slot.mismatch("an undo step")
         elif kind.type:
             if identity.closed:
                 raise slot.mismatch("nothing here, in a context that has finished")
-            if not strand.is_live and first_record(strand.journal, operation_id(identity.id, 1)):
+            if not routine.is_live and first_record(routine.journal, operation_id(identity.id, 1)):
                 raise slot.mismatch("a virtual context or flat branch")
         return slot
 
-    def update(self, action: Action, **fields: Any) -> Update:
-        kind, id, parent_id, name, path, _, _ = self.identity
+    def update(self, action: Action, facts: Facts | None = None, **fields: Any) -> Update:
+        kind, id, parent_id, name, path = self.identity[:5]
         wire: Any = {"Id": id, "Type": kind.type, "SubType": kind.subtype, "Action": action}
         if fields:
             wire.update(fields)
@@ -80,47 +82,75 @@ class Slot:
             wire["Name"] = wire_name(name)
         if parent_id:
             wire["ParentId"] = parent_id
-        return Update(wire, path, name)
+        if facts:
+            return tuple.__new__(Update, (wire, {"Path": path, "Name": name, **facts}))
+        return tuple.__new__(Update, (wire, {"Path": path, "Name": name}))
+
+    def starting(self, role: Role | None = None, **fields: Any) -> Update:
+        """Its START, with the facts of this moment."""
+        facts = self.routine.trail.starting()
+        if role:
+            facts["Role"] = role
+        if self.identity.items:
+            facts["Items"] = self.identity.items
+        return self.update("START", facts, **fields)
+
+    def hand_over(self, count: int = ALL_SEEN) -> None:
+        """The code that began it goes on now, and has seen `count` of its outcome."""
+        self.routine.trail.seen = {self.identity.id: count}
+        if (error := sys.exception()) is not None:
+            self.routine.trail.note_handling(error)
+
+    def blame(self, error: E, first_item: int = 0) -> E:
+        """Note on `error` that it came from this operation."""
+        return with_origins(error, [(self.identity.id, first_item)])
 
     def start(self, opening: Update) -> Record:
         """Hand the operation to the service, which may already have ended it in its reply."""
-        self.strand.go_live()
-        self.strand.commit(opening)
+        self.routine.go_live()
+        self.routine.commit(opening)
         return self.reread()
 
     def reread(self) -> Record:
-        self.record = self.strand.journal.get(self.identity.id)
+        self.record = self.routine.journal.get(self.identity.id)
         if self.record is None:
-            raise self.strand.abort(
+            raise self.routine.abort(
                 ServiceError(f"The service did not return {self.identity.path}.")
             )
         return self.record
 
     def suspend(self, status: str) -> BaseException:
         """The signal that waits for the record to leave `status`."""
-        return self.strand.halt(Suspend({self.identity.id: str(status)}))
+        return self.routine.halt(Suspend({self.identity.id: str(status)}))
 
-    def await_end(self, record: Record) -> None:
-        """Suspend unless the service has ended this wait, callback or invoke."""
+    def await_change(self, status: str) -> Record:
+        """Suspend, or in a job sleep, until the record has left `status`."""
+        if not self.routine.sit_out({self.identity.id: status}):
+            raise self.suspend(status)
+        return self.reread()
+
+    def await_end(self, record: Record) -> Record:
+        """Go on only once the service has ended this wait, callback or invoke."""
         if record.status == Status.STARTED:
-            raise self.suspend(Status.STARTED)
+            record = self.await_change(Status.STARTED)
         if record.status not in FINISHED:
             raise self.unexpected(record)
-        self.strand.has_run_before = False
+        self.routine.has_run_before = False
+        return record
 
     def encode(self, serde: Serde[T] | None, value: T) -> tuple[str, T]:
         """The text to store, and the value as replay will give it. No serde means the handler's.
 
         It is decoded before anything is stored, so that an unreadable result never is.
         """
-        storage = self.strand.invocation.storage
+        storage = self.routine.invocation.storage
         is_default = serde is None and storage is DEFAULT_STORAGE  # the usual case, and the hottest
         if is_default and (text := scalar_text(value)):
             return text, value
         return self._encode(serde, value, is_default)
 
     def _encode(self, serde: Serde[T] | None, value: T, is_default: bool) -> tuple[str, T]:
-        storage, block = self.strand.invocation.storage, self.strand.invocation.bridge.block
+        storage, block = self.routine.invocation.storage, self.routine.invocation.bridge.block
         doing = "store its result"
         try:
             if is_default:
@@ -141,7 +171,7 @@ class Slot:
             raise self._serde_failed(doing, error) from error
 
     def decode(self, serde: Serde[T] | None, text: str) -> T:
-        invocation = self.strand.invocation
+        invocation = self.routine.invocation
         storage, bridge = invocation.storage, invocation.bridge
         serde = serde or storage.serde
         try:
@@ -153,7 +183,7 @@ class Slot:
 
     def put_text(self, text: str) -> str:
         """What to store for text of the SDK's own: itself, or a reference to a blob."""
-        invocation = self.strand.invocation
+        invocation = self.routine.invocation
         if invocation.storage.blobs is None:
             return text
         try:
@@ -167,14 +197,14 @@ class Slot:
     def encode_outside(self, serde: Serde[T], value: T) -> str:
         """For another program, which knows nothing of our blobs."""
         try:
-            return checked(self.strand.invocation.bridge.block(partial(serde.dumps, value)))
+            return checked(self.routine.invocation.bridge.block(partial(serde.dumps, value)))
         except Exception as error:
             raise self._serde_failed("store its payload", error) from error
 
     def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
         """What another program sent may be anything, so the handler gets an error it can catch."""
         try:
-            return self.strand.invocation.bridge.block(partial(serde.loads, text))
+            return self.routine.invocation.bridge.block(partial(serde.loads, text))
         except ServiceError as error:
             raise self._serde_failed("read its result", error) from error
         except Exception as error:
@@ -194,7 +224,7 @@ class Slot:
                 f"{self.identity.path} needs to store {-(-size // KIB):,} KiB ({size:,} bytes); "
                 f"the limit is {limit // KIB:,} KiB. {remedy}"
             )
-            raise self.strand.abort(SerializationError(message))
+            raise self.routine.abort(SerializationError(message))
         return text
 
     def mismatch(self, recorded: str, found: str = "") -> BaseException:
@@ -202,25 +232,25 @@ class Slot:
         what = identity.kind.subtype or "virtual context or flat branch"
         found = found or _title(what, identity.name)
         message = f"{identity.path}: the history has {recorded}, but the code has {found}. "
-        return self.strand.abort(NonDeterminismError(message + _SAME_ORDER))
+        return self.routine.abort(self.blame(NonDeterminismError(message + _SAME_ORDER)))
 
     def unexpected(self, record: Record) -> BaseException:
         message = (
             f"{self.identity.path} has the status {record.status}, which this version of the SDK "
             "cannot safely go on from."
         )
-        return self.strand.abort(NonDeterminismError(message))
+        return self.routine.abort(NonDeterminismError(message))
 
     def _serde_failed(self, doing: str, error: Exception) -> BaseException:
         path = self.identity.path
         if isinstance(error, ServiceError):
             message = f"{path} cannot {doing}: {error}"
-            return self.strand.abort(ServiceError(message, error.retryable))
+            return self.routine.abort(ServiceError(message, error.retryable))
         if isinstance(error, SerializationError):
-            return self.strand.abort(SerializationError(f"{path} cannot {doing}: {error}"))
+            return self.routine.abort(SerializationError(f"{path} cannot {doing}: {error}"))
         failure = SerializationError(f"{path} cannot {doing}: {describe(error)}")
         failure.__cause__ = error
-        return self.strand.abort(failure)
+        return self.routine.abort(failure)
 
 
 def _title(what: str, name: str | None) -> str:

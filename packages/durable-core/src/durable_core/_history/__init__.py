@@ -1,1 +1,1 @@
-"""What an execution has stored: ids, names, records, the journal, and its observers."""
+"""What an execution has stored: ids, facts, paths, outcomes, the journal, and its observers."""

@@ -1,4 +1,4 @@
-"""Who an operation is. Ids equal those of AWS's Python SDK, so two runs can be compared."""
+"""Who an operation is. But for a map's, ids equal those of AWS's Python SDK."""
 
 from hashlib import blake2b
 from typing import NamedTuple
@@ -17,26 +17,101 @@ class Kind(NamedTuple):
     """What stands for the operation in a path if it has no name."""
 
 
-VIRTUAL = Kind("", "", "context")
+class Kinds:
+    """Every kind of operation. Types and subtypes are a stored format."""
+
+    STEP = Kind("STEP", "Step", "step")
+    CONDITION = Kind("STEP", "WaitForCondition", "wait_for_condition")
+    WAIT = Kind("WAIT", "Wait", "wait")
+    CALLBACK = Kind("CALLBACK", "Callback", "callback")
+    INVOKE = Kind("CHAINED_INVOKE", "ChainedInvoke", "invoke")
+    CHILD = Kind("CONTEXT", "RunInChildContext", "context")
+    WAIT_FOR_CALLBACK = Kind("CONTEXT", "WaitForCallback", "wait_for_callback")
+    RACE = Kind("CONTEXT", "WaitAny", "wait_any")
+    MAP = Kind("CONTEXT", "Map", "map")
+    MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
+    PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
+    PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
+    PART = Kind("CHAINED_INVOKE", "MapPart", "part")
+    FLOW = Kind("CONTEXT", "Flow", "flow")
+    NODE = Kind("CONTEXT", "FlowNode", "node")
+    CHOICE = Kind("STEP", "FlowChoice", "choice")
+    WORKER_DIED = Kind("STEP", "WorkerDied", "step")
+    VIRTUAL = Kind("", "", "context")
+    STREAM = Kind("", "", "imap")
+
+    BATCHES = (MAP.subtype, PARALLEL.subtype)
+
+
+def inner_path(context: str, label: str) -> str:
+    return f"{context}/{label}" if context else label
+
+
+def item_path(batch: str, index: int) -> str:
+    return f"{batch}[{index}]"
+
+
+def range_path(batch: str, indexes: range) -> str:
+    return f"{batch}[{indexes[0]}-{indexes[-1]}]"
 
 
 class Identity(NamedTuple):
-    """It is plain data, so it can be sent to another process."""
+    """It is plain data, so it can be sent to another process. Every path is made here."""
 
     kind: Kind
     id: str
     parent_id: str | None
     name: str | None
     path: str
+    """How people know it, as in `count[17]/parse`."""
     depth: int = 0
     closed: bool = False
     """Whether it lies in a finished context, where nothing new may happen."""
+    items: tuple[int, int] | None = None
+    """If its parent is a batch: the first of the items that it belongs to, and their count."""
+    seed: str = ""
+    """Of a map: its id without the digest, from which its children's ids follow."""
 
-    def child(self, kind: Kind, position: int | str, name: str | None, path: str) -> "Identity":
-        """The identity of the operation at `position` in this context."""
-        parent_id = self.id if self.kind.type else self.parent_id
-        id = operation_id(self.id, position)
-        return Identity(kind, id, parent_id, name, path, self.depth + 1, self.closed)
+    def child(
+        self, kind: Kind, position: int | str, name: str | None = None, label: str | None = None
+    ) -> "Identity":
+        """The operation at `position` in this context. Its path ends in `label`, or its name."""
+        path = inner_path(self.path, label or name or f"{kind.label}#{position}")
+        return self._at(kind, position, name, path, None)
+
+    def item(
+        self, kind: Kind, position: int | str, name: str | None, index: int, label: str = ""
+    ) -> "Identity":
+        """One item of this batch. A `label` takes the place of its index in the path."""
+        path = inner_path(self.path, label) if label else item_path(self.path, index)
+        return self._at(kind, position, name, path, (index, 1))
+
+    def chunk(self, kind: Kind, position: int, name: str, indexes: range) -> "Identity":
+        """A chunk or a part, which holds several items of this batch."""
+        items = indexes.start, len(indexes)
+        return self._at(kind, position, name, range_path(self.path, indexes), items)
+
+    def window(self, number: int) -> "Identity":
+        """A map of this stream. All of them share its path."""
+        return self._at(Kinds.MAP, number, self.name, self.path, None)
+
+    def _at(
+        self,
+        kind: Kind,
+        position: int | str,
+        name: str | None,
+        path: str,
+        items: tuple[int, int] | None,
+    ) -> "Identity":
+        own_kind, own_id, parent_id, _, _, depth, closed, own_items, seed = self
+        if own_kind.type:
+            parent_id = own_id
+        else:
+            items = own_items
+        id = operation_id(seed or own_id, position)
+        # Twice as fast as the constructor, and every operation comes here.
+        fields = kind, id, parent_id, name, path, depth + 1, closed, items, ""
+        return tuple.__new__(Identity, fields)
 
 
-HANDLER = Identity(VIRTUAL, "", None, None, "")
+HANDLER = Identity(Kinds.VIRTUAL, "", None, None, "")

@@ -1,29 +1,40 @@
-"""The journal: how operations read the history and add to it."""
+"""The journal: how operations read the history and add to it.
+
+    the handler's operations ---------------------------.
+                                                        v
+    branches on threads, tasks -> Gate -> Combining -> DirectJournal -> ServiceClient
+    a branch in a worker -> Gate -> Pipe ----^          (the history, a queue, the token)
+
+What must stay true:
+
+- Updates are stored in order, and those given together are never split across calls.
+- `get` shows only what the service has confirmed.
+- After a call has failed, nobody knows what was stored. So every later `check`, `post` and
+  `commit` raises that same `Abort`.
+- Facts travel beside the updates, and never reach a `ServiceClient`.
+"""
 
 import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from durable_core._basics.errors import ServiceError
 from durable_core._basics.signals import Abort
+from durable_core._history.ids import Kinds
 from durable_core._history.notifier import Notifier
 from durable_core._history.records import Record, Update
-from durable_core.limits import CALL_BYTES, CALL_UPDATES
+from durable_core.limits import CALL_BYTES, CALL_UPDATES, ID_STEM
 from durable_core.service import Event, Operation, Page, ServiceClient
 
 _UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
+_MAP = Kinds.MAP.subtype
 _as_json = json.JSONEncoder().encode
 
 
 class Journal(Protocol):
-    """Updates are stored in order, and those given together are never split across calls.
-
-    Once storing has failed, every `check`, `post` and `commit` raises that `Abort`.
-    """
-
     def get(self, id: str) -> Record | None:
-        """The stored record. Updates that are only posted do not show."""
+        """The stored record. A map's is also found by its id without the digest."""
 
     def count(self) -> int:
         """How many operations this invocation can see."""
@@ -45,7 +56,11 @@ class DirectJournal:
     """
 
     def __init__(
-        self, event: Event, client: ServiceClient, notifier: Notifier | None = None
+        self,
+        event: Event,
+        client: ServiceClient,
+        notifier: Notifier | None = None,
+        before_call: Callable[[list[Update]], None] | None = None,
     ) -> None:
         self.notifier = notifier or Notifier()
         self.history: dict[str, Operation] = {}
@@ -55,6 +70,8 @@ class DirectJournal:
         self._arn = event["DurableExecutionArn"]
         self._token = event["CheckpointToken"]
         self._client = client
+        self._before_call = before_call
+        self._maps: dict[str, str] = {}  # each map's id, by its stem
 
     def load(self, first: Page) -> None:
         try:
@@ -64,6 +81,8 @@ class DirectJournal:
 
     def get(self, id: str) -> Record | None:
         operation = self.history.get(id)
+        if operation is None and self._maps:
+            operation = self.history.get(self._maps.get(id[:ID_STEM], ""))
         return None if operation is None else Record(operation)
 
     def count(self) -> int:
@@ -126,7 +145,8 @@ class DirectJournal:
         raise self.poison(signal)
 
     def _call(self, updates: list[Update]) -> dict[str, Operation]:
-        self.notifier.sending(updates)
+        if self._before_call:
+            self._before_call(updates)
         wires = [each.wire for each in updates]
         reply = self._client.checkpoint(self._arn, self._token, wires)
         if not reply.get("CheckpointToken"):
@@ -144,7 +164,10 @@ class DirectJournal:
     def _read(self, page: Page) -> dict[str, Operation]:
         operations: dict[str, Operation] = {}
         while True:
-            operations.update({each["Id"]: each for each in page.get("Operations") or ()})
+            for each in page.get("Operations") or ():
+                operations[each["Id"]] = each
+                if each.get("SubType") == _MAP:
+                    self._maps[each["Id"][:ID_STEM]] = each["Id"]
             if not (marker := page.get("NextMarker")):
                 return operations
             page = self._client.get_state(self._arn, self._token, marker)

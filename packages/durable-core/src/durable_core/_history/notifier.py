@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from durable_core._basics.errors import DurableError
-from durable_core._history.labels import Label, label_from_names
+from durable_core._history.facts import Facts
 from durable_core._history.observers import Observer, OperationInfo
 from durable_core._history.records import Record, Update, moment
 from durable_core.service import FINISHED, ErrorObject, Operation
@@ -14,14 +14,9 @@ from durable_core.service import FINISHED, ErrorObject, Operation
 class Notifier:
     """Calls the observers of one invocation. None of their failures reaches the run."""
 
-    def __init__(
-        self,
-        observers: Sequence[Observer] = (),
-        arn: str = "",
-        labels: dict[str, Label] | None = None,
-    ) -> None:
+    def __init__(self, observers: Sequence[Observer] = (), arn: str = "") -> None:
         self._arn = arn
-        self._labels = labels
+        self._facts: dict[str, Facts] = {}
         self._failed: set[tuple[str, int]] = set()
         self._listeners: dict[str, list[Any]] = {}
         for event in (name for name in vars(Observer) if not name.startswith("_")):
@@ -52,17 +47,13 @@ class Notifier:
             if operation and operation["Status"] in FINISHED and _ends_outside(operation):
                 self._report("operation_ended", id, history)
 
-    def sending(self, updates: list[Update]) -> None:
-        if self._labels is not None:
-            for each in updates:
-                self._labels[each.wire["Id"]] = Label(each.path, each.name, each.digests)
-
     def stored(
         self, updates: list[Update], before: dict[str, Operation], changed: dict[str, Operation]
     ) -> None:
         if not self._follows_operations:
             return
         after = ChainMap(changed, before)
+        self._facts.update({each.wire["Id"]: each.facts for each in updates})
         for wire in (update.wire for update in updates if update.wire["Id"] in after):
             match wire["Action"]:
                 case "START" if wire["Id"] not in before:
@@ -88,7 +79,11 @@ class Notifier:
             return
         operation = history[id]
         record = Record(operation)
-        label = (self._labels or {}).get(id) or label_from_names(operation, history)
+        if not (record.facts or id in self._facts):  # on AWS, an earlier invocation started it
+            from durable_core._history.inferring import infer_facts
+
+            self._facts = infer_facts(history, self._facts)
+        facts = record.facts or self._facts[id]
         status = status or record.status
         if status in FINISHED and status != "SUCCEEDED":
             error = record.error
@@ -96,15 +91,15 @@ class Notifier:
             execution_arn=self._arn,
             id=id,
             parent_id=operation.get("ParentId") or None,
-            path=label.path,
-            name=label.name,
+            path=facts["Path"],
+            name=facts.get("Name"),
             type=operation["Type"],
             subtype=operation.get("SubType"),
             status=status,
             attempts=0 if status == "STARTED" else record.attempts,
             started=moment(operation.get("StartTimestamp")),
             ended=moment(operation.get("EndTimestamp")) if status in FINISHED else None,
-            error=DurableError.as_raised(error, label.path) if error else None,
+            error=DurableError.as_raised(error, facts["Path"]) if error else None,
         )
         self.tell(event, info)
 

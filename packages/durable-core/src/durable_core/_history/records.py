@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from durable_core._history.facts import Facts
 from durable_core.service import DETAILS, ErrorObject, Operation, OperationUpdate
 
 
@@ -36,10 +37,10 @@ class Record(NamedTuple):
         return self.details.get("Attempt") or 0
 
     @property
-    def digests(self) -> str | None:
-        """What the local runner has kept from the update that started it."""
+    def facts(self) -> Facts:
+        """Only the local service keeps any."""
         operation: Any = self.operation
-        return operation.get("Digests")  # type: ignore[no-any-return]
+        return operation.get("Facts", {})  # type: ignore[no-any-return]
 
     @property
     def due(self) -> float | None:
@@ -51,9 +52,7 @@ class Record(NamedTuple):
 
 class Update(NamedTuple):
     wire: OperationUpdate
-    path: str = ""
-    name: str | None = None
-    digests: str | None = None
+    facts: Facts = {}  # noqa: RUF012 (nothing changes facts)
 
 
 class Outcome(NamedTuple):
@@ -61,6 +60,8 @@ class Outcome(NamedTuple):
 
     text: str = ""
     error: ErrorObject | None = None
+    facts: Facts | None = None
+    """Those of its end, if that has only just come."""
 
 
 def moment(milliseconds: float | None) -> datetime | None:

@@ -1,4 +1,4 @@
-"""One attempt at a step: call the function, and judge what comes of it. Nothing is stored here."""
+"""A step's attempts: call the function, judge what comes of it, and try again if that says so."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.forks import Role
 from durable_core._engine.slot import Slot
 from durable_core._engine.timeouts import TimeLimit
-from durable_core._history.ids import Kind
+from durable_core._history.facts import Role as StepRole
 from durable_core._history.records import Outcome, Update
 from durable_core._serde import Serde
 from durable_core.service import FINISHED, Status
@@ -65,11 +65,11 @@ class Verdict(NamedTuple):
 
 
 class StepSlot(Slot):
-    """The acts of a step: recall it, or run an attempt and make the updates that record it."""
+    """The acts of a step: recall it, or drive its attempts to an end."""
 
-    __slots__ = ()
-
-    KIND = Kind("STEP", "Step", "step")
+    __slots__ = ("result",)
+    result: Any
+    """What the last attempt returned, as replay will give it."""
 
     @property
     def attempt(self) -> int:
@@ -89,20 +89,42 @@ class StepSlot(Slot):
         """How the step ended, or None if an attempt is due. Suspends during a retry delay."""
         if (record := self.record) is None:
             return None
+        if record.status == Status.PENDING:
+            record = self.await_change(Status.PENDING)
         match record.status:
             case Status.SUCCEEDED:
                 return Outcome(record.result)
             case Status.FAILED:
                 return Outcome(error=record.error)
-            case Status.PENDING:
-                raise self.suspend(Status.PENDING)
             case Status.STARTED | Status.READY:
                 return None
             case _:
                 raise self.unexpected(record)
 
-    def opening(self) -> list[Update]:
-        return [] if self.was_interrupted else [self.update("START")]
+    def drive(
+        self, attempt: Callable[[], Verdict], announce: Callable[[], list[Update]], waits: bool
+    ) -> tuple[list[Update], Outcome]:
+        """Run attempts until one is the last. Returns the updates that end the step, unsent.
+
+        `announce` stores what must precede an attempt, and returns a START that can travel with its
+        end. Unless the caller `waits`, a retry is only posted.
+        """
+        while True:
+            self.recall()  # sits out a retry delay
+            self.routine.go_live()
+            start = announce()
+            outcome, delay = attempt()
+            updates = [*start, self.ending(outcome, delay)]
+            if delay is None:
+                return updates, outcome
+            if not waits:
+                self.routine.journal.post(*updates)
+                raise self.suspend(Status.PENDING)
+            self.routine.commit(*updates)
+            self.reread()
+
+    def opening(self, role: StepRole | None = None) -> list[Update]:
+        return [] if self.was_interrupted else [self.starting(role)]
 
     def ending(self, outcome: Outcome, delay: int | None = None) -> Update:
         """The update that ends the step or, with a `delay`, only this attempt."""
@@ -117,43 +139,38 @@ class StepSlot(Slot):
             return self.update("RETRY", StepOptions={"NextAttemptDelaySeconds": delay}, **fields)
         return self.update("FAIL", **fields)
 
-    def run_attempt(
-        self, plan: StepPlan, *arguments: Any, chunk_id: str = ""
-    ) -> tuple[Verdict, Any]:
-        """Returns the verdict, with the decoded result if there is one.
-
-        `chunk_id` is that of the step which records it, if it shares one.
-        """
+    def run_attempt(self, plan: StepPlan, *arguments: Any, chunk_id: str = "") -> Verdict:
+        """`chunk_id` is that of the step which records it, if it shares one."""
         if plan.takes_info(len(arguments)):
             arguments += (self._info(),)
         limit = None
         if plan.timeout is not None:
             limit = self._time_limit(plan.timeout)
             if self.was_killed(plan):
-                return self.judge(limit.error(), plan), None
+                return self.judge(limit.error(), plan)
         try:
             value = self.call(
                 partial(plan.fn, *arguments) if arguments else plan.fn, limit, chunk_id
             )
         except Exception as error:
-            return self.judge(error, plan), None
-        text, result = self.encode(plan.serde, value)
-        return Verdict(Outcome(text)), result
+            return self.judge(error, plan)
+        text, self.result = self.encode(plan.serde, value)
+        return Verdict(Outcome(text))
 
     def call(self, fn: Callable[[], Any], limit: TimeLimit | None = None, id: str = "") -> Any:
         """Call the step's function, inside the span of the step."""
-        strand = self.strand
-        if (trace := strand.invocation.trace) is None:
-            return strand.call(None, fn, limit)
+        routine = self.routine
+        if (trace := routine.invocation.trace) is None:
+            return routine.call(None, fn, limit)
         # Lambda freezes a worker with its exporter, and only the parent's is flushed at the end.
         with trace.inside(id or self.identity.id, flushes=Role.is_worker):
-            return strand.call(None, fn, limit)
+            return routine.call(None, fn, limit)
 
     def was_killed(self, plan: StepPlan) -> bool:
         """Whether the attempt that is due has already run out of time, in another process."""
-        if plan.timeout is None or self.strand.watchdog is None:
+        if plan.timeout is None or self.routine.watchdog is None:
             return False
-        return self.strand.watchdog.has_killed(self._time_limit(plan.timeout).key)
+        return self.routine.watchdog.has_killed(self._time_limit(plan.timeout).key)
 
     def judge(self, error: Exception, plan: StepPlan) -> Verdict:
         path = self.identity.path
@@ -170,7 +187,7 @@ class StepSlot(Slot):
     def _info(self) -> StepInfo:
         from durable_core._engine.logger import ReplayLogger  # logging is slow to import
 
-        id, attempt, invocation = self.identity.id, self.attempt, self.strand.invocation
+        id, attempt, invocation = self.identity.id, self.attempt, self.routine.invocation
         logger = ReplayLogger(invocation, self.identity, attempt=attempt)
         return StepInfo(attempt, logger, invocation.idempotency_key(id))
 
@@ -182,4 +199,4 @@ def retry_delay(slot: Slot, retry: RetryStrategy, error: Exception, attempt: int
     except Exception as broken:
         usage = UsageError(f"The retry strategy of {slot.identity.path} raised {broken!r}.")
         usage.__cause__ = broken
-        raise slot.strand.abort(usage) from broken
+        raise slot.routine.abort(usage) from broken

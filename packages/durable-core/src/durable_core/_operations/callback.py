@@ -17,7 +17,7 @@ from durable_core._basics.failure import Failure
 from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kind
+from durable_core._history.ids import Kinds
 from durable_core._history.records import Record
 from durable_core._operations.attempt import StepPlan
 from durable_core._operations.child import ContextSlot, run_child
@@ -30,9 +30,6 @@ from durable_core.service import Status
 
 T = TypeVar("T")
 
-CALLBACK = Kind("CALLBACK", "Callback", "callback")
-WAIT_FOR_CALLBACK = Kind("CONTEXT", "WaitForCallback", "wait_for_callback")
-
 
 class Callback(Future[T]):
     """Give its `id` to whoever will answer, then call `result`."""
@@ -44,7 +41,7 @@ class Callback(Future[T]):
 
     def _read(self, slot: Slot, record: Record) -> T | None:
         if record.status != Status.SUCCEEDED:
-            raise _error(record, slot.identity.path)
+            raise slot.blame(_error(record, slot.identity.path))
         if not record.result:
             return None
         return slot.decode_outside(self._serde, record.result, CallbackError)
@@ -61,13 +58,14 @@ def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> di
 def create_callback(
     scope: Scope, name: str | None, options: dict[str, int], serde: Serde[T]
 ) -> Callback[T]:
-    slot = Slot.reserve(scope, CALLBACK, name)
+    slot = Slot.reserve(scope, Kinds.CALLBACK, name)
     if slot.record:
-        scope.strand.has_run_before = True  # as far as result(), which leaves no record
-    record = slot.record or slot.start(slot.update("START", CallbackOptions=options))
+        scope.routine.has_run_before = True  # as far as result(), which leaves no record
+    record = slot.record or slot.start(slot.starting(CallbackOptions=options))
     if not (id := record.details.get("CallbackId")):
         message = f"The service gave {slot.identity.path} no callback id."
-        raise scope.strand.abort(ServiceError(message, retryable=False))
+        raise scope.routine.abort(ServiceError(message, retryable=False))
+    slot.hand_over(1)  # its id
     return Callback(slot, id, serde)
 
 
@@ -87,16 +85,17 @@ def wait_for_callback(
 
         def run_submit() -> None:
             given = [callback.id] if accepts_argument(submit) else []
-            child.strand.call(None, lambda: submit(*given))  # its result is not stored
+            child.routine.call(None, lambda: submit(*given))  # its result is not stored
 
         step(child, StepPlan(run_submit, retry, DEFAULT), f"{prefix}submitter")
         try:
             return callback.result()
         except CallbackError as error:
-            raise type(error)(error.failure._replace(path=child.identity.path)) from None
+            renamed = type(error)(error.failure._replace(path=child.identity.path))
+            raise callback.__durable__.slot.blame(renamed) from None
 
     # The context stores the answer's own text, so `serde` only ever has to read.
-    slot = ContextSlot.reserve(scope, WAIT_FOR_CALLBACK, name)
+    slot = ContextSlot.reserve(scope, Kinds.WAIT_FOR_CALLBACK, name)
     text: str | None = run_child(slot, body, DEFAULT, rebuild=DurableError.as_raised)
     return None if text is None else slot.decode_outside(serde, text, CallbackError)
 

@@ -2,14 +2,21 @@
 
 from collections.abc import Callable
 
-from durable_core._basics.errors import ChildContextError, FatalError, StepError
+from durable_core._basics.errors import (
+    ChildContextError,
+    FatalError,
+    NonDeterminismError,
+    StepError,
+    with_origins,
+)
 from durable_core._basics.failure import add_note
 from durable_core._basics.retry import RetryStrategy
 from durable_core._basics.signals import is_cancellation, is_debugger_quit
 from durable_core._engine.scope import Scope
-from durable_core._history.survey import UndoBlock
+from durable_core._history.facts import Trail
+from durable_core._history.ids import Kinds
 from durable_core._operations.attempt import StepPlan
-from durable_core._operations.child import CHILD, ContextSlot, run_child
+from durable_core._operations.child import ContextSlot, run_child
 from durable_core._operations.step import step
 
 
@@ -26,43 +33,55 @@ class _Discard:
 class UndoStack:
     def __init__(self, scope: Scope) -> None:
         self._undos: list[Callable[[Scope], object]] = []
-        self._survey = survey = scope.strand.invocation.survey
-        if survey:
-            own = scope.identity
-            self._block = UndoBlock(own.id if own.kind.type else own.parent_id, survey.position)
-            survey.blocks.append(self._block)
+        scope.blocks += 1
+        self._key = f"{scope.next_id[:16]}-{scope.blocks}"
 
     def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
-        self._add(lambda scope: step(scope, StepPlan(fn, retry, _Discard()), name))
+        self._undos.append(lambda scope: step(scope, StepPlan(fn, retry, _Discard()), name))
 
     def add_child(self, body: Callable[[Scope], object], name: str | None) -> None:
-        self._add(
-            lambda scope: run_child(ContextSlot.reserve(scope, CHILD, name), body, _Discard())
-        )
+        def undo(scope: Scope) -> None:
+            run_child(ContextSlot.reserve(scope, Kinds.CHILD, name), body, _Discard())
+
+        self._undos.append(undo)
+
+    def enter(self, trail: Trail) -> None:
+        trail.blocks += (self._key,)
+
+    def leave(self, trail: Trail) -> None:
+        trail.blocks = tuple(key for key in trail.blocks if key != self._key)
 
     def unwind(self, scope: Scope, error: BaseException | None) -> None:
         """Run the undos, newest first, if `error` is a failure of the block's own."""
-        if isinstance(error, FatalError) or (error is not None and not _is_own_failure(error)):
-            return
-        if self._survey:
-            self._block.closed = self._survey.position
         if error is None:
+            self._check_not_undone(scope)
+        if error is None or isinstance(error, FatalError) or not _is_own_failure(error):
             return
-        for undo in reversed(self._undos):
-            try:
-                undo(scope)
-            except (StepError, ChildContextError) as failed:
-                note = f"While undoing, {failed}"
-                if note not in vars(error).get("__notes__", ()):  # async code may unwind again
-                    add_note(error, note)
-            finally:
-                if self._survey:
-                    self._block.undone = self._survey.position
+        trail = scope.routine.trail
+        outer, trail.undoes = trail.undoes, self._key
+        try:
+            for undo in reversed(self._undos):
+                try:
+                    undo(scope)
+                except (StepError, ChildContextError) as failed:
+                    note = f"While undoing, {failed}"
+                    if note not in vars(error).get("__notes__", ()):  # async code may unwind again
+                        add_note(error, note)
+        finally:
+            trail.undoes = outer
 
-    def _add(self, undo: Callable[[Scope], object]) -> None:
-        self._undos.append(undo)
-        if self._survey:
-            self._block.has_undos = True
+    def _check_not_undone(self, scope: Scope) -> None:
+        """A retry from elsewhere may bring mended code to a block that had failed."""
+        routine = scope.routine
+        if not (self._undos and routine.invocation.is_local):
+            return
+        record = routine.journal.get(scope.next_id)
+        if record and record.facts.get("Undoes") == self._key:
+            error = NonDeterminismError(
+                f"{record.facts['Path']} has undone a block that today's code runs to its end. "
+                "That block must start anew."
+            )
+            raise routine.abort(with_origins(error, [(scope.next_id, 0)]))
 
 
 def _is_own_failure(error: BaseException) -> bool:

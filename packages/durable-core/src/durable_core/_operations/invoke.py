@@ -9,7 +9,8 @@ from durable_core._basics.failure import Failure
 from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kind
+from durable_core._history.facts import Role
+from durable_core._history.ids import Kinds
 from durable_core._history.records import Outcome, Record, Update
 from durable_core._operations.future import Future
 from durable_core._serde import Serde
@@ -19,7 +20,6 @@ from durable_core.service import Status
 
 T = TypeVar("T")
 
-INVOKE = Kind("CHAINED_INVOKE", "ChainedInvoke", "invoke")
 
 _TENANT = r"(?a)[\w.:/=+@ -]+"
 _FUNCTION = (
@@ -36,14 +36,16 @@ class InvokeSlot(Slot):
 
     __slots__ = ()
 
-    def opening(self, text: str, options: dict[str, str] | None = None) -> Update:
+    def opening(
+        self, text: str, options: dict[str, str] | None = None, role: Role | None = None
+    ) -> Update:
         """With no `options`, it invokes this same function and version."""
         self.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
-        invocation = self.strand.invocation
+        invocation = self.routine.invocation
         options = options or _options(own_name(invocation), _own_tenant(invocation))
         if invocation.trace:
             options = options | {"XAmznTraceId": invocation.trace.header(self.identity.id)}
-        return self.update("START", Payload=text, ChainedInvokeOptions=options)
+        return self.starting(role, Payload=text, ChainedInvokeOptions=options)
 
     @staticmethod
     def outcome(record: Record, function: str = "The function") -> Outcome:
@@ -60,9 +62,10 @@ class _Invoked(Future[T]):
         self._serde = serde
 
     def _read(self, slot: Slot, record: Record) -> T | None:
-        text, error = InvokeSlot.outcome(record, self._function)
+        text, error, _ = InvokeSlot.outcome(record, self._function)
         if error is not None:
-            raise InvokeError(Failure.from_wire(error)._replace(path=slot.identity.path))
+            failure = Failure.from_wire(error)._replace(path=slot.identity.path)
+            raise slot.blame(InvokeError(failure))
         return slot.decode_outside(self._serde, text, InvokeError) if text else None
 
 
@@ -76,14 +79,15 @@ def start_invoke(
     result_serde: Serde[T],
 ) -> Future[T]:
     options = _options(function, tenant_id)
-    identity = scope.next_identity(INVOKE, name)
-    if scope.strand.journal.get(identity.id) is None:
-        _check_target(scope.strand.invocation, function, tenant_id)
-    slot = InvokeSlot.claim(scope.strand, identity)
+    identity = scope.next_identity(Kinds.INVOKE, name)
+    if scope.routine.journal.get(identity.id) is None:
+        _check_target(scope.routine.invocation, function, tenant_id)
+    slot = InvokeSlot.claim(scope.routine, identity)
     if slot.record:
-        scope.strand.has_run_before = True  # as far as result(), which leaves no record
+        scope.routine.has_run_before = True  # as far as result(), which leaves no record
     else:
         slot.start(slot.opening(slot.encode_outside(payload_serde, payload), options))
+    slot.hand_over(0)
     return _Invoked(slot, function, result_serde)
 
 
@@ -95,7 +99,7 @@ def recurse(
     tenant_id: str | None,
     with_level: bool,
 ) -> Any:
-    invocation = scope.strand.invocation
+    invocation = scope.routine.invocation
     payload = json.loads(PLAIN.dumps(payload))
     if with_level:
         if not isinstance(payload, dict):

@@ -10,13 +10,11 @@ from durable_core._basics.durations import Duration, whole_seconds
 from durable_core._basics.signals import Suspend
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kind
+from durable_core._history.ids import Kinds
 from durable_core._history.records import Outcome, Record, Update
 from durable_core._operations.child import ContextSlot
-from durable_core._operations.wait import WAIT, wait_opening
+from durable_core._operations.wait import wait_opening
 from durable_core.service import FINISHED, Status
-
-RACE = Kind("CONTEXT", "WaitAny", "wait_any")
 
 # To cancel a wait that has just ended would fail the execution. To leave it costs one invocation.
 _CANCEL_MARGIN_SECONDS = 3
@@ -29,16 +27,15 @@ def race(
     if not ids:
         raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
     seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
-    slot = ContextSlot.reserve(scope, RACE, name)
-    own = slot.identity
-    timer = Slot.claim(
-        slot.strand, own.child(WAIT, 1, None, f"{own.path}/timeout")._replace(closed=False)
-    )
+    slot = ContextSlot.reserve(scope, Kinds.RACE, name)
+    inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
+    timer = Slot.claim(slot.routine, inside._replace(closed=False))
     if slot.record and slot.record.status in FINISHED:
         winner = json.loads(slot.record.result or "null")
-        slot.strand.has_run_before = False
+        slot.routine.has_run_before = False
     else:
         winner = _decide(slot, ids, timer, seconds)
+    slot.hand_over()
     if winner is None:
         return None
     if winner not in ids:
@@ -47,15 +44,15 @@ def race(
 
 
 def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | None) -> str | None:
-    strand, timer_id = slot.strand, timer.identity.id
-    strand.store_pure_results()
+    routine, timer_id = slot.routine, timer.identity.id
+    routine.store_pure_results()
     unsent = slot.opening()
     if seconds and timer.record is None:
         timer_start = [wait_opening(timer, seconds)]
     else:
         timer_start = []
     while True:
-        records = {id: strand.journal.get(id) for id in (*ids, timer_id)}
+        records = {id: routine.journal.get(id) for id in (*ids, timer_id)}
         if winner := _first_to_end(records):
             break
         if not (unsent or timer_start):
@@ -63,15 +60,17 @@ def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | N
             awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
             if records[timer_id] is None:
                 del awaits[timer_id]
-            raise strand.halt(Suspend(awaits))
-        strand.go_live()
-        strand.commit(*unsent, *timer_start)  # its reply may already show a winner
+            raise routine.halt(Suspend(awaits))
+        routine.go_live()
+        routine.commit(*unsent, *timer_start)  # its reply may already show a winner
         unsent, timer_start = [], []
 
-    strand.go_live()
+    routine.go_live()
     stored = None if winner == timer_id else winner
-    closing = slot.closing(Outcome(json.dumps(stored)))
-    strand.commit(*unsent, *_cancelling(timer, records[timer_id]), *closing)
+    if stored and (record := records[stored]):  # if the winner runs again, so must the race
+        routine.trail.add(record.operation["Id"])
+    closing = slot.closing(Outcome(json.dumps(stored), facts=routine.trail.starting()))
+    routine.commit(*unsent, *_cancelling(timer, records[timer_id]), *closing)
     return stored
 
 
@@ -88,6 +87,6 @@ def _first_to_end(records: dict[str, Record | None]) -> str | None:
 def _cancelling(timer: Slot, record: Record | None) -> list[Update]:
     if record is None or record.status != Status.STARTED or record.due is None:
         return []
-    if record.due - timer.strand.invocation.now() < _CANCEL_MARGIN_SECONDS:
+    if record.due - timer.routine.invocation.now() < _CANCEL_MARGIN_SECONDS:
         return []
     return [timer.update("CANCEL")]

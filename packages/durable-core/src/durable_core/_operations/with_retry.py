@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.scope import Scope
+from durable_core._history.ids import Kinds
 from durable_core._operations.attempt import retry_delay
-from durable_core._operations.child import CHILD, ContextSlot, run_child
+from durable_core._operations.child import ContextSlot, run_child
 from durable_core._operations.wait import wait
 from durable_core._serde import Serde
 
@@ -21,13 +22,13 @@ def with_retry(
     retry: RetryStrategy,
     serde: Serde[T] | None,
 ) -> T:
-    slot = ContextSlot.reserve(scope, CHILD, name)
+    slot = ContextSlot.reserve(scope, Kinds.CHILD, name)
 
     def attempts(child: Scope) -> Any:
         attempt = 1
         while True:
             try:
-                return child.strand.call(child, partial(body, child, attempt))
+                return child.routine.call(child, partial(body, child, attempt))
             except Exception as error:
                 if (delay := retry_delay(slot, retry, error, attempt)) is None:
                     raise

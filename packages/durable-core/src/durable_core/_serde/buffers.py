@@ -28,15 +28,15 @@ class BufferSerde:
     """A serde of ours that can set buffers aside."""
 
     def dumps(self, value: Any) -> str:
-        return self._dumps(value, None)
+        return self.dump_with(value, None)
 
     def loads(self, text: str) -> Any:
-        return self._loads(text, None)
+        return self.load_with(text, None)
 
-    def _dumps(self, value: Any, buffers: Buffers | None) -> str:
+    def dump_with(self, value: Any, buffers: Buffers | None) -> str:
         raise NotImplementedError
 
-    def _loads(self, text: str, fetch: Fetch | None) -> Any:
+    def load_with(self, text: str, fetch: Fetch | None) -> Any:
         raise NotImplementedError
 
 

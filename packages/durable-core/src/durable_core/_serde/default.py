@@ -72,10 +72,10 @@ def scalar_text(value: Any) -> str | None:
 
 
 class _Default(BufferSerde):
-    def _dumps(self, value: Any, buffers: Buffers | None) -> str:
+    def dump_with(self, value: Any, buffers: Buffers | None) -> str:
         return scalar_text(value) or compact_json(encode(value, 0, buffers))
 
-    def _loads(self, text: str, fetch: Fetch | None) -> Any:
+    def load_with(self, text: str, fetch: Fetch | None) -> Any:
         if text.isdecimal() and text.isascii() and text[0] != "0":  # several times as fast
             return int(text)
         if '"$t"' not in text:

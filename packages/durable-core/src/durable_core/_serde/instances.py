@@ -4,12 +4,13 @@ from collections.abc import Callable
 from enum import Enum, Flag
 from typing import Any, NamedTuple
 
-from durable_core._basics.errors import DurableError, SerializationError, restore
+from durable_core._basics.errors import ORIGINS, DurableError, SerializationError, restore
 from durable_core._basics.failure import Failure
 from durable_core._serde import class_names, dataclass, models
 from durable_core._serde.attributes import Encode, attributes, encode_fields, is_model, lacks
 
 _OWN = "__dict__"  # no field can have this name
+_NOT_STORED = ("failure", "__notes__", ORIGINS)
 
 
 class Family(NamedTuple):
@@ -44,9 +45,7 @@ def _read_namedtuple(cls: Any, data: dict[str, Any]) -> Any:
 def _write_error(error: DurableError, encode: Encode) -> dict[str, Any]:
     own = {}
     if not type(error).__module__.startswith(("durable_core.", "durable_parallel.")):
-        own = {
-            k: each for k, each in attributes(error).items() if k not in ("failure", "__notes__")
-        }
+        own = {k: each for k, each in attributes(error).items() if k not in _NOT_STORED}
     return _with_own(error.failure._asdict(), own, encode)
 
 

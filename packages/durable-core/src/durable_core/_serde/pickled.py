@@ -24,14 +24,14 @@ class Pickle(BufferSerde):
     function, so never use it for an answer from outside.
     """
 
-    def _dumps(self, value: Any, buffers: Buffers | None) -> str:
+    def dump_with(self, value: Any, buffers: Buffers | None) -> str:
         file = io.BytesIO()
         _Pickler(file, _PROTOCOL).dump(value)
-        return _PREFIX + DEFAULT._dumps(file.getvalue(), buffers)
+        return _PREFIX + DEFAULT.dump_with(file.getvalue(), buffers)
 
-    def _loads(self, text: str, fetch: Fetch | None) -> Any:
+    def load_with(self, text: str, fetch: Fetch | None) -> Any:
         # What was stored before a handler chose this serde is read as it was written.
-        value = DEFAULT._loads(text.removeprefix(_PREFIX), fetch)
+        value = DEFAULT.load_with(text.removeprefix(_PREFIX), fetch)
         return _Unpickler(io.BytesIO(value)).load() if text.startswith(_PREFIX) else value
 
 

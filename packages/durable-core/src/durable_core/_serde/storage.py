@@ -6,19 +6,20 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from durable_core._serde import Serde
+from durable_core._serde.blobs import Blobs, fetch
 from durable_core._serde.buffers import BUFFER_MARK, Buffers, has_buffers
 from durable_core._serde.default import DEFAULT
-from durable_core._serde.offload import OFFLOADED, Blobs, Offload, fetch
 from durable_core._serde.text import size_in_bytes
-from durable_core.limits import KIB
+from durable_core.limits import KIB, PAYLOAD_BYTES
 
-# Not Offload's prefix: that serde reads its own references, from a store of its own.
+# Two prefixes, since Offload reads its own references, from a store of its own.
 _PREFIX = "durable-blob:sha256:"
-_REFERENCE = re.compile(_PREFIX + "([0-9a-f]{64})")
+_OFFLOADED = "blob:sha256:"
+_KEY = re.compile("[0-9a-f]{64}")
 
 
 def needs_fetching(text: str) -> bool:
-    return text.startswith((_PREFIX, OFFLOADED)) or BUFFER_MARK in text
+    return text.startswith((_PREFIX, _OFFLOADED)) or BUFFER_MARK in text
 
 
 def checked(text: object) -> str:
@@ -43,45 +44,69 @@ class Storage(NamedTuple):
     blobs: Blobs | None = None
     threshold: int = 64 * KIB
     also_read: tuple[Blobs, ...] = ()
+    prefix: str = _PREFIX
 
     def draft(self, serde: Any, value: Any) -> Draft:
         if type(serde) is Offload:
-            text = checked(serde._inner.dumps(value))
-            return Draft(text, lambda: serde._inner.loads(text), lambda: serde._put(text))
+            return serde.__durable__.draft_text(serde.__durable__.serde, value)
         if self.blobs is None or not has_buffers(serde):
-            text = checked(serde.dumps(value))
-            return Draft(text, lambda: serde.loads(text), lambda: self.put_text(text))
+            return self.draft_text(serde, value)
         blobs, buffers = self.blobs, Buffers(self.threshold)
-        text = serde._dumps(value, buffers)
+        text = serde.dump_with(value, buffers)
 
         def save() -> str:
             for key, data in buffers.by_key.items():
                 blobs.put(key, data)
             return self.put_text(text)
 
-        return Draft(text, lambda: serde._loads(text, buffers.by_key.__getitem__), save)
+        return Draft(text, lambda: serde.load_with(text, buffers.by_key.__getitem__), save)
+
+    def draft_text(self, serde: Any, value: Any) -> Draft:
+        text = checked(serde.dumps(value))
+        return Draft(text, lambda: serde.loads(text), lambda: self.put_text(text))
 
     def read(self, serde: Any, stored: str) -> Any:
         text = self.get_text(stored)
-        return serde._loads(text, self._fetch) if has_buffers(serde) else serde.loads(text)
+        return serde.load_with(text, self._fetch) if has_buffers(serde) else serde.loads(text)
 
     def put_text(self, text: str) -> str:
         if self.blobs is None:
             return text
         # Text that looks like a reference goes there too, so it cannot be taken for one.
-        if size_in_bytes(text) <= self.threshold and not text.startswith(_PREFIX):
+        if size_in_bytes(text) <= self.threshold and not text.startswith(self.prefix):
             return text
         data = text.encode()
         self.blobs.put(key := sha256(data).hexdigest(), data)
-        return _PREFIX + key
+        return self.prefix + key
 
     def get_text(self, stored: str) -> str:
-        if stored.startswith(_PREFIX) and (reference := _REFERENCE.fullmatch(stored)):
-            return self._fetch(reference[1]).decode()
+        if stored.startswith(self.prefix) and _KEY.fullmatch(stored, len(self.prefix)):
+            return self._fetch(stored.removeprefix(self.prefix)).decode()
         return stored
+
+    def is_in_blobs(self, stored: str) -> bool:
+        """Whether the payload refers to a store such as this."""
+        return self.prefix in stored or BUFFER_MARK in stored
 
     def _fetch(self, key: str) -> bytes:
         return fetch([each for each in (self.blobs, *self.also_read) if each is not None], key)
 
 
 DEFAULT_STORAGE = Storage()
+
+
+class Offload:
+    """A serde that keeps up to `threshold` bytes inline, and anything larger in `blobs`."""
+
+    def __init__(
+        self, blobs: Blobs, inner: Serde[Any] | None = None, *, threshold: int = 64 * KIB
+    ) -> None:
+        if not 0 <= threshold <= PAYLOAD_BYTES:
+            raise ValueError(f"threshold must be 0 to {PAYLOAD_BYTES} bytes, not {threshold}.")
+        self.__durable__ = Storage(inner or DEFAULT, blobs, threshold, prefix=_OFFLOADED)
+
+    def dumps(self, value: Any) -> str:
+        return self.__durable__.put_text(self.__durable__.serde.dumps(value))
+
+    def loads(self, text: str) -> Any:
+        return self.__durable__.serde.loads(self.__durable__.get_text(text))

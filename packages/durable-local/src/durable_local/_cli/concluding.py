@@ -7,9 +7,9 @@ import click
 
 from durable_core import SerializationError
 from durable_local._cli.shared import BadUsage, say, say_what_next
-from durable_local._cloud.runner import Deployment
-from durable_local._commands import Place, command
-from durable_local._run import Run
+from durable_local._runs.deployment import Deployment
+from durable_local._runs.hints import Place, advise_retry, command
+from durable_local._runs.run import Run
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._views.outline import Outline
 from durable_local._views.text import as_json, brief
@@ -20,7 +20,7 @@ def conclude(run: Run, place: Place) -> NoReturn:
         click.echo(as_json(run.result).encode())
         sys.exit(0)
     if run.status == RunStatus.RUNNING:
-        if run._state == "paused":
+        if run.__durable__.state() == "paused":
             say(f"{run.name} is paused.")
         say_what_next(place, run)
         sys.exit(3)
@@ -29,15 +29,16 @@ def conclude(run: Run, place: Place) -> NoReturn:
     say(f"{run.name} {run.status.lower().replace('_', ' ')}: {error}")
     say(f"For its operations:\n  {command(place, 'show', run.name)}")
     if not isinstance(place, Deployment):
-        say(f"To run again only what failed:\n  {command(place, 'retry', run.name)}")
+        say(advise_retry(place, run.__durable__.read()))
     sys.exit(1)
 
 
 def run_on_aws(deployment: Deployment, event: Any, name: str | None, detach: bool) -> NoReturn:
     try:
-        run = deployment.start(event, name)
+        name, source = deployment.start(event, name)
     except SerializationError as error:
         raise BadUsage(f"The input cannot be used: {error}") from None
+    run = Run(name, source)
     look = f"To look at it:\n  {command(deployment, 'show', run.name)}"
     if detach:
         click.echo(run.name)
@@ -56,9 +57,9 @@ def run_on_aws(deployment: Deployment, event: Any, name: str | None, detach: boo
                 say(f"{brief(operation.path)}: {line}")
 
     try:
-        run._follow(tell)
+        source.follow(tell)
     except KeyboardInterrupt:
         say(f"\nIt goes on running on AWS. {look}")
         sys.exit(130)
-    run._hold()
+    source.hold()
     conclude(run, deployment)

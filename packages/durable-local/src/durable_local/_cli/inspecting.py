@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from durable_core import DurableError, SerializationError
-from durable_core.extend.hosts import moment
+from durable_core.extend.hosts import Kinds, moment
 from durable_local._cli.shared import (
     BadUsage,
     aws_option,
@@ -26,13 +26,13 @@ from durable_local._cli.shared import (
     say_what_next,
     store_option,
 )
-from durable_local._cloud.runner import Deployment
-from durable_local._operations import Operation, with_parts
-from durable_local._run import Run
-from durable_local._saved import SavedRun
-from durable_local._service.execution import PART, Execution
-from durable_local._service.world import state_of
-from durable_local._store import RunLog, Store, StoredRun
+from durable_local._runs.deployment import Deployment
+from durable_local._runs.run import Run
+from durable_local._runs.saved import SavedSource
+from durable_local._service.execution import Execution
+from durable_local._service.service import state_of
+from durable_local._service.store import RunLog, Store, StoredRun
+from durable_local._views.operations import Operation, history_of, with_parts
 from durable_local._views.text import as_json, brief, printable
 from durable_local._views.timeline import timeline_page
 from durable_local._views.tree import draw_tree, state_style
@@ -91,7 +91,7 @@ def show(
     place = place_of(store, aws)
     saved = _saved_run(store, name) if aws is None else None
     run = saved or look_at(place, name)
-    root, state = run._execution, run._state
+    root, state = run.__durable__.read(path), run.__durable__.state()
     if timeline:
         try:
             Path(timeline).write_text(timeline_page(name, root, state), encoding="utf-8")
@@ -134,30 +134,31 @@ def show(
 @aws_option
 def history(name: str, wants_json: bool, store: str, aws: str | None) -> None:
     """Print a run's events. With --json they are in the service's shape, for durable replay."""
-    run = look_at(place_of(store, aws), name)
-    events = run.history
+    execution = look_at(place_of(store, aws), name).__durable__.read()
+    events = history_of(execution, has_facts=True)
     if wants_json:
         return _print_json(events)
-    labels = run._execution.labels
     for event in events:
-        label = labels.get(event.get("Id", ""))
+        id = event.get("Id", execution.id)
+        is_live = id != execution.id and id in execution.operations
+        path = execution.path(id) if is_live else execution.facts.get(id, {}).get("Path", "")
         when = f"{event['EventTimestamp'].astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
         line = f"{event['EventId']:>4}  {when}  {printable(event['EventType']):<23} "
-        parts = (label.path if label else "", _gist(event[f"{event['EventType']}Details"]))
+        parts = (path, _gist(event[f"{event['EventType']}Details"]))
         click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
     return None
 
 
 def _part_of(root: Execution, operation: Operation) -> Execution | None:
     owner = next(each for each in with_parts(root) if each.arn == operation.execution_arn)
-    return owner.callees.get(operation.id) if operation.subtype == PART else None
+    return owner.callees.get(operation.id) if operation.subtype == Kinds.PART.subtype else None
 
 
 def _saved_run(store: str, name: str) -> Run | None:
     if not name.lower().endswith(".json"):
         return None
     opened = existing_store(store)
-    return None if opened and opened.find(name) else SavedRun(name, read_json_file(name))
+    return None if opened and opened.find(name) else Run(name, SavedSource(read_json_file(name)))
 
 
 def _cloud_facts(described: dict[str, Any]) -> dict[str, Any]:
@@ -211,7 +212,7 @@ def _stored_value(operation: Operation) -> Any:
 
 def _facts(operation: Operation) -> dict[str, Any]:
     facts = vars(operation) | {"result": _stored_value(operation)}
-    del facts["execution_arn"], facts["payload"], facts["_reader"]
+    del facts["execution_arn"], facts["payload"], facts["facts"], facts["_reader"]
     return facts | {"error": _error_facts(operation.error)}
 
 

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from durable_core import SerializationError
-from durable_local._cautions import is_caution
 from durable_local._cli.concluding import conclude, run_on_aws
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
@@ -29,18 +29,24 @@ from durable_local._cli.shared import (
     say,
     store_option,
 )
-from durable_local._cloud.runner import Deployment
-from durable_local._commands import DEFAULT_STORE, command
-from durable_local._jobs import NOTHING_RAN, Job
-from durable_local._replay import find_difference
-from durable_local._retry.reopening import check_can_retry
-from durable_local._run import Run
-from durable_local._saved import read_history
+from durable_local._retry.plan import Refusal, RetryRequest, plan_retry
+from durable_local._runner.cautions import is_caution
+from durable_local._runner.jobs import NOTHING_RAN, Job
+from durable_local._runner.replay import find_difference
+from durable_local._runner.source import Source
+from durable_local._runs.deployment import Deployment
+from durable_local._runs.hints import DEFAULT_STORE, command
+from durable_local._runs.run import Run
+from durable_local._runs.saved import read_history
 from durable_local._service.execution import RunStatus
-from durable_local._source import Source
-from durable_local._store import RunLog
+from durable_local._service.store import RunLog
 from durable_local._views.text import printable
 
+Move = Callable[[Run], object]
+
+skip_option = click.option(
+    "--skip-waits", is_flag=True, help="Skip waits and retry delays, instead of sitting them out."
+)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 
@@ -65,6 +71,7 @@ _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
     help="The longest that one invocation may take.",
 )
 @click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
+@skip_option
 @store_option
 @click.option("--aws", metavar="FUNCTION:QUALIFIER", help="Start a deployed function instead.")
 @click.option("--detach", is_flag=True, help="With --aws: print the run's name, and do not wait.")
@@ -75,16 +82,17 @@ def run(
     functions: tuple[str, ...],
     invocation_timeout: float,
     strict: bool,
+    skip_waits: bool,
     store: str,
     aws: str | None,
     detach: bool,
 ) -> None:
-    """Run a handler, skipping its waits, and print its result."""
+    """Run a handler, and print its result."""
     event = read_json_file(text[1:]) if text.startswith("@") else read_json("--input", text)
     if (aws is None) == (target is None):
         raise BadUsage("Give either a handler, as FILE.py[:HANDLER], or --aws FUNCTION:QUALIFIER.")
     if aws is not None:
-        refuse_with_aws("functions", "invocation_timeout", "strict", "store")
+        refuse_with_aws("functions", "invocation_timeout", "strict", "skip_waits", "store")
         run_on_aws(Deployment(aws), event, name, detach)
     assert target
     if detach:
@@ -93,29 +101,43 @@ def run(
         raise BadUsage("--function takes NAME=FILE.py[:HANDLER].")
     targets = {key: absolute_target(to) for key, to in (each.split("=", 1) for each in functions)}
     source = Source(target, targets, os.getcwd(), invocation_timeout, strict)
-    _drive(source, event, name, store, Run.resume)
+    _drive(source, event, name, store, Run.resume, skip_waits)
 
 
 @click.command()
 @click.argument("name")
+@skip_option
 @store_option
-def resume(name: str, store: str) -> None:
+def resume(name: str, skip_waits: bool, store: str) -> None:
     """Continue a run, with the handler and the input that it had."""
-    _continue(name, store, Run.resume)
+    _continue(name, store, Run.resume, skip_waits)
 
 
 @click.command()
 @click.argument("name")
 @click.option("--from", "path", metavar="PATH", help="Start from this operation instead.")
+@click.option("--repeat", is_flag=True, help="Allow steps that succeeded to run again.")
+@click.option("--failed", is_flag=True, help="Also the failures that the handler put up with.")
+@skip_option
 @store_option
-def retry(name: str, path: str | None, store: str) -> None:
-    """Run again what made a run fail, with today's code, and then all that follows."""
+def retry(
+    name: str, path: str | None, repeat: bool, failed: bool, skip_waits: bool, store: str
+) -> None:
+    """Run again what made a run fail, with today's code, and then go on."""
     opened = open_run(store, name)
-    check_can_retry(world := opened.world)
+    service = opened.service
+    try:
+        plan_retry(service.root, RetryRequest(path, repeat, failed), service.reader.get_text)
+    except Refusal as refusal:
+        way_on = command(store, "retry", name, options=refusal.way_on.options)
+        say(f"Error: {refusal.reason} To go on all the same:\n  {way_on}")
+        sys.exit(BadUsage.exit_code)
     if opened.row.source is not None:
-        _drive_stored(opened, store, lambda run: run.retry(path))
+        move = partial(Run.retry, path=path, repeat=repeat, failed=failed)
+        _drive_stored(opened, store, move, skip_waits)
         return
-    world.transact(lambda: world.record(None, {"EventType": "RetryRequested", "Path": path}))
+    request = {"EventType": "RetryRequested", "Path": path, "Repeat": repeat, "Failed": failed}
+    service.transact(lambda: service.record(None, request))
     say(f"A script or a notebook started {name}. Run that again, by this name, to retry.")
 
 
@@ -128,7 +150,7 @@ def advance(name: str, duration: str, store: str) -> None:
     if not re.fullmatch(f"(?:{_PART})+", text := duration.strip().lower()):
         raise BadUsage(f"{duration!r} is not a duration. Write it like 90s, 15m, 1h30m or 3d.")
     seconds = sum(float(count) * _SECONDS[unit or "s"] for count, unit in re.findall(_PART, text))
-    _continue(name, store, lambda run: run.advance(seconds).resume())
+    _continue(name, store, lambda run: run.advance(seconds).resume(), False)
 
 
 @click.command()
@@ -149,26 +171,28 @@ def replay(history: str, target: str, store: str | None) -> None:
     say(f"The code matches the history's {len(execution.operations) - 1} operations.")
 
 
-def _continue(name: str, store: str, move: Callable[[Run], object]) -> None:
+def _continue(name: str, store: str, move: Move, skip_waits: bool) -> None:
     opened = open_run(store, name)
-    if opened.world.root.status != RunStatus.RUNNING:
+    if opened.service.root.status != RunStatus.RUNNING:
         say(NOTHING_RAN)
         conclude(opened.run, store)
     if opened.row.source is None:
         raise BadUsage(f"{name!r} was not started here. Continue it with durable run --name.")
-    _drive_stored(opened, store, move)
+    _drive_stored(opened, store, move, skip_waits)
 
 
-def _drive_stored(opened: Opened, store: str, move: Callable[[Run], object]) -> None:
+def _drive_stored(opened: Opened, store: str, move: Move, skip_waits: bool) -> None:
     try:
         source = Source(**json.loads(opened.row.source or ""))
     except (ValueError, TypeError) as error:
         raise opened.log.damaged(error) from error
-    _drive(source, json.loads(opened.world.root.input_text), opened.row.name, store, move)
+    _drive(
+        source, json.loads(opened.service.root.input_text), opened.row.name, store, move, skip_waits
+    )
 
 
 def _drive(
-    source: Source, event: Any, name: str | None, store: str, move: Callable[[Run], object]
+    source: Source, event: Any, name: str | None, store: str, move: Move, skip_waits: bool
 ) -> None:
     path = Path(store).resolve()
     with suppress(OSError):
@@ -176,7 +200,7 @@ def _drive(
     with _stdout_to_stderr():
         handler = load_handler(source.handler)
         functions = {k: load_handler(v, may_be_plain=True) for k, v in source.functions.items()}
-        job = Job(handler, path, functions, source.invocation_timeout, source.is_strict)
+        job = Job(handler, path, functions, source.invocation_timeout, source.is_strict, skip_waits)
         _show_logs()
         try:
             run = job.begin(event, name)

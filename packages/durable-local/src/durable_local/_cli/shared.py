@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from durable_local._cloud.runner import Deployment
-from durable_local._cloud.service import NotFound
-from durable_local._commands import DEFAULT_STORE, Place, command
-from durable_local._run import Run
-from durable_local._service.world import World
-from durable_local._store import RunLog, Store, StoredRun
+from durable_local._runs.deployment import Deployment
+from durable_local._runs.hints import DEFAULT_STORE, Place, command, describe_wait
+from durable_local._runs.lambda_api import NotFound
+from durable_local._runs.local import LocalSource
+from durable_local._runs.run import Run
+from durable_local._service.service import LocalService
+from durable_local._service.store import RunLog, Store, StoredRun
 from durable_local._views.text import printable
 
 _MOST_HINTS = 10
@@ -37,7 +38,7 @@ class BadUsage(click.ClickException):
 class Opened(NamedTuple):
     row: StoredRun
     log: RunLog
-    world: World
+    service: LocalService
     run: Run
 
 
@@ -56,8 +57,8 @@ def find_run(store: str, name: str) -> tuple[StoredRun, RunLog]:
 def open_run(store: str, name: str) -> Opened:
     """Open a stored run without its handler."""
     row, log = find_run(store, name)
-    world = World(log)
-    return Opened(row, log, world, Run(name, world))
+    service = LocalService(log)
+    return Opened(row, log, service, Run(name, LocalSource(service)))
 
 
 def place_of(store: str, aws: str | None) -> Place:
@@ -82,11 +83,11 @@ def look_at(place: Place, name: str) -> Run:
     if not isinstance(place, Deployment):
         return open_run(place, name).run
     try:
-        run = place.find(name)
+        source = place.find(name)
     except NotFound as error:
         raise BadUsage(f"{error} Try: {command(place, 'list')}") from None
-    run._hold()
-    return run
+    source.hold()
+    return Run(name, source)
 
 
 def read_json(what: str, data: bytes | str) -> Any:
@@ -111,8 +112,22 @@ def say(text: str) -> None:
 
 
 def say_what_next(place: Place, run: Run) -> None:
-    resume, state, callbacks = command(place, "resume", run.name), run._state, run.callbacks
+    resume, state, callbacks = (
+        command(place, "resume", run.name),
+        run.__durable__.state(),
+        run.callbacks,
+    )
     is_local = not isinstance(place, Deployment)  # AWS goes on by itself
+    source = run.__durable__
+    if (
+        isinstance(source, LocalSource)
+        and state == "waiting"
+        and (wait := describe_wait(source.service))
+    ):
+        skip = command(place, "resume", run.name, options=("--skip-waits",))
+        say(f"{wait} To go on then:\n  {resume}\nOr now:\n  {skip}")
+        if not callbacks:
+            return
     if is_local and (state in ("interrupted", "ready") or (state == "waiting" and not callbacks)):
         say(f"To go on:\n  {resume}")
     elif callbacks:

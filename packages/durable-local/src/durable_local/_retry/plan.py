@@ -1,231 +1,300 @@
-"""Decides which records a retry takes out of an execution's history, and which it opens again."""
+"""Turns a request into the changes to each execution, or refuses it."""
 
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from durable_core.extend.hosts import Failure, Part
+from durable_core.extend.hosts import Kinds, Outcomes, Record
 from durable_local._errors import RunnerError
-from durable_local._retry.history import BATCHES, SurveyedHistory
+from durable_local._retry.history import GetText, History, Node
+from durable_local._retry.search import Search
+from durable_local._service.execution import Execution, RunStatus
 
-# These end an execution or a branch without unwinding it, so no failed operation is their cause.
-_ABRUPT = (":FatalError", ":ServiceError", ":WorkerDiedError")
-
-
-Reach = Callable[[Collection[str]], Container[str]]
-"""Gives the operations that the code reaches if the given ones never end."""
+_MOST_NAMES = 20
 
 
-class Plan:
-    def __init__(
-        self, history: SurveyedHistory, todays_error: Exception | None, reach: Reach
-    ) -> None:
-        self.history = history
-        self.removed: set[str] = set()
-        self.reopened: set[str] = set()
-        self.dropped_parts: defaultdict[str, set[str]] = defaultdict(set)
-        """By the id of the record that holds them with others."""
-        self.invokes: dict[str, str | None] = {}
-        """Those whose callees might be retried in their turn, each with a path to start from."""
-        self.unexplained: list[tuple[str | None, list[str]]] = []
-        """Contexts whose own code raised, with their operations."""
-        self._todays_error = todays_error
-        self._reach = reach
+class RetryRequest(NamedTuple):
+    path: str | None = None
+    repeat: bool = False
+    failed: bool = False
 
-    def from_failure(self) -> None:
-        execution = self.history.execution
-        error = Failure.from_wire(execution.error or {}) if execution.status != "STOPPED" else None
-        top = self.history.children[None]
-        if execution.is_part:  # it succeeds even if its items fail
-            for id in top:
-                if self.history.record(id).status == "STARTED":
-                    self._look_inside(id)
-                else:
-                    self._retry(id)
-            return
-        self._retry_sequence(None, top, error, still_fails=self._todays_error is not None)
+    @property
+    def options(self) -> tuple[str, ...]:
+        """As the command line takes it."""
+        words = []
+        if self.path is not None:
+            is_dashed = self.path.startswith("-")
+            words += [f"--from={self.path}"] if is_dashed else ["--from", self.path]
+        if self.failed:
+            words.append("--failed")
+        if self.repeat:
+            words.append("--repeat")
+        return tuple(words)
 
-    def from_path(self, path: str) -> None:
-        history = self.history
-        if (id := self._find(path)) is None:
-            id, part = self._find_part(path)
-            if part.record_id in history.survey.inputs:
-                self.invokes[part.record_id] = path
-            else:
-                self._remove_part(id, part)
-            self.reopened.add(id)
-        else:
-            if (parent := history.parent(id)) and history.subtype(parent) == "WaitForCallback":
-                id = parent
-            self._remove(id)
-        while True:
-            parent = history.parent(id)
-            if parent is None or history.subtype(parent) not in BATCHES:
-                self._remove_followers(history.children[parent], id)
-            else:
-                for part in self._parts_of(parent):
-                    if id in (members := history.members(parent, part)):
-                        self._remove_followers(members, id)
-                        self._remove_dependents(parent, part)
-            if parent is None:
-                return
-            self.reopened.add(id := parent)
 
-    def _find(self, path: str) -> str | None:
-        history = self.history
-        operations = [id for ids in history.children.values() for id in ids]
-        found = [id for id in operations if path in (id, history.path(id))]
-        if len(found) > 1 and history.subtype(found[0]) != "Map":  # a stream's windows share one
-            raise RunnerError(
-                f"{len(found)} operations have the path {path!r}. Pass one of their ids, which "
-                f"durable show --json lists. The last is {found[-1]}."
+class Refusal(RunnerError):
+    def __init__(self, reason: str, way_on: RetryRequest) -> None:
+        options = shlex.join(way_on.options)
+        super().__init__(f"{reason} To go on all the same, retry with {options}")
+        self.reason = reason
+        self.way_on = way_on
+
+
+class Plan(NamedTuple):
+    changes: dict[Execution, dict[str, Any]]
+    """The details of an `ExecutionRetried` event for each."""
+    superseded: list[Execution]
+    """Those that are still running, though the invokes that started them are taken out."""
+
+
+def plan_retry(execution: Execution, request: RetryRequest, get_text: GetText) -> Plan:
+    """It raises `Refusal` if another request would do, and else `RunnerError`."""
+    if execution.status == RunStatus.RUNNING:
+        raise RunnerError("Only a run that has ended can be retried. Resume this one.")
+    history = History(execution, get_text)
+    search = _search(history, request)
+    if execution.status == RunStatus.SUCCEEDED and not search.chosen and not request.failed:
+        raise RunnerError(
+            "This run has succeeded, so there is nothing to retry. To run again what failed in it, "
+            "pass --failed, or --from PATH to start from an operation."
+        )
+    if not search.chosen and (request.path is not None or execution.status == RunStatus.SUCCEEDED):
+        where = "in this run" if request.path is None else f"at {request.path}"
+        raise RunnerError(f"Nothing has failed {where}, so there is nothing to retry.")
+    is_forced = request.path is not None and (request.repeat or not request.failed)
+    _check_undone(search, is_forced)
+    if not is_forced:
+        _check_repeats(search, request)
+    return _write_plan(search)
+
+
+def start_of_fault(execution: Execution, get_text: GetText) -> str | None:
+    """The `path` from which a run can go on whose code or items no longer match its history."""
+    history = History(execution, get_text)
+    for origin in history.root.facts.get("Fault", ()):
+        if node := history.records.get((execution, origin[0])):
+            search = Search(history, ())
+            search.restart(node)
+            return _way_on(search).path
+    return None
+
+
+def _search(history: History, request: RetryRequest) -> Search:
+    if request.path is None:
+        search, root = Search(history, None), history.root
+        if root.status != "SUCCEEDED":
+            search.reopen_what_ended(root)
+        if request.failed:
+            search.reopen_every_failure(
+                each for each in root.walk() if each.parent and not each.caller
             )
-        return found[0] if found else None
+        return search
+    found = _find(history, request.path)
+    below = [each for node in found for each in node.walk()] if request.failed else []
+    search = Search(history, set(below))
+    search.reopen_every_failure(below)
+    for node in found if not request.failed else ():
+        search.restart(node)
+    return search
 
-    def _find_part(self, path: str) -> tuple[str, Part]:
-        for batch, parts in self.history.survey.parts.items():
-            for part in parts:
-                is_elsewhere = part.record_id in self.history.survey.inputs
-                if part.path == path or (is_elsewhere and path.startswith(f"{part.path}/")):
-                    return batch, part
+
+def _find(history: History, path: str) -> list[Node]:
+    own = [each for each in history.root.walk() if each.parent and not each.caller]
+    if by_id := history.records.get((history.root.execution, path)):
+        own = [by_id] if by_id.parent else []
+    found = [each for each in own if each.path and (by_id or each.path == path)]
+    # A part's map has its parent's path, and its only chunk has the part's.
+    outer = set(found)
+    found = [each for each in found if outer.isdisjoint(each.ancestors())]
+    records = [each for each in found if each.has_record and each.role != "window"]
+    if len(records) > 1:
+        raise RunnerError(
+            f"{len(records)} operations have the path {path!r}. Pass one of their ids, which "
+            f"durable show --json lists. The last is {records[-1].id}."
+        )
+    # A virtual context, a task and a stream's item have no record.
+    found = found or [each for each in own if each.path.startswith(f"{path}/")]
+    if not found:
         raise RunnerError(f"There is no operation {path!r} to start from.")
-
-    def _parts_of(self, batch: str) -> list[Part]:
-        if batch not in self.history.survey.positions:
-            reason = f": {self._todays_error}" if self._todays_error else "."
-            raise RunnerError(f"Today's code does not reach {self.history.path(batch)}{reason}")
-        return self.history.survey.parts.get(batch, [])
-
-    def _retry_sequence(
-        self, context: str | None, ids: list[str], error: Failure | None, still_fails: bool = True
-    ) -> None:
-        """`ids` are the operations that one strand made, and `error` is what it ended with."""
-        history = self.history
-        if error and error.lineage and not _is_abrupt(error):
-            if culprit := self._find_culprit(ids, error, still_fails):
-                culprits = [culprit, *self._find_fellows(ids, culprit)]
-                for each in culprits:
-                    self._retry(each)
-                self._remove_followers(ids, *culprits)
-                return
-            self.unexplained.append((context, ids))
-        for id in ids:
-            if history.record(id).status == "STARTED":
-                self._look_inside(id)
-
-    def _find_culprit(self, ids: list[str], error: Failure, still_fails: bool) -> str | None:
-        history = self.history
-        for id in reversed(ids):
-            if history.has_caused(id, error):
-                return id
-            if history.subtype(id) in BATCHES and f"{history.path(id)}[" in error.message:
-                self._parts_of(id)  # refuses if the survey could not look into it
-            if still_fails and history.path(id) == error.path:  # an answer that its serde refused
-                return id
-        if still_fails and ids and history.failures(ids[-1]):  # as after `if batch.errors(): raise`
-            return ids[-1]
-        return None
-
-    def _find_fellows(self, ids: list[str], culprit: str) -> list[str]:
-        """The failures of other tasks beside it. `gather` raises only one of them."""
-        history, escaped = self.history, self.history.survey.escaped
-        failed = [id for id in ids if escaped and id != culprit and history.failures(id)]
-        fellows = [id for id in failed if any(history.has_caused(id, each) for each in escaped)]
-        if not fellows:
-            return []
-        beside = self._reach({culprit})
-        fellows = [id for id in fellows if id in beside]
-        if fellows and culprit not in self._reach(fellows):  # some came first, and were handled
-            first = history.survey.positions.get(culprit, 0)
-            return [id for id in fellows if history.survey.positions[id] > first]
-        return fellows
-
-    def _look_inside(self, id: str) -> None:
-        """It was still running when the execution ended, but some of its items may have failed."""
-        for part in self.history.failed_parts(id):
-            if not part.is_handled:
-                self._retry_part(id, part)
-        self._retry_sequence(id, self.history.children[id], None)
-
-    def _retry(self, id: str) -> None:
-        history = self.history
-        record = history.record(id)
-        kind = record.operation["Type"]
-        if history.subtype(id) in BATCHES:
-            self.reopened.add(id)
-            for part in history.failed_parts(id):
-                self._retry_part(id, part)
-        elif (
-            kind == "CONTEXT"
-            and record.status == "FAILED"
-            and history.subtype(id) != "WaitForCallback"
-        ):
-            self.reopened.add(id)
-            self._retry_sequence(id, history.children[id], Failure.from_wire(record.error))
-        elif kind == "CHAINED_INVOKE" and record.status != "SUCCEEDED":
-            self.invokes[id] = None
-        else:
-            self._remove(id)
-
-    def _retry_part(self, batch: str, part: Part) -> None:
-        history = self.history
-        if part.record_id in history.survey.inputs:
-            self.invokes[part.record_id] = None
-        elif part.record_id != part.id:
-            self.dropped_parts[part.record_id].add(part.id)
-        elif part.id in history.execution.operations:
-            self._retry(part.id)
-        else:
-            members = history.members(batch, part)
-            deaths = [id for id in members if history.subtype(id) == "WorkerDied"]
-            self.removed.update(deaths)
-            own = [id for id in members if id not in deaths]
-            self._retry_sequence(batch, own, Failure.from_wire(part.error or {}))
-        if history.subtype(batch) != "Flow":  # a node keeps the choice that let it run
-            self._remove_notes(part)
-        self._remove_dependents(batch, part)
-
-    def _remove_part(self, batch: str, part: Part) -> None:
-        if part.record_id != part.id:
-            self.dropped_parts[part.record_id].add(part.id)
-        else:
-            for id in self.history.members(batch, part):
-                self._remove(id)
-        self._remove_notes(part)
-
-    def _remove_notes(self, part: Part) -> None:
-        self.removed.update(id for id in part.notes if id in self.history.execution.operations)
-
-    def _remove_dependents(self, batch: str, part: Part) -> None:
-        if self.history.subtype(batch) != "Flow":
-            return
-        changed, waiting = {part.id}, [part.id]
-        while waiting:
-            id = waiting.pop()
-            for other in self.history.survey.parts[batch]:
-                if id in other.follows and other.id not in changed:
-                    changed.add(other.id)
-                    waiting.append(other.id)
-                    self._remove_part(batch, other)
-
-    def _remove_followers(self, ids: list[str], *culprits: str) -> None:
-        survey, id = self.history.survey, culprits[0]
-        later = [each for each in ids[min(map(ids.index, culprits)) :] if each not in culprits]
-        if later and survey.is_concurrent:
-            independent = self._reach(culprits)
-            followers = [each for each in later if each not in independent]
-        else:
-            followers = later
-        # A stream raises late, and what the loop did before then does not follow from it.
-        raised_at = survey.raised_at.get(id, 0) if id not in self.removed else 0
-        for follower in followers:
-            if survey.positions.get(follower, raised_at) >= raised_at:
-                self._remove(follower)
-
-    def _remove(self, id: str) -> None:
-        self.removed.update(self.history.with_descendants(id))
+    whole = Kinds.WAIT_FOR_CALLBACK.subtype
+    return [e.parent if e.parent and e.parent.subtype == whole else e for e in found]
 
 
-def _is_abrupt(error: Failure) -> bool:
-    """An error that only reports an abrupt end elsewhere, as a `BatchError` may, is not."""
-    names = [error.raised_as] if error.raised_as else error.lineage
-    return any(name.endswith(_ABRUPT) for name in names)
+def _touched_blocks(search: Search) -> list[tuple[int, str]]:
+    """Those that were undone, and of which the retry takes anything out."""
+    touched = (key for key in search.blocks if key in search.undone)
+    return [key for key in touched if not search.removed.isdisjoint(search.blocks[key])]
+
+
+def _check_undone(search: Search, is_forced: bool) -> None:
+    """A block that was undone runs again as a whole, or not at all."""
+    restarted: set[tuple[int, str]] = set()
+    while blocks := [key for key in _touched_blocks(search) if key not in restarted]:
+        for key in blocks:
+            first = search.blocks[key][0]
+            if not (is_forced and (first in search.removed or search.covers(first))):
+                undo = search.undo_steps(key)[0]
+                raise Refusal(f"Undo steps have run, from {_names([undo])} on.", _way_on(search))
+            restarted.add(key)
+            for node in search.blocks[key]:
+                search.restart(node)
+
+
+def _check_repeats(search: Search, request: RetryRequest) -> None:
+    removed = [each for each in search.history.root.walk() if each in search.removed]
+    if once := [each for each in removed if each.role == "at_most_once"]:
+        reason = "is at-most-once, and may have had its effect."
+        if len(once) > 1:
+            reason = "are at-most-once, and may have had their effects."
+        raise Refusal(f"{_names(once)} {reason}", _way_on(search))
+    if request.repeat:
+        return
+    if search.history.lacks_facts:
+        again = _names(each for each in removed if each.type != "CONTEXT" and each.role != "chunk")
+        reason = (
+            "This run was stored in format 1, in which undo steps and at-most-once steps cannot "
+            f"be recognised. A retry would run again: {again or 'nothing that is stored'}."
+        )
+        raise Refusal(reason, request._replace(repeat=True))
+    if done := [each for each in removed if _had_effect(each)]:
+        failures = _names(each for each in _innermost(search.chosen) if each.has_failed)
+        what = f"the failure of {failures}" if failures else "the error that ended the run"
+        reason = (
+            f"A retry would repeat what has succeeded, as it may have seen {what}: {_names(done)}."
+        )
+        raise Refusal(reason, request._replace(repeat=True))
+
+
+def _had_effect(node: Node) -> bool:
+    if node.subtype == Kinds.INVOKE.subtype:
+        return not node.has_failed
+    is_own = node.role not in ("pure", "internal", "chunk")
+    return node.status == "SUCCEEDED" and node.type in ("STEP", "CALLBACK") and is_own
+
+
+def _way_on(search: Search) -> RetryRequest:
+    """The request with a path that does what the refused one would have."""
+    blocks = _touched_blocks(search)
+    starts: dict[Node, None] = {}
+    for node in _innermost(search.chosen):
+        around = {key for each in (node, *node.ancestors()) for key in search.blocks_of(each)}
+        start = next((search.blocks[key][0] for key in blocks if key in around), node)
+        starts[start.caller or start] = None
+    order = {node: place for place, node in enumerate(search.history.root.walk())}
+    first, *others = sorted(starts, key=order.__getitem__)
+    others = [each for each in others if not search.has_followed(each)]
+    for shared in first.ancestors() if others else ():
+        if shared.path and all(shared in each.ancestors() for each in others):
+            return RetryRequest(_address(search.history, shared), repeat=True, failed=True)
+    keeps_inside = first not in search.removed and first.has_failed and not first.caller
+    keeps_inside = keeps_inside and not any(first is search.blocks[key][0] for key in blocks)
+    return RetryRequest(_address(search.history, first), keeps_inside, keeps_inside)
+
+
+def _innermost(nodes: Iterable[Node]) -> list[Node]:
+    outer = {above for each in nodes for above in each.ancestors()}
+    return [each for each in nodes if each not in outer]
+
+
+def _address(history: History, node: Node) -> str:
+    """Its path, or its id if that is ambiguous. In a part, ids are ambiguous too."""
+    with suppress(RunnerError):
+        first = _find(history, node.path)[0]
+        is_meant = first is node or first in node.ancestors() or not node.has_record
+        if is_meant and node.path.isprintable():
+            return node.path
+    if node.parent and not (node.has_record and node.execution is history.root.execution):
+        return _address(history, node.parent)
+    return node.id
+
+
+def _names(nodes: Iterable[Node]) -> str:
+    names = []
+    for node in nodes:
+        caller = node.caller
+        names.append(f"{node.path} (in what {caller.path} invoked)" if caller else node.path)
+    if len(names) > _MOST_NAMES:
+        names[_MOST_NAMES:] = [f"and {len(names) - _MOST_NAMES:,} more"]
+    return ", ".join(names)
+
+
+def _write_plan(search: Search) -> Plan:
+    root, removed = search.history.root, set(search.removed)
+    # An item of which nothing is left is as good as unstarted, so another may take its place.
+    for node in reversed(list(root.walk())):
+        is_unsettled = node in search.changed or (node.is_open and node.type == "CONTEXT")
+        is_item = node.role in ("item", "chunk") and node.type != "CHAINED_INVOKE"
+        is_item = is_item and node.subtype != Kinds.NODE.subtype
+        if is_item and is_unsettled and removed.issuperset(node.children):
+            removed.add(node)
+    changes: defaultdict[Execution, dict[str, Any]] = defaultdict(
+        lambda: {"Removed": [], "Reopened": [], "Carried": {}, "Rerun": [], "Ready": {}}
+    )
+    superseded = []
+    for node in root.walk():
+        if search.history.records[node.execution, node.execution.id] in removed:
+            continue  # its execution is left as it is, and nothing leads there any longer
+        if node.type == "EXECUTION":
+            if node is root or node in search.changed:
+                changes[node.execution]["Held"] = node.execution.is_part
+        elif node in removed:
+            if node.has_record:
+                changes[node.execution]["Removed"].append(node.id)
+            if node.type != "CONTEXT" and any(map(_has_used_key, node.walk())):
+                changes[node.execution]["Rerun"].append(node.id)
+            if (callee := node.execution.callees.get(node.id)) and callee.status == "RUNNING":
+                superseded.append(callee)
+        elif node.has_record and (node in search.changed or _is_open_map(node, search)):
+            _reopen(node, changes[node.execution], removed, search)
+    return Plan(dict(changes), superseded)
+
+
+def _has_used_key(node: Node) -> bool:
+    return node.type == "STEP" and node.status == "SUCCEEDED" and node.role != "chunk"
+
+
+def _is_open_map(node: Node, search: Search) -> bool:
+    """And in an execution that is retried. One that runs on by itself is left alone."""
+    execution = search.history.records[node.execution, node.execution.id]
+    is_retried = execution is search.history.root or execution in search.changed
+    return node.is_open and "Digest" in node.facts and is_retried
+
+
+def _reopen(node: Node, changes: dict[str, Any], removed: set[Node], search: Search) -> None:
+    if node.subtype == Kinds.PART.subtype:
+        changes["Ready"][node.id] = {}
+    elif node.role == "chunk":
+        text = Record(node.execution.operations[node.id]).result
+        stored = Outcomes.read(text, search.history.get_text)
+        assert stored
+        kept = {each.indexes.start for each in node.children if each not in removed}
+        pairs = zip(node.indexes, stored.items or (), strict=True)
+        items = [outcome if index in kept else None for index, outcome in pairs]
+        changes["Carried"][node.id] = Outcomes.of(items).write()
+    elif "Digest" in node.facts:
+        changes["Ready"][node.id] = {"Digests": _blank_free_items(node, removed, search)}
+    else:
+        changes["Reopened"].append(node.id)
+
+
+def _blank_free_items(batch: Node, removed: set[Node], search: Search) -> str:
+    """Keep only the digests of the items for which anything stays stored."""
+    stored: set[int] = set()
+    waiting = list(batch.children)
+    while waiting:
+        if (node := waiting.pop()) in removed or node.role == "internal":
+            continue
+        if node.subtype == Kinds.PART.subtype and node not in search.changed:
+            stored.update(node.indexes)  # it keeps the event that it has
+        elif node.holds_items:
+            waiting += node.children
+        elif not (node.is_open or node.is_flat) or not removed.issuperset(node.children):
+            stored.update(node.indexes)
+    digests, first = batch.facts["Digests"], batch.facts.get("FirstIndex", 0)
+    width = len(batch.facts["Digest"])
+    return "".join(
+        digests[start : start + width] if first + start // width in stored else "-" * width
+        for start in range(0, len(digests), width)
+    )

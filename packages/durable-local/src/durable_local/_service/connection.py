@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Container
 
 from durable_core import Progress, ServiceError
-from durable_core.extend.hosts import Record
+from durable_core.extend.hosts import Facts, Record, Update
 from durable_core.limits import MIB
 from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
 from durable_local._service.execution import Execution, RunStatus, event
 from durable_local._service.faults import Faults
 from durable_local._service.rules import Refused, check_batch
+from durable_local._service.service import LocalService
 from durable_local._service.updates import record_update
-from durable_local._service.world import World
 
+_LONG_AFTER = 8
 _PAGE_SIZE = 1000
 _PAGE_BYTES = 4 * MIB
 
@@ -24,7 +25,7 @@ class Connection:
 
     def __init__(
         self,
-        world: World,
+        service: LocalService,
         execution: Execution,
         functions: Container[str],
         faults: Faults,
@@ -34,7 +35,7 @@ class Connection:
         self.deadline = time.monotonic() + seconds
         self.has_stored = False
         self.is_revoked = False
-        self._world = world
+        self._service = service
         self._execution = execution
         self._functions = functions
         self._faults = faults
@@ -42,11 +43,13 @@ class Connection:
         self._token = _new_token()
         self._listing: list[Operation] = []
         self._progress: dict[str, Progress] = {}
+        self._facts: list[Facts] = []
+        self._last_long: Update | None = None
 
     @property
     def has_timed_out(self) -> bool:
         """With the limits lifted, maps still pause at the deadline, but nothing is cut off."""
-        return self._world.limits != "lifted" and time.monotonic() >= self.deadline
+        return self._service.limits != "lifted" and time.monotonic() >= self.deadline
 
     def event(self) -> Event:
         execution = self._execution
@@ -63,19 +66,25 @@ class Connection:
     def close(self) -> None:
         self._token = ""
 
+    def take_facts(self, updates: list[Update]) -> None:
+        """Those of the next call."""
+        self._facts = [each.facts for each in updates]
+
     def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
-        return self._world.transact(lambda: self._checkpoint(arn, token, updates))
+        return self._service.transact(lambda: self._checkpoint(arn, token, updates))
 
     def _checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
-        world, execution, faults = self._world, self._execution, self._faults
-        world.fire_timers()
+        service, execution, faults = self._service, self._execution, self._faults
+        service.fire_timers()
         self._admit(arn, token)
         number = self._number_call()
         if number == faults.fail_before_write:
             raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
-        check_batch(execution, updates, may_store_more=world.limits == "lifted")
-        for update in updates:
-            record_update(world, execution, update, self._functions)
+        facts, self._facts = self._facts or [Facts()] * len(updates), []
+        given = list(map(Update, updates, facts))
+        check_batch(execution, given, may_store_more=service.limits == "lifted")
+        for update in given:
+            record_update(service, execution, self._shortened(update), self._functions)
         self._record_progress()
         self.has_stored |= bool(updates)
         self._token = _new_token()
@@ -96,12 +105,22 @@ class Connection:
     def progressed(self, progress: Progress) -> None:
         self._progress[progress.id] = progress
 
+    def _shortened(self, update: Update) -> Update:
+        """After a gather of thousands, thousands more may have seen the same. It is stored once."""
+        if len(seen := update.facts.get("After", ())) < _LONG_AFTER:
+            return update
+        last = self._last_long
+        if last and last.wire["Id"] != update.wire["Id"] and seen in (last.facts["After"],):
+            return update._replace(facts=update.facts | {"After": {last.wire["Id"]: 0}})
+        self._last_long = update
+        return update
+
     def _admit(self, arn: str, token: str) -> None:
         if arn != self._execution.arn:
             raise Refused(f"there is no execution {arn}.")
         is_live = self._execution.status == RunStatus.RUNNING and not self.has_timed_out
-        # After an interrupt, the world reads its log again and makes new executions.
-        is_live = is_live and self._world.executions[self._execution.index] is self._execution
+        # After an interrupt, the service reads its log again and makes new executions.
+        is_live = is_live and self._service.executions[self._execution.index] is self._execution
         if not (is_live and token and token == self._token):
             raise ServiceError(
                 "Invalid checkpoint token: it is used up, or its invocation is over."
@@ -125,7 +144,7 @@ class Connection:
             local = {
                 "Counts": [progress.total_count, progress.success_count, progress.failure_count]
             }
-            self._world.record(self._execution, event("Progress", {"Id": id}, 0, local))
+            self._service.record(self._execution, event("Progress", {"Id": id}, 0, local))
 
     def _is_safe_to_replay(self, updates: list[OperationUpdate]) -> bool:
         """Not while a step is under way: that would spend an at-most-once attempt."""

@@ -1,33 +1,31 @@
 """One execution, as the events in its log have made it.
 
 An entry of the log is a history event in the service's shape, with a timestamp in milliseconds.
-`Local` holds what the service keeps to itself, and so do the entries of the PRIVATE types.
+`Facts` holds what the SDK knew as it wrote the operation. `Local` holds what the service keeps to
+itself, and so do the entries of the PRIVATE types.
 Entries are a stored format: add to it, never change it.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import Any
 
 from durable_core.extend.hosts import (
     DEFAULT_STORAGE,
-    Label,
+    Facts,
+    Kinds,
     Record,
     Storage,
-    label_from_names,
-    show_as_index,
+    infer_facts,
 )
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
 
-# A saved history may hold maps, whether or not durable_parallel is installed.
-show_as_index("map-item-", "map-items-", "parallel-branch-")
-
 Entry = dict[str, Any]
 
-PART = "MapPart"
-PRIVATE = {"InvocationStarted", "StepReady", "CallbackHeartbeat", "Progress"}
+PRIVATE = {"InvocationStarted", "StepReady", "CallbackHeartbeat", "Progress", "PartRestarted"}
+_ENDING_FACTS = ("Causes", "Escaped", "Fault", "Statuses", "Branches")
 EVENT_PREFIXES = {
     "EXECUTION": "Execution",
     "CONTEXT": "Context",
@@ -52,7 +50,9 @@ class RunStatus(StrEnum):
     STOPPED = "STOPPED"
 
 
-def event(name: str, about: Any, now: int, local: Any = None, **details: Any) -> Entry:
+def event(
+    name: str, about: Any, now: int, local: Any = None, facts: Facts | None = None, **details: Any
+) -> Entry:
     """An entry about an operation, or about the update that creates it."""
     entry: Entry = {"EventType": name, "EventTimestamp": now, f"{name}Details": details}
     for key in ("Id", "Name", "SubType", "ParentId"):
@@ -60,6 +60,8 @@ def event(name: str, about: Any, now: int, local: Any = None, **details: Any) ->
             entry[key] = about[key]
     if local:
         entry["Local"] = local
+    if facts:
+        entry["Facts"] = facts
     return entry
 
 
@@ -88,7 +90,9 @@ class Execution:
         self.operations: dict[str, Operation] = {}
         self.starts: dict[str, dict[str, Any]] = {}
         """The details with which each wait, callback and invoke began."""
-        self.labels: dict[str, Label] = {}
+        self.facts: dict[str, Facts] = {}
+        """As they are stored, also of the operations that a retry has taken out."""
+        self._inferred: dict[str, Facts] = {}
         self.progress: dict[str, list[int]] = {}
         self.timers: dict[tuple[str, str], int] = {}
         """When each is due, by operation id and by what it ends."""
@@ -103,11 +107,13 @@ class Execution:
         """What it had ended with before each retry."""
         self.reruns: Counter[str] = Counter()
         self._needs_invocation = True
+        self._is_held = False  # a part that was retried waits for its new event
         self._stopped_timers: dict[tuple[str, str], int] = {}
 
     @property
     def is_due(self) -> bool:
-        return self.status == RunStatus.RUNNING and (self._needs_invocation or bool(self.unseen))
+        is_ready = self.status == RunStatus.RUNNING and not self._is_held
+        return is_ready and (self._needs_invocation or bool(self.unseen))
 
     @property
     def name(self) -> str:
@@ -117,8 +123,16 @@ class Execution:
     def input_text(self) -> str:
         return Record(self.operations[self.id]).details["InputPayload"] or ""
 
-    def label(self, id: str) -> Label:
-        return self.labels.get(id) or label_from_names(self.operations[id], self.operations)
+    def facts_of(self, id: str) -> Facts:
+        stored = self.facts.get(id, {})
+        if "After" in stored:
+            return stored
+        if id not in self._inferred:  # it is from AWS, or of format 1
+            self._inferred = infer_facts(self.operations, self.facts)
+        return self._inferred[id] | stored
+
+    def path(self, id: str) -> str:
+        return self.facts_of(id)["Path"]
 
     def apply(self, entry: Entry) -> list[tuple[str, str]]:
         """Take in an entry, and return the timers that it sets."""
@@ -148,6 +162,9 @@ class Execution:
                 return self._set_timers(id, entry["EventTimestamp"], heartbeat=heartbeat)
             case "ExecutionRetried":
                 return self._reopen(details, entry["EventTimestamp"])
+            case "PartRestarted":
+                self._reset(self.id, "STARTED", {"InputPayload": details["Input"]})
+                self._is_held = False
             case "Progress":
                 self.progress[id] = local["Counts"]
         return []
@@ -160,7 +177,7 @@ class Execution:
     def adopt(self, id: str, callee: "Execution") -> None:
         self.callees[id] = callee
         callee.depth = self.depth + 1
-        callee.is_part = self.operations[id].get("SubType") == PART
+        callee.is_part = self.operations[id].get("SubType") == Kinds.PART.subtype
 
     def visible_operations(self) -> list[Operation]:
         """All but the children of contexts that finished without ReplayChildren."""
@@ -181,16 +198,16 @@ class Execution:
             yield parent
             id = parent["Id"]
 
-    def awaits_timer(self) -> bool:
-        """Whether a wait or a retry delay is running that the handler has not abandoned."""
-        return any(
-            kind in ("wait", "retry") and not (self.is_abandoned(id) or self._is_timeout(id))
-            for id, kind in self.timers
-        )
+    def awaited_timers(self, ids: Iterable[str] | None = None) -> Iterator[tuple[int, str]]:
+        """When each wait and retry delay ends that the handler has not abandoned, with its id."""
+        for id in [id for id, _ in self.timers] if ids is None else ids:
+            due = self.timers.get((id, "wait")) or self.timers.get((id, "retry"))
+            if due and not (self.is_abandoned(id) or self._is_timeout(id)):
+                yield due, id
 
     def _is_timeout(self, id: str) -> bool:
         """That of a race, which like a callback's is not skipped to."""
-        return any(each.get("SubType") == "WaitAny" for each in self.ancestors(id))
+        return any(each.get("SubType") == Kinds.RACE.subtype for each in self.ancestors(id))
 
     def is_abandoned(self, id: str) -> bool:
         return any(each["Status"] in FINISHED for each in self.ancestors(id))
@@ -204,6 +221,13 @@ class Execution:
         self._reset(self.id, "STARTED", {"InputPayload": changes.get("Input", self.input_text)})
         for id, text in changes["Carried"].items():
             self._reset(id, "READY", {"Attempt": 0, "Result": text})
+        for id, facts in changes.get("Ready", {}).items():
+            self.facts[id] = self.facts.get(id, {}) | facts
+            self._reset(id, "READY", {})
+        self._is_held, self._inferred = changes.get("Held", False), {}
+        timers = self.timers if self.status == RunStatus.RUNNING else self._stopped_timers
+        kept = self.operations.keys() - changes["Carried"].keys()
+        self.timers = {key: due for key, due in timers.items() if key[0] in kept}
         self.reruns.update(changes["Rerun"])
         if self.error:
             self.earlier_errors.append(self.error)
@@ -211,34 +235,40 @@ class Execution:
         self.unseen, self.crashes, self._needs_invocation = {}, 0, True
         self.counted = len(self.operations)
         self.stored_bytes = sum(len(Record(each).result) for each in self.operations.values())
-        self.timers = {k: due for k, due in self._stopped_timers.items() if k[0] in self.operations}
         self._set_timers(self.id, now, timeout=self.starts[self.id].get("ExecutionTimeout"))
         return list(self.timers)
 
     def _reset(self, id: str, status: str, details: dict[str, Any]) -> None:
         operation: Any = dict(self.operations[id])
         operation.pop("EndTimestamp", None)
+        if facts := self.facts.get(id):
+            kept: Any = {key: each for key, each in facts.items() if key not in _ENDING_FACTS}
+            self.facts[id] = operation["Facts"] = kept
         self.operations[id] = operation | {"Status": status, DETAILS[operation["Type"]]: details}
 
     def _change(
-        self, entry: Entry, kind: str, status: str, facts: dict[str, Any], local: dict[str, Any]
+        self, entry: Entry, kind: str, status: str, given: dict[str, Any], local: dict[str, Any]
     ) -> list[tuple[str, str]]:
         id, now = entry.get("Id") or self.id, entry["EventTimestamp"]
         before: Any = self.operations.get(id)
-        operation: Any = dict(before or self._new_operation(entry, kind, local)) | {"Id": id}
+        operation: Any = dict(before or self._new_operation(entry, kind)) | {"Id": id}
+        facts: Any = local if "Path" in local else entry.get("Facts")  # format 1 had them in Local
+        if facts:
+            earlier = self.facts.get(id, {}) if before else {}
+            operation["Facts"] = self.facts[id] = earlier | facts
         details = dict(operation.get(DETAILS[kind]) or {})
         timers: dict[str, int | None] = {}
         if status == "STARTED":
-            details, timers = self._start(id, kind, now, details, facts, local)
+            details, timers = self._start(id, kind, now, details, given, local)
         else:
             for name in ("wait", "retry", "timeout", "heartbeat"):
                 self.timers.pop((id, name), None)
             for key in ("Result", "Error"):
-                if content := (facts.get(key) or {}).get("Payload"):
+                if content := (given.get(key) or {}).get("Payload"):
                     details[key] = content
             self.stored_bytes += len(details.get("Result", "").encode())
             details |= {"ReplayChildren": True} if local.get("ReplayChildren") else {}
-            retry = facts.get("RetryDetails") or {}
+            retry = given.get("RetryDetails") or {}
             if kind == "STEP":
                 details["Attempt"] = details.get("Attempt", 0) + 1
             if delay := retry.get("NextAttemptDelaySeconds"):
@@ -254,12 +284,8 @@ class Execution:
             self.unseen[id] = None
         return self._set_timers(id, now, **timers)
 
-    def _new_operation(self, entry: Entry, kind: str, local: dict[str, Any]) -> dict[str, Any]:
-        if "Path" in local:
-            self.labels[entry["Id"]] = Label(local["Path"], local.get("Name"))
+    def _new_operation(self, entry: Entry, kind: str) -> dict[str, Any]:
         identity = {key: entry[key] for key in ("Name", "SubType", "ParentId") if entry.get(key)}
-        if "Digests" in local:
-            identity["Digests"] = local["Digests"]
         return {"Type": kind, "StartTimestamp": entry["EventTimestamp"], **identity}
 
     def _start(
@@ -268,33 +294,33 @@ class Execution:
         kind: str,
         now: int,
         details: dict[str, Any],
-        facts: dict[str, Any],
+        given: dict[str, Any],
         local: dict[str, Any],
     ) -> tuple[dict[str, Any], dict[str, int | None]]:
         """The details that an operation begins with, and its timers in seconds."""
         self.counted += 1
-        text = (facts.get("Input") or {}).get("Payload")
+        text = (given.get("Input") or {}).get("Payload")
         self.stored_bytes += len((text or "").encode())
-        if facts:
-            self.starts[id] = facts
+        if given:
+            self.starts[id] = given
         match kind:
             case "STEP":  # a START erases the last attempt's result
                 return {"Attempt": details.get("Attempt", 0)}, {}
             case "WAIT":
-                seconds = facts.get("Duration", 0)
+                seconds = given.get("Duration", 0)
                 return {"ScheduledEndTimestamp": now + 1000 * seconds}, {"wait": seconds}
             case "CALLBACK":
                 timers = {
-                    "timeout": facts.get("Timeout"),
-                    "heartbeat": facts.get("HeartbeatTimeout"),
+                    "timeout": given.get("Timeout"),
+                    "heartbeat": given.get("HeartbeatTimeout"),
                 }
-                return {"CallbackId": facts.get("CallbackId")}, timers
+                return {"CallbackId": given.get("CallbackId")}, timers
             case "EXECUTION":
                 self.id, self.arn = id, local.get("Arn", id)
                 self.function, self.tenant_id = local.get("Function", ""), local.get("TenantId")
                 self.trace_header = local.get("TraceHeader")
                 self.caller = tuple(local["Caller"]) if "Caller" in local else None
-                return {"InputPayload": text}, {"timeout": facts.get("ExecutionTimeout")}
+                return {"InputPayload": text}, {"timeout": given.get("ExecutionTimeout")}
         return {}, {}
 
     def _set_timers(self, id: str, now: int, **seconds: int | None) -> list[tuple[str, str]]:

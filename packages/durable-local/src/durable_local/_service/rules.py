@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from durable_core import ServiceError, limits
-from durable_core.extend.hosts import size_in_bytes
-from durable_core.service import FINISHED, OperationUpdate
+from durable_core.extend.hosts import Update, size_in_bytes
+from durable_core.service import FINISHED
 from durable_local._service.execution import Execution
 
 _STEP_ENDS = {"SUCCEED": "SUCCEEDED", "FAIL": "FAILED", "RETRY": "PENDING"}
@@ -19,11 +19,13 @@ NEXT_STATUS: dict[tuple[str, str | None], dict[str, str]] = {
     ("STEP", "STARTED"): _STEP_ENDS,
     ("STEP", "READY"): _START,
     ("CONTEXT", None): _START,
+    ("CONTEXT", "READY"): _START,  # only a local retry makes a map or a part READY
     ("CONTEXT", "STARTED"): _ENDS,
     ("WAIT", None): _START,
     ("WAIT", "STARTED"): {"CANCEL": "CANCELLED"},
     ("CALLBACK", None): _START,
     ("CHAINED_INVOKE", None): _START,
+    ("CHAINED_INVOKE", "READY"): _START,
     ("EXECUTION", "STARTED"): _ENDS,
 }
 _ID = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -44,10 +46,9 @@ class Refused(ServiceError):
         super().__init__(f"The service refused a checkpoint: {message}", retryable=False)
 
 
-def check_batch(
-    execution: Execution, updates: list[OperationUpdate], may_store_more: bool = False
-) -> None:
+def check_batch(execution: Execution, given: list[Update], may_store_more: bool = False) -> None:
     """Raise `Refused` unless all of the updates can be applied, in order."""
+    updates = [each.wire for each in given]
     if len(updates) > limits.CALL_UPDATES:
         raise Refused(f"a call may carry {limits.CALL_UPDATES} updates, not {len(updates)}.")
     # An update that is too large for any batch goes alone, or with its own START.
@@ -55,8 +56,7 @@ def check_batch(
         raise Refused(f"a call may carry {limits.CALL_BYTES:,} bytes.")
     staged: dict[str, Any] = {}
     counted, stored = execution.counted, execution.stored_bytes
-    for update in updates:
-        label = execution.labels.get(update["Id"])
+    for update, facts in given:
         try:
             _check_shape(update)
             if update["Type"] == "EXECUTION" and update is not updates[-1]:
@@ -66,7 +66,7 @@ def check_batch(
             stored += size_in_bytes(update.get("Payload", ""))
             _check_quotas(counted, 0 if may_store_more else stored)
         except ValueError as error:
-            raise Refused(f"{label.path if label else update['Id']}: {error}.") from None
+            raise Refused(f"{facts.get('Path', update['Id'])}: {error}.") from None
         staged[update["Id"]] = {**update, "Status": status}
 
 

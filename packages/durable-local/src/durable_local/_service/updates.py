@@ -5,28 +5,31 @@ import uuid
 from collections.abc import Container
 from typing import Any
 
+from durable_core.extend.hosts import Facts, Update
 from durable_local._service.execution import EVENT_PREFIXES, Execution, event, payload
-from durable_local._service.world import World, execution_started
+from durable_local._service.service import LocalService, execution_started
 
 
-def record_update(world: World, execution: Execution, update: Any, known: Container[str]) -> None:
+def record_update(
+    service: LocalService, execution: Execution, given: Update, known: Container[str]
+) -> None:
     """`known` holds the names of the functions that can be invoked."""
+    update, facts = given
     kind, action = update["Type"], update["Action"]
     if kind == "EXECUTION":
         change = "Succeeded" if action == "SUCCEED" else "Failed"
-        world.finish(execution, change, update.get("Payload"), update.get("Error"))
+        service.finish(execution, change, update.get("Payload"), update.get("Error"))
     elif action == "START":
-        _start(world, execution, update, known)
+        _start(service, execution, update, facts, known)
     else:
-        _end(world, execution, update)
+        later: Any = {key: each for key, each in facts.items() if key not in ("Path", "Name")}
+        _end(service, execution, update, later)
 
 
-def _start(world: World, execution: Execution, update: Any, known: Container[str]) -> None:
-    now, kind, id = world.now(), update["Type"], update["Id"]
-    label = execution.labels.get(id)
-    local = {"Path": label.path, "Name": label.name} if label else None
-    if local and label and label.digests:
-        local["Digests"] = label.digests
+def _start(
+    service: LocalService, execution: Execution, update: Any, facts: Facts, known: Container[str]
+) -> None:
+    now, kind, id = service.now(), update["Type"], update["Id"]
     details: dict[str, Any] = {}
     callee = None
     if kind == "WAIT":
@@ -39,26 +42,31 @@ def _start(world: World, execution: Execution, update: Any, known: Container[str
     elif kind == "CHAINED_INVOKE":
         details = {**update["ChainedInvokeOptions"], "Input": payload(update.get("Payload"))}
         header = details.pop("XAmznTraceId", execution.trace_header)  # a history does not show it
-        if function := _resolve(details["FunctionName"], known):
-            timeout = world.root.starts[world.root.id]["ExecutionTimeout"]
+        if part := execution.callees.get(id):  # a retry has kept what it had stored
+            service.record(part, event("PartRestarted", {}, now, Input=update["Payload"]))
+            details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": part.arn}
+        elif function := _resolve(details["FunctionName"], known):
+            timeout = service.root.starts[service.root.id]["ExecutionTimeout"]
             origin = {"Caller": [execution.index, id], "TenantId": details.get("TenantId")}
             origin |= {"TraceHeader": header} if header else {}
             text = update.get("Payload", "")
             callee = execution_started(id[:12], function, text, timeout, now, **origin)
             details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": callee["Local"]["Arn"]}
-    world.record(execution, event(f"{EVENT_PREFIXES[kind]}Started", update, now, local, **details))
+    service.record(
+        execution, event(f"{EVENT_PREFIXES[kind]}Started", update, now, None, facts, **details)
+    )
     if callee:
-        world.record(len(world.executions), callee)
-    elif kind == "CHAINED_INVOKE":
+        service.record(len(service.executions), callee)
+    elif kind == "CHAINED_INVOKE" and id not in execution.callees:
         message = (
             f"Function not found: {details['FunctionName']}. Give it to the local runner, with "
             "LocalRunner(functions=...) or durable run --function."
         )
         error = payload({"ErrorType": "ResourceNotFoundException", "ErrorMessage": message})
-        world.record(execution, event("ChainedInvokeFailed", update, now, Error=error))
+        service.record(execution, event("ChainedInvokeFailed", update, now, Error=error))
 
 
-def _end(world: World, execution: Execution, update: Any) -> None:
+def _end(service: LocalService, execution: Execution, update: Any, facts: Facts) -> None:
     kind, action = update["Type"], update["Action"]
     details: dict[str, Any]
     if action in ("FAIL", "CANCEL") or "Error" in update:
@@ -71,7 +79,7 @@ def _end(world: World, execution: Execution, update: Any) -> None:
         delay = update["StepOptions"] if action == "RETRY" else {}
         details["RetryDetails"] = {"CurrentAttempt": attempt, **delay}
     name, local = EVENT_PREFIXES[kind] + change, update.get("ContextOptions")
-    world.record(execution, event(name, update, world.now(), local, **details))
+    service.record(execution, event(name, update, service.now(), local, facts, **details))
 
 
 def _resolve(target: str, known: Container[str]) -> str | None:

@@ -1,16 +1,17 @@
 """An execution's operations as a hierarchy, for the tree and the timeline."""
 
+import re
 from collections import defaultdict
 from heapq import nlargest
 
-from durable_local._chunks import indexes_in
-from durable_local._operations import Operation, items_of, operations_of
-from durable_local._parts import count_in_parts
-from durable_local._service.execution import PART, Execution
+from durable_core.extend.hosts import Kinds, Outcomes
+from durable_local._service.execution import Execution
+from durable_local._views.operations import Operation, items_of, operations_of
+from durable_local._views.parts import count_in_parts
 from durable_local._views.text import batch_end
 
-_BATCHES = ("Map", "Parallel", "Flow")
-_BRANCHES = ("MapIteration", "ParallelBranch")
+_BATCHES = (*Kinds.BATCHES, Kinds.FLOW.subtype)
+_DEFAULT_NAME = re.compile(r"(map-items?|parallel-branch)-[\d-]+")
 _MOST_UNFOLDED = 12
 _SLOWEST = 3
 
@@ -18,7 +19,6 @@ _SLOWEST = 3
 class Outline:
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self._progress = execution.progress
         self._paths: dict[str | None, str] = {None: ""}
         self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
         for operation in operations_of(execution):
@@ -29,11 +29,11 @@ class Outline:
         """Its path below its parent, with the name of a named item."""
         label = operation.path.removeprefix(self._paths[operation.parent_id]).removeprefix("/")
         name = operation.name or ""
-        is_default = name.startswith(("map-item", "parallel-branch-"))
+        is_default = _DEFAULT_NAME.fullmatch(name)
         return label if is_default or label.endswith(name) else f"{label} {name}"
 
     def failed_items(self, chunk: Operation) -> list[Operation]:
-        return [item for item in items_of(self._execution, chunk) if item.error]
+        return items_of(self._execution, chunk, only_failed=True)
 
     def slowest(self, batch: Operation) -> list[tuple[float, Operation]]:
         timed = [(self._seconds(each), each) for each in self.children[batch.id]]
@@ -44,7 +44,7 @@ class Outline:
         return operation.subtype in _BATCHES and (is_large or self.has_parts(operation))
 
     def has_parts(self, operation: Operation) -> bool:
-        return any(each.subtype == PART for each in self.children[operation.id][:1])
+        return any(each.subtype == Kinds.PART.subtype for each in self.children[operation.id][:1])
 
     def status(self, operation: Operation) -> str:
         status = operation.status.lower()
@@ -71,28 +71,21 @@ class Outline:
         return (operation.ended - operation.started).total_seconds()
 
     def _counts(self, operation: Operation) -> tuple[int, int, int] | None:
-        if operation.subtype == PART:
-            return len(indexes_in(operation.path)), *count_in_parts(self._execution, [operation.id])
+        if operation.subtype == Kinds.PART.subtype:
+            return operation.facts["Items"][1], *count_in_parts(self._execution, [operation.id])
         if operation.subtype not in _BATCHES:
             return None
-        children = [each for each in self.children[operation.id] if not _is_note(each)]
-        noted = self._progress.get(operation.id)
+        children = [e for e in self.children[operation.id] if e.facts.get("Role") != "internal"]
+        noted = self._execution.progress.get(operation.id)
+        if statuses := Outcomes.expand(operation.facts.get("Statuses", "")):
+            return len(statuses), statuses.count("S"), statuses.count("F")
         total, done, failed = noted or (len(children), 0, 0)
         if self.has_parts(operation):
             if not noted:
-                total = sum(len(indexes_in(each.path)) for each in children)
+                total = sum(each.facts["Items"][1] for each in children)
             return total, *count_in_parts(self._execution, [each.id for each in children])
         # What was noted can be ahead of what was stored, so count where children are items.
-        if not noted or all(_is_one_item(each) for each in children[:1] or [operation]):
+        if not noted or (children and children[0].facts.get("Role") == "item"):
             done = sum(each.status == "SUCCEEDED" for each in children)
             failed = sum(each.status == "FAILED" for each in children)
         return total, done, failed
-
-
-def _is_one_item(operation: Operation) -> bool:
-    return operation.subtype in _BRANCHES or (operation.name or "").startswith("map-item-")
-
-
-def _is_note(operation: Operation) -> bool:
-    """The record of one death of a worker, which is no item."""
-    return operation.subtype == "WorkerDied" and "/death#" in operation.path

@@ -16,6 +16,7 @@ from durable_core import DurableError, InvocationInfo, Observer, OperationInfo, 
 from durable_local._views.text import batch_end, brief, duration_text, printable
 
 _LINE_EVERY = 2.0
+_WAIT_LINE_EVERY = 10.0
 _MOST_BARS = 8
 _MOST_TRACES = 5
 
@@ -58,6 +59,8 @@ class ProgressDisplay(Observer):
         self._batches: dict[str, _Batch] = {}
         self._printed: dict[str, float] = {}
         self._failures: dict[tuple[str, str], _Repeats] = {}
+        self._wait: tuple[str, float] | None = None
+        self._quiet_until = 0.0
         self._lock = threading.Lock()
 
     @contextmanager
@@ -68,6 +71,14 @@ class ProgressDisplay(Observer):
                 stack.enter_context(live)
             stack.callback(self._tell_repeats)
             yield
+
+    def waiting(self, path: str, seconds: float) -> None:
+        """The job is sitting out a wait or a retry delay."""
+        now = time.monotonic()
+        self._wait = path, now + seconds
+        if not self._console.is_terminal and now >= self._quiet_until:
+            self._quiet_until = now + max(seconds, _WAIT_LINE_EVERY)
+            self._say(f"{brief(path)}: waiting, {duration_text(seconds)} left")
 
     def invocation_started(self, invocation: InvocationInfo) -> None:
         self._around = self.look_around(invocation.execution_arn)
@@ -156,6 +167,9 @@ class ProgressDisplay(Observer):
             progress = batch.progress
             bar = ProgressBar(progress.total_count, progress.finished_count, width=30)
             table.add_row(Text(brief(progress.path, 30)), bar, Text(batch.facts()))
+        if self._wait and (left := self._wait[1] - time.monotonic()) > 0:
+            waiting = Text("waiting"), Text(f"{duration_text(left)} left")
+            table.add_row(Text(brief(self._wait[0], 30)), *waiting)
         return table
 
 

@@ -6,8 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from datetime import datetime
 
-from durable_local._operations import Operation
 from durable_local._service.execution import Execution
+from durable_local._views.operations import Operation
 from durable_local._views.outline import Outline
 from durable_local._views.text import brief, duration_text
 

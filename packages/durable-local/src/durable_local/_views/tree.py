@@ -7,8 +7,9 @@ from rich.text import Text
 from rich.tree import Tree
 
 from durable_core import DurableError
-from durable_local._operations import Operation
-from durable_local._service.execution import PART, Execution
+from durable_core.extend.hosts import Kinds
+from durable_local._service.execution import Execution
+from durable_local._views.operations import Operation
 from durable_local._views.outline import Outline
 from durable_local._views.text import brief, duration_text, printable
 
@@ -78,7 +79,7 @@ def _line(outline: Outline, operation: Operation) -> Text:
     if tally := outline.tally(operation):
         line.append(f"  {tally}", "bold")
     facts = [_KINDS.get(operation.type, operation.type.lower())]
-    if operation.subtype == PART:
+    if operation.subtype == Kinds.PART.subtype:
         facts = ["part"]
     if operation.attempts > 1 or (operation.attempts and not operation.ended):
         facts.append(f"{operation.attempts} attempt{'s' * (operation.attempts > 1)}")

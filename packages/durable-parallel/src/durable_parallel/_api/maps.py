@@ -8,27 +8,27 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo
 from durable_core.extend.operations import (
     BaseContext,
-    ContextSlot,
+    Digester,
     Kind,
+    Kinds,
     Scope,
     StepPlan,
     require_callable,
     scope_of,
 )
-from durable_parallel._api.items import (
+from durable_parallel._api.spreading import Spread
+from durable_parallel._asyncio.context import AsyncContext, Started, perform
+from durable_parallel._batch.run import run_batch
+from durable_parallel._batch.spec import (
     DEFAULT_RETRY,
-    MAP,
+    Job,
     MapPlan,
     as_name,
     context_layout,
     list_items,
 )
-from durable_parallel._api.spreading import Spread
-from durable_parallel._asyncio.context import AsyncContext, Started, perform
 from durable_parallel._branches.base import Branch
-from durable_parallel._branches.flat import FLAT, FlatBranch
-from durable_parallel._branches.nested import MapBody, NestedBranch, call_branch
-from durable_parallel._schedule.batch import Batch, Job
+from durable_parallel._branches.context import ContextBranch, MapBody, call_branch
 from durable_parallel._values.completion import DEFAULT_COMPLETION, Completion
 from durable_parallel._values.deferred import load_now
 from durable_parallel._values.results import BatchResult
@@ -42,9 +42,6 @@ from durable_parallel._values.settings import (
 
 T = TypeVar("T")
 X = TypeVar("X")
-
-PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
-PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
 
 
 class _Options(TypedDict, Generic[T], total=False):
@@ -67,6 +64,7 @@ class _MapOptions(_Options[T], total=False):
     workers: Threads | Processes | Lambdas
     flat: bool
     item_name: Callable[..., str] | None
+    item_key: Callable[[Any], object] | None
 
 
 class _StepOptions(_Options[T], total=False):
@@ -75,6 +73,7 @@ class _StepOptions(_Options[T], total=False):
     batch_size: int
     timeout: Duration | None
     item_name: Callable[..., str] | None
+    item_key: Callable[[Any], object] | None
 
 
 @overload
@@ -116,6 +115,7 @@ def map(
     completion: Completion = DEFAULT_COMPLETION,
     flat: bool = False,
     item_name: Callable[..., str] | None = None,
+    item_key: Callable[[Any], object] | None = None,
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
 ) -> Any:
@@ -127,6 +127,8 @@ def map(
         completion: When to stop early. By default, at the first failure.
         flat: Record no context for an item. Its function then runs in every invocation.
         item_name: `item_name(item[, index])` names an item in the history.
+        item_key: Replay checks that the items are the same, by value. `item_key(item)` says what
+            to compare instead, for items that differ harmlessly.
         item_serde: How each result is stored.
         serde: How the whole `BatchResult` is stored.
     """
@@ -136,6 +138,7 @@ def map(
         fn=fn,
         flat=flat,
         item_name=item_name,
+        digester=Digester(item_key),
         max_concurrency=max_concurrency,
         completion=completion,
         item_serde=item_serde,
@@ -186,12 +189,12 @@ def parallel(
     for fn in functions:
         require_callable(fn, "Each branch of parallel")
 
-    def make_branch(inner: Scope, index: int, is_new: bool) -> Branch[Any]:
-        batch, fn = inner.identity, functions[index]
-        label = names[index] if names else f"parallel-branch-{index}"
-        path = f"{batch.path}/{label}" if names and label else f"{batch.path}[{index}]"
-        identity = batch.child(FLAT if flat else PARALLEL_BRANCH, index, label, path)
-        return (FlatBranch if flat else NestedBranch)(inner, identity, index, fn, is_new)
+    def make_branch(inner: Scope, index: int, is_new: bool) -> Branch:
+        label = names[index] if names else ""
+        name = label if names else f"parallel-branch-{index}"
+        kind = Kinds.VIRTUAL if flat else Kinds.PARALLEL_BRANCH
+        identity = inner.identity.item(kind, index, name, index, label)
+        return ContextBranch(inner, identity, index, functions[index], is_new)
 
     job = Job(
         items=(),
@@ -206,7 +209,7 @@ def parallel(
         item_serde=item_serde,
         serde=serde,
     )
-    return _run_batch(ctx, PARALLEL, name, lambda slot: Batch(slot, job).run())
+    return _run_batch(ctx, Kinds.PARALLEL, name, job)
 
 
 @overload
@@ -267,6 +270,7 @@ def map_steps(
     serde: Serde[Any] | None = None,
     timeout: Duration | None = None,
     item_name: Callable[..., str] | None = None,
+    item_key: Callable[[Any], object] | None = None,
 ) -> Any:
     """Run `fn(item[, info])` as a step for each item: `Pool.map`, made durable.
 
@@ -285,6 +289,7 @@ def map_steps(
         steps=StepPlan(fn, retry, item_serde, timeout),
         batch_size=batch_size,
         item_name=item_name,
+        digester=Digester(item_key),
         max_concurrency=max_concurrency,
         completion=completion,
         item_serde=item_serde,
@@ -301,18 +306,17 @@ def _run_map(
     workers: Threads | Processes | Lambdas,
 ) -> Any:
     if isinstance(workers, Lambdas):
-        return _run_batch(ctx, MAP, name, Spread(plan, workers, items).run)
-    job = plan.job(workers, *list_items(items, plan.layout.most_items))
-    return _run_batch(ctx, MAP, name, lambda slot: Batch(slot, job).run())
+        job = Spread(plan, workers, items).job()
+    else:
+        job = plan.job(workers, *list_items(items, plan.layout.most_items))
+    return _run_batch(ctx, Kinds.MAP, name, job)
 
 
-def _run_batch(
-    ctx: BaseContext, kind: Kind, name: str | None, run: Callable[[ContextSlot], Any]
-) -> Any:
+def _run_batch(ctx: BaseContext, kind: Kind, name: str | None, job: Job) -> Any:
     def act(scope: Scope) -> Any:
-        result = run(ContextSlot.reserve(scope, kind, name))
+        result = run_batch(scope.routine, scope.next_identity(kind, name), job).result
         if isinstance(ctx, AsyncContext) and isinstance(result, BatchResult):
-            scope.strand.block(partial(load_now, result.items))  # later, it would block the loop
+            scope.routine.block(partial(load_now, result.items))  # later, it would block the loop
         return result
 
     return perform(ctx, act, kind.label, name)

@@ -1,6 +1,7 @@
 """The functions that a part may run, and the handler that runs a part."""
 
 import inspect
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -10,19 +11,19 @@ from durable_core import Context, SerializationError, ServiceError, UsageError
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     USE_BLOBS,
-    ContextSlot,
     Extensions,
     Invocation,
+    Kinds,
+    Outcomes,
     Role,
     StepPlan,
     require_callable,
     scope_of,
 )
-from durable_core.limits import INVOKE_BYTES, KIB
-from durable_parallel._api.items import MAP, MapPlan
-from durable_parallel._outcomes import Outcomes, StoredPart, compact_json, pack_chunk
+from durable_core.limits import INVOKE_BYTES
+from durable_parallel._batch.run import Batch, run_batch
+from durable_parallel._batch.spec import Job, MapPlan
 from durable_parallel._part_event import PartEvent, is_part_event, read_retry, read_workers
-from durable_parallel._schedule.batch import Batch, Job
 from durable_parallel._values.settings import check_count
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -85,15 +86,15 @@ def _claim_input(text: str) -> Callable[[str, Context], Any] | None:
     return _run_part if is_part_event(text) else None
 
 
-def _run_part(text: str, ctx: Context) -> dict[str, Any]:
+def _run_part(text: str, ctx: Context) -> Any:
     """An ordinary map on this machine, under the path that it has in the parent."""
     scope = scope_of(ctx)
-    invocation = scope.strand.invocation
+    invocation = scope.routine.invocation
     try:
         event = PartEvent.read(text)
         job = _job_for(event, invocation)
     except ServiceError as error:  # from the blob store
-        raise scope.strand.abort(error) from error
+        raise scope.routine.abort(error) from error
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError | SerializationError) else repr(error)
         message = f"This event is not a valid part of a map, so nothing ran: {cause.rstrip('.')}."
@@ -101,11 +102,8 @@ def _run_part(text: str, ctx: Context) -> dict[str, Any]:
     invocation.derive_keys_from(event.key_prefix)
     if event.is_async:
         invocation.allow_async()
-    identity = scope.next_identity(MAP, event.name)._replace(path=event.path)
-    slot = ContextSlot.claim(scope.strand, identity)
-    batch = Batch(slot, job)
-    batch.run()
-    return _pack(slot, batch.outcomes, event.first_index)._asdict()
+    identity = scope.next_identity(Kinds.MAP, event.name)._replace(path=event.path)
+    return json.loads(_pack(run_batch(scope.routine, identity, job), event.first_index))
 
 
 def _job_for(event: PartEvent, invocation: Invocation) -> Job:
@@ -141,23 +139,17 @@ def _job_for(event: PartEvent, invocation: Invocation) -> Job:
     return plan.job(read_workers(event.inside), items, len(items), event.first_index)
 
 
-def _pack(slot: ContextSlot, outcomes: Outcomes, first_index: int) -> StoredPart:
-    has_blobs = slot.strand.invocation.storage.blobs is not None
-    # The result's JSON escapes this text once more, which can double it.
-    text = pack_chunk(outcomes, None if has_blobs else INVOKE_BYTES // 2 - KIB)
-    failed = sum(each.error is not None for each in outcomes if each)
-    stored = StoredPart(failed, slot.put_text(text))
-    if (size := _size(stored)) <= INVOKE_BYTES:
-        return stored
-    largest = max(_size(StoredPart(0, pack_chunk([each]))) for each in outcomes)
+def _pack(batch: Batch, first_index: int) -> str:
+    slot, outcomes = batch.slot, batch.outcomes
+    text = Outcomes.of(outcomes).write(INVOKE_BYTES, slot.put_text)
+    if (size := len(text.encode())) <= INVOKE_BYTES:
+        return text
+    largest = max(len(Outcomes.of([each]).write(INVOKE_BYTES).encode()) for each in outcomes)
     remedy = f"Return less, or {USE_BLOBS}"
     if fitting := INVOKE_BYTES // largest:
         remedy = f"Pass Lambdas(part_size={fitting}) or less, or {USE_BLOBS}"
+    part = slot.identity.chunk(Kinds.PART, 0, "", range(first_index, first_index + len(outcomes)))
     raise SerializationError(
-        f"The results of {slot.identity.path}[{first_index}-{first_index + len(outcomes) - 1}] "
-        f"come to {size:,} bytes, but a part may return {INVOKE_BYTES:,}. {remedy}"
+        f"The results of {part.path} come to {size:,} bytes, but a part may return "
+        f"{INVOKE_BYTES:,}. {remedy}"
     )
-
-
-def _size(stored: StoredPart) -> int:
-    return len(compact_json(stored._asdict()).encode())

@@ -10,16 +10,14 @@ from durable_core.extend.operations import (
     USE_BLOBS,
     ContextSlot,
     Identity,
+    Kinds,
     Scope,
 )
 from durable_core.limits import BATCH_ITEMS, INVOKE_BYTES, MIB, OPERATIONS, STORED_BYTES
-from durable_parallel._api.items import MapPlan, list_items
 from durable_parallel._api.remote import registered_name
-from durable_parallel._branches.part import PART, PartBranch, start_part
-from durable_parallel._outcomes import compact_json
-from durable_parallel._part_event import PartEvent, write_retry, write_workers
-from durable_parallel._schedule.batch import Batch, Job, Layout
-from durable_parallel._values.results import BatchResult
+from durable_parallel._batch.spec import Job, Layout, MapPlan, list_items
+from durable_parallel._branches.remote import PartBranch, start_part
+from durable_parallel._part_event import PartEvent, compact_json, write_retry, write_workers
 from durable_parallel._values.settings import Lambdas, Threads, check_count
 
 _OWN_OPERATIONS = 2  # of a part: its execution and its map
@@ -43,10 +41,11 @@ class Spread:
         self._most_open = min(lambdas.count, plan.max_concurrency or lambdas.count)
         self._stored_arguments: str | None = None
 
-    def run(self, slot: ContextSlot) -> BatchResult[Any]:
+    def job(self) -> Job:
         plan, size = self._plan, self._part_size
-        job = Job(
+        return Job(
             items=self._items,
+            texts=plan.digester.describe(self._items) if plan.digester else None,
             count=self._count,
             layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size),
             make_branch=self._make_branch,
@@ -56,21 +55,22 @@ class Spread:
             completion=plan.completion,
             item_serde=None,
             serde=plan.serde,
+            prepare=self._prepare,
             defers_decoding=True,
         )
+
+    def _prepare(self, slot: ContextSlot) -> None:
         self._slot = slot
-        batch = Batch(slot, job)
         if slot.record is None and self._items:
-            slot.strand.go_live()
-            slot.strand.block(self._check_parts)
-        return batch.run()
+            slot.routine.go_live()
+            slot.routine.block(self._check_parts)
 
     def _indexes(self, start: int) -> range:
         return range(start, min(start + self._part_size, self._count))
 
     def _identity(self, batch: Identity, indexes: range) -> Identity:
-        ends = f"{indexes[0]}-{indexes[-1]}"
-        return batch.child(PART, indexes.start, f"map-items-{ends}", f"{batch.path}[{ends}]")
+        name = f"map-items-{indexes[0]}-{indexes[-1]}"
+        return batch.chunk(Kinds.PART, indexes.start, name, indexes)
 
     def _make_branch(self, scope: Scope, start: int, is_new: bool) -> PartBranch:
         indexes = self._indexes(start)
@@ -89,13 +89,13 @@ class Spread:
             first_index=indexes.start,
             name=batch.name,
             path=batch.path,
-            key_prefix=self._slot.strand.invocation.idempotency_key(part.id),
+            key_prefix=self._slot.routine.invocation.idempotency_key(part.id),
             inside=self._inside,
             max_concurrency=plan.max_concurrency and plan.max_concurrency // self._most_open,
             flat=plan.flat,
             batch_size=plan.batch_size,
             retry=self._retry,
-            is_async=self._slot.strand.invocation.bridge.is_async,
+            is_async=self._slot.routine.invocation.bridge.is_async,
             timeout=plan.steps.timeout if plan.steps else None,
         ).write()
 
@@ -107,7 +107,7 @@ class Spread:
 
     def _store(self, value: Any, what: str) -> str:
         try:
-            draft = self._slot.strand.invocation.storage.draft(DEFAULT_STORAGE.serde, value)
+            draft = self._slot.routine.invocation.storage.draft(DEFAULT_STORAGE.serde, value)
         except SerializationError as error:
             cause = str(error).partition(" Return plain data")[0]
             raise SerializationError(
@@ -126,7 +126,7 @@ class Spread:
                 f"{OPERATIONS:,} operations. Pass Lambdas(part_size={most}) or less, or use "
                 "map_steps with a larger batch_size."
             )
-        storage = self._slot.strand.invocation.storage
+        storage = self._slot.routine.invocation.storage
         if storage.blobs is not None:  # anything fits, so only try whether it can be stored
             self._write_event(range(1))
             return
@@ -157,7 +157,7 @@ class Spread:
         )
 
     def _size_of_items(self, indexes: range) -> int:
-        what = f"{self._slot.identity.path}[{indexes.start}]"
+        what = self._slot.identity.item(Kinds.STEP, 0, None, indexes.start).path
         return len(compact_json(self._store(self._named_items(indexes), what)).encode())
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
@@ -9,17 +10,17 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
     BaseContext,
-    ContextSlot,
-    Kind,
+    Digester,
+    Kinds,
+    Routine,
     Scope,
     StepPlan,
-    Strand,
     require_callable,
     scope_of,
 )
-from durable_parallel._api.items import DEFAULT_RETRY, MAP, MapPlan, refuse_sets
-from durable_parallel._asyncio.context import AsyncContext, nursery_of
-from durable_parallel._schedule.batch import Batch, Job
+from durable_parallel._asyncio.context import AsyncContext
+from durable_parallel._batch.run import run_batch
+from durable_parallel._batch.spec import DEFAULT_RETRY, Job, MapPlan, refuse_sets
 from durable_parallel._values.results import BatchItem
 from durable_parallel._values.settings import (
     DEFAULT_WORKERS,
@@ -32,7 +33,6 @@ from durable_parallel._values.settings import (
 T = TypeVar("T")
 X = TypeVar("X")
 
-STREAM = Kind("", "", "imap")
 STEPS_IN_A_WINDOW = 128  # part of the stored format: a running execution depends on it
 
 
@@ -44,6 +44,7 @@ class _Options(TypedDict, Generic[T], total=False):
     timeout: Duration | None
     batch_size: int
     item_serde: Serde[T] | None
+    item_key: Callable[[Any], object] | None
 
 
 @overload
@@ -98,6 +99,7 @@ def imap(
     timeout: Duration | None = None,
     batch_size: int = 1,
     item_serde: Serde[Any] | None = None,
+    item_key: Callable[[Any], object] | None = None,
 ) -> Any:
     """Yield `fn(item[, info])` for each item, in order, each run as a step.
 
@@ -112,11 +114,16 @@ def imap(
     check_count("window", window)
     steps = StepPlan(fn, retry, item_serde, timeout)
     plan = MapPlan(
-        fn=fn, steps=steps, batch_size=batch_size, item_serde=item_serde, defers_decoding=True
+        fn=fn,
+        steps=steps,
+        batch_size=batch_size,
+        item_serde=item_serde,
+        digester=Digester(item_key),
+        defers_decoding=True,
     )
     window = window or STEPS_IN_A_WINDOW * batch_size
     if isinstance(ctx, AsyncContext):
-        scope = nursery_of(ctx).current_line().scope
+        scope = scope.nursery.current_task().numbering.scope
     stream = _Stream(scope, name, iter(items), window, partial(plan.job, workers))
     return _AsyncStream(ctx, stream) if isinstance(ctx, AsyncContext) else stream
 
@@ -133,13 +140,13 @@ class _Stream:
         make_job: Callable[[list[Any], int, int], Job],
     ) -> None:
         self._scope = scope
-        self._identity = scope.next_identity(STREAM, name)
+        self._identity = scope.next_identity(Kinds.STREAM, name)
         self._items = items
         self._window = window
         self._make_job = make_job
         self._windows = self._drawn = 0
         self._window_id = ""
-        self._pending: list[Any] = []
+        self._pending: Job | None = None
         self._results: deque[BatchItem[Any]] = deque()
         self._items_error: Exception | None = None
 
@@ -148,22 +155,23 @@ class _Stream:
 
     def __next__(self) -> Any:
         self._scope.check_usable()  # replay would skip a step or a child that took an item
-        return self.next_on(self._scope.strand)
+        return self.next_on(self._scope.routine)
 
-    def next_on(self, strand: Strand) -> Any:
+    def next_on(self, routine: Routine) -> Any:
         if not self._results:
             # In async code a window that has suspended is run again, with the same items.
-            self._pending = self._pending or self._draw()
+            if self._pending is None and (values := self._draw()):
+                job = self._make_job(values, len(values), self._drawn)
+                self._pending = replace(job, is_window=True)
             if self._pending:
-                self._run_window(strand, self._pending)
+                self._run_window(routine, self._pending)
         if not self._results:
             error, self._items_error = self._items_error, None
             raise StopIteration if error is None else error
         item = self._results.popleft()
+        routine.trail.add(self._window_id, item.index + 1)
         if item.error is None:
             return item.result
-        if survey := strand.invocation.survey:
-            survey.raised_at[self._window_id] = survey.position
         raise item.error
 
     def _draw(self) -> list[Any]:
@@ -176,33 +184,31 @@ class _Stream:
             self._items, self._items_error = iter(()), error
         return values
 
-    def _run_window(self, strand: Strand, values: list[Any]) -> None:
-        own = self._identity
-        identity = own.child(MAP, self._windows + 1, own.name, own.path)
-        job = self._make_job(values, len(values), self._drawn)
-        self._results.extend(Batch(ContextSlot.claim(strand, identity), job).run().items)
-        self._window_id = identity.id
+    def _run_window(self, routine: Routine, job: Job) -> None:
+        batch = run_batch(routine, self._identity.window(self._windows + 1), job)
+        self._results.extend(batch.result.items)
+        self._window_id = batch.slot.identity.id
         self._windows += 1
-        self._drawn += len(values)
-        self._pending = []
+        self._drawn += job.count
+        self._pending = None
 
 
 class _AsyncStream:
     def __init__(self, ctx: AsyncContext, stream: _Stream) -> None:
-        self._nursery = nursery_of(ctx)
-        self._line = self._nursery.current_line()
+        self._nursery = scope_of(ctx).nursery
+        self._numbering = self._nursery.current_task().numbering
         self._stream = stream
 
     def __aiter__(self) -> "_AsyncStream":
         return self
 
     def __anext__(self) -> Awaitable[Any]:
-        if self._nursery.current_line() is not self._line:
+        if self._nursery.current_task().numbering is not self._numbering:
             raise UsageError("Only the task that called imap may take its results.")
-        return self._nursery.start(self._next, "The next result of an imap", None)
+        return self._nursery.start(self._next, "The next result of an imap", None)  # type: ignore[no-any-return]
 
     def _next(self, scope: Scope) -> Any:
         try:
-            return self._stream.next_on(scope.strand)
+            return self._stream.next_on(scope.routine)
         except StopIteration:
             raise StopAsyncIteration from None

@@ -6,7 +6,7 @@ a greenlet that yields to the event loop wherever the operation would block.
     EventLoop     one for an invocation, or for a worker's task
     Dispatcher    one for the handler, and one for each branch: decides when it suspends
     Nursery       one for each async function that has a context: owns its tasks and operations
-    Line          one for each task: numbers its operations
+    Task          asyncio's own, with the numbering of its operations and what it has been handed
     Operation     one call of the context, which runs, parks, and runs again when a record changes
 
 What must stay true: an id depends on the code alone, never on timing; no signal is raised into

@@ -12,9 +12,9 @@ from durable_parallel._asyncio import fibers
 from durable_parallel._asyncio.context import make_async
 from durable_parallel._asyncio.dispatcher import Dispatcher
 from durable_parallel._asyncio.fibers import Ending, EventLoop, event_loop
-from durable_parallel._asyncio.lines import make_task
 from durable_parallel._asyncio.nursery import Body, Nursery
 from durable_parallel._asyncio.operation import OperationFiber
+from durable_parallel._asyncio.tasks import make_task
 from durable_parallel._journal.combining import shared_journal
 from durable_parallel._journal.gate import Cancelled
 
@@ -23,14 +23,14 @@ T = TypeVar("T")
 
 def run_body(scope: Scope, body: Coroutine[Any, Any, T]) -> T:
     """Block, or yield, until `body` ends. It raises `Suspend` as a plain function would."""
-    strand, fiber = scope.strand, fibers.current()
-    if isinstance(fiber, OperationFiber) and fiber.operation.strand is strand:
+    routine, fiber = scope.routine, fibers.current()
+    if isinstance(fiber, OperationFiber) and fiber.operation.routine is routine:
         return _run_child(fiber, scope, body).unwrap()  # type: ignore[no-any-return]
     home = event_loop.get()
-    if isinstance(strand.journal, DirectJournal):
+    if isinstance(routine.journal, DirectJournal):
         home = None  # one that is inherited belongs to another run, as in an async test
-    with shared_journal(strand) as journal:
-        dispatcher = Dispatcher(strand, journal)
+    with shared_journal(routine) as journal:
+        dispatcher = Dispatcher(routine, journal)
         try:
             if home and not home.is_closed:
                 ending = fibers.wait_on_loop(_run_top(home, dispatcher, scope, body))
@@ -47,7 +47,7 @@ def _run_child(fiber: OperationFiber, scope: Scope, body: Body) -> Ending:
         body.close()
         return Ending(error=Cancelled())
     dispatcher = operation.dispatcher
-    if scope.strand.has_unstored:
+    if scope.routine.has_unstored:
         dispatcher.pure_results += 1
     operation.body = nursery = Nursery(dispatcher, scope)
     make_async(scope.context(), nursery)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
 
 from durable_core import (
     Callback,
@@ -20,9 +20,7 @@ from durable_core.extend.operations import (
     BaseAsyncContext,
     BaseContext,
     Scope,
-    id_of,
     race,
-    result_on,
     scope_of,
 )
 from durable_core.extend.operations import options as kw
@@ -37,17 +35,22 @@ Started = Coroutine[Any, Any, T]
 """An operation that is under way. Await it for its result."""
 
 
+_twins: dict[type, type] = {}
+"""The async counterpart of each subclass of `Context`."""
+
+
 class AsyncFuture(Awaitable[T | None], Generic[T]):
     """A callback or an invoke that is under way. Await its `result()`, or pass it to `wait_any`."""
 
     def __init__(self, future: Future[T], nursery: "Nursery") -> None:
+        self.__durable__ = future.__durable__, nursery.dispatcher
         self._future = future
-        self._dispatcher = nursery.dispatcher
 
     def result(self) -> Started[T | None]:
-        title, future = "The result() of a future", self._future
-        nursery = cast("Nursery", self._dispatcher.current_line(title).owner)
-        return nursery.start(lambda scope: result_on(scope.strand, future), title, id_of(future))
+        (pending, dispatcher), title = self.__durable__, "The result() of a future"
+        nursery = cast("Nursery", dispatcher.current_task(title).numbering.owner)
+        id = pending.slot.identity.id
+        return nursery.start(lambda scope: pending.result_on(scope.routine), title, id)
 
     def __await__(self) -> Generator[Any, None, T | None]:
         return self.result().__await__()
@@ -68,12 +71,13 @@ class AsyncContext(BaseAsyncContext):
     An operation starts, and takes its place in the history, when it is called.
     """
 
-    _twins: ClassVar[dict[type, type]] = {}
-    _nursery: "Nursery"
-
     def __init_subclass__(cls, twin_of: type | None = None) -> None:
         if twin_of:
-            AsyncContext._twins[twin_of] = cls
+            _twins[twin_of] = cls
+
+    @property
+    def _nursery(self) -> "Nursery":
+        return cast("Nursery", self._scope.nursery)
 
     @overload
     def step(
@@ -197,7 +201,7 @@ class AsyncContext(BaseAsyncContext):
             index = race(scope, ids, timeout, name)
             return None if index is None else given[index]
 
-        return self._start(act, "wait_any", name)
+        return _start(self._scope, act, "wait_any", name)
 
     @overload
     def run_in_child_context(
@@ -263,7 +267,7 @@ class AsyncContext(BaseAsyncContext):
     def is_replaying(self) -> bool:
         """Whether an earlier invocation has already run this line. Never branch on it."""
         try:
-            return self._nursery.current_line().scope.is_replaying
+            return self._nursery.current_task().numbering.scope.is_replaying
         except UsageError:  # as inside a step, which never replays
             return False
 
@@ -272,14 +276,7 @@ class AsyncContext(BaseAsyncContext):
             return method(Context(scope), *arguments, **options)
 
         has_record = not options.get("virtual")
-        return self._start(act, method.__name__, options.get("name"), has_record)
-
-    def _start(
-        self, act: Callable[[Scope], T], what: str, name: str | None, has_record: bool = True
-    ) -> Started[T]:
-        scope = self._scope
-        title = f"The {what} {name!r} in {scope}" if name else f"The {what} in {scope}"
-        return self._nursery.start(act, title, "next" if has_record else None)
+        return _start(self._scope, act, method.__name__, options.get("name"), has_record)
 
     def _id_in_race(self, contender: object) -> str:
         from durable_parallel._asyncio.operation import Operation
@@ -287,8 +284,8 @@ class AsyncContext(BaseAsyncContext):
         if isinstance(contender, sys.modules["asyncio"].Task):
             contender = contender.get_coro()
         dispatcher = self._nursery.dispatcher
-        if isinstance(contender, AsyncFuture) and contender._dispatcher is dispatcher:
-            return id_of(contender._future)
+        if isinstance(contender, AsyncFuture) and contender.__durable__[1] is dispatcher:
+            return contender.__durable__[0].slot.identity.id
         if isinstance(contender, Operation) and contender.dispatcher is dispatcher:
             contender.note_awaited()
             if (ending := contender.ending) and isinstance(ending.error, TypeError | ValueError):
@@ -306,8 +303,8 @@ class AsyncCompensation(Compensation):
 
     def __init__(self, nursery: "Nursery") -> None:
         self._nursery = nursery
-        self._line = nursery.current_line()
-        super().__init__(self._line.scope)
+        self._numbering = nursery.current_task().numbering
+        super().__init__(self._numbering.scope)
 
     def add_child(
         self,
@@ -318,7 +315,7 @@ class AsyncCompensation(Compensation):
         super().add_child(cast(Any, fn), name=name)
 
     def _check_caller(self) -> None:
-        if self._nursery.current_line() is not self._line:
+        if self._nursery.current_task().numbering is not self._numbering:
             raise UsageError(
                 "An undo was added from another task than its block's, so the order of the undo "
                 "steps would depend on timing. Give that task a compensating block of its own."
@@ -329,16 +326,21 @@ class AsyncCompensation(Compensation):
 
     async def __aenter__(self) -> Self:
         self._earlier = set(self._nursery.operations)
+        self._trail = self._nursery.current_task().trail
+        self._undos.enter(self._trail)
         return self
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self._undos.leave(self._trail)
         if error is None:
             self._undos.unwind(self._scope, None)
         elif isinstance(error, Exception):  # where a cancellation strikes cannot be replayed
             for operation in self._nursery.operations - self._earlier:
-                if operation.line.descends_from(self._line):  # or its undo might overtake it
+                if operation.numbering.descends_from(
+                    self._numbering
+                ):  # or its undo might overtake it
                     await self._nursery.settle(operation)
             await self._nursery.start(partial(self._undos.unwind, error=error), "An undo", None)
 
@@ -349,16 +351,19 @@ def make_async(ctx: object, nursery: "Nursery") -> None:
     That cannot be known sooner: `lambda ctx, item: work(ctx, item)` looks like plain code.
     """
     if isinstance(ctx, Context):
-        ctx.__class__ = AsyncContext._twins.get(type(ctx), AsyncContext)
-        cast(AsyncContext, ctx)._nursery = nursery
+        ctx.__class__ = _twins.get(type(ctx), AsyncContext)
+        scope_of(ctx).nursery = nursery
 
 
 def perform(ctx: BaseContext, act: Callable[[Scope], Any], what: str, name: str | None) -> Any:
     """Do an operation of ours, or in async code start it. `act` may then run more than once."""
     if isinstance(ctx, AsyncContext):
-        return ctx._start(act, what, name)
+        return _start(scope_of(ctx), act, what, name)
     return act(scope_of(ctx))
 
 
-def nursery_of(ctx: AsyncContext) -> "Nursery":
-    return ctx._nursery
+def _start(
+    scope: Scope, act: Callable[[Scope], T], what: str, name: str | None, has_record: bool = True
+) -> Started[T]:
+    title = f"The {what} {name!r} in {scope}" if name else f"The {what} in {scope}"
+    return cast("Nursery", scope.nursery).start(act, title, "next" if has_record else None)

@@ -7,16 +7,14 @@ from typing import Any, Protocol, cast
 from durable_core import NonDeterminismError, UsageError
 from durable_core.extend.operations import (
     Abort,
-    Strand,
+    Routine,
     Suspend,
 )
 from durable_parallel._asyncio import fibers
-from durable_parallel._asyncio.fibers import EventLoop
+from durable_parallel._asyncio.fibers import EventLoop, FiberGate
 from durable_parallel._asyncio.idleness import is_idle
-from durable_parallel._asyncio.journal import YieldingJournal
-from durable_parallel._asyncio.lines import Line, lines
-from durable_parallel._journal.gate import Cancelled, is_urgent
-from durable_parallel._journal.shared import SharedJournal
+from durable_parallel._asyncio.tasks import Numbering, Task
+from durable_parallel._journal.gate import Cancelled, SharedJournal, is_urgent
 
 _QUIET_SECONDS = 1.0
 _QUIET_TURNS = 4  # of the loop: a result takes one to pass through each gather or task
@@ -33,7 +31,7 @@ class Haltable(Protocol):
 class Parked(Protocol):
     """An operation."""
 
-    line: Line
+    numbering: Numbering
     title: str
     suspension: Suspend | None
 
@@ -44,25 +42,23 @@ class Parked(Protocol):
 class Dispatcher:
     """Sees all the tasks and operations of the handler, or of one branch, child contexts too."""
 
-    def __init__(self, strand: Strand, journal: SharedJournal) -> None:
-        self.journal = YieldingJournal(journal)
+    def __init__(self, routine: Routine, journal: SharedJournal) -> None:
+        self.journal = FiberGate(journal)
         self.tasks: set[asyncio.Future[Any]] = set()
         self.parked: set[Parked] = set()
         self.is_ending = False
         self.is_urgent = False
         """Whether it is ending without waiting for threads."""
         # The pure results that tasks may have seen, and how many of them are known to be stored.
-        self.pure_results = int(strand.has_unstored)
+        self.pure_results = int(routine.has_unstored)
         self._stored_results = 0
-        self._strand = strand
+        self._routine = routine
         self._running = 1  # operations, and whoever runs a body before it starts and once it ends
         self._quiet_since = 0.0
         self._changes = 0
         self._check: asyncio.Handle | None = None
         self._timer: asyncio.Handle | None = None
         self._top: Haltable | None = None
-        if survey := strand.invocation.survey:
-            survey.note_concurrency()
 
     def begin(self, home: EventLoop, top: Haltable) -> None:
         self.home = home
@@ -75,7 +71,7 @@ class Dispatcher:
 
     def abandon(self) -> None:
         """From the thread that waited for it, which Ctrl-C may have cut short."""
-        self.journal.refuse(Cancelled())
+        self.journal.shut(Cancelled(), waits=False)
         if self._top and not self.is_ending:
             self.home.soon(lambda: self.halt(Cancelled()))
 
@@ -83,19 +79,18 @@ class Dispatcher:
     def has_unstored(self) -> bool:
         return self.pure_results > self._stored_results
 
-    def current_line(self, what: str) -> Line:
+    def current_task(self, what: str) -> Task:
         try:
             task = asyncio.current_task()
         except RuntimeError:  # no loop runs on this thread
             task = None
-        line = lines.get(task) if task and not fibers.current() else None
-        if line and task in self.tasks:
-            return line
+        if isinstance(task, Task) and task in self.tasks and not fibers.current():
+            return task
         if self.is_ending:
             where = "after its handler or branch had ended"
         elif task and task.get_loop() is not self.home.loop:
             where = "on another event loop. Stay on the handler's own, and do not call asyncio.run"
-        elif line or fibers.current():
+        elif isinstance(task, Task) or fibers.current():
             where = (
                 "inside a branch or a child context, which must use the context that it is given"
             )
@@ -109,9 +104,9 @@ class Dispatcher:
     def note_start(self) -> None:
         self._running += 1
 
-    def note_stop(self, strand: Strand | None = None, pure_results_before: int = 0) -> None:
-        """A strand that began with unstored results, and has none now, has stored them all."""
-        if strand and strand.has_unstored:
+    def note_stop(self, routine: Routine | None = None, pure_results_before: int = 0) -> None:
+        """A routine that began with unstored results, and has none now, has stored them all."""
+        if routine and routine.has_unstored:
             self.pure_results += 1
         else:
             self._stored_results = max(self._stored_results, pure_results_before)
@@ -124,7 +119,7 @@ class Dispatcher:
         assert self._top
         self.is_ending = True
         self.is_urgent |= is_urgent(signal)
-        self.journal.refuse(signal)
+        self.journal.shut(signal, waits=False)  # the nursery waits for its operations
         self._top.halt(signal)
         self._top.cancel_steps()
 
@@ -145,8 +140,13 @@ class Dispatcher:
             return
         left = self._quiet_since + _QUIET_SECONDS - time.monotonic()
         if left <= 0 or all(is_idle(cast(Any, task), self.tasks) for task in self.tasks):
-            self.halt(self._suspension())
-            return
+            signal, pause = self._suspension(), None
+            if isinstance(signal, Suspend) and not signal.out_of_time:
+                pause = self._routine.time_to_sit_out(signal.awaits)
+            if pause is None:
+                self.halt(signal)
+                return
+            left = pause
         if self._timer:
             self._timer.cancel()
         self._timer = self.home.loop.call_later(left, self.check_soon)
@@ -156,8 +156,8 @@ class Dispatcher:
         out_of_time = False
         for operation in self.parked:
             assert operation.suspension
-            scope = operation.line.owner.scope
-            if scope.identity.closed and not self._strand.invocation.survey:
+            scope = operation.numbering.owner.scope
+            if scope.identity.closed:
                 message = (
                     f"{operation.title}: the history has no end for it, but {scope} has finished. "
                     "A handler must make the same operations in every invocation."

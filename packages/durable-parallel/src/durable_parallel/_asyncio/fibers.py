@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 from greenlet import getcurrent, greenlet
 
 from durable_core.extend.loops import run_to_end, within
-from durable_core.extend.operations import exit_at_once
+from durable_core.extend.operations import Record, Update, exit_at_once
+from durable_parallel._journal.gate import Gate
 
 T = TypeVar("T")
 
@@ -178,6 +179,36 @@ class Fiber(greenlet):
 def current() -> Fiber | None:
     running = getcurrent()
     return running if isinstance(running, Fiber) else None
+
+
+class FiberGate(Gate):
+    """A gate at which a fiber yields, where a thread would block."""
+
+    def get(self, id: str) -> Record | None:
+        if self.is_in_worker and (fiber := current()):
+            return fiber.wait_on_thread(partial(self.shared.get, id))
+        return self.shared.get(id)
+
+    def count(self) -> int:
+        if self.is_in_worker and (fiber := current()):
+            return fiber.wait_on_thread(self.shared.count)
+        return self.shared.count()
+
+    def post(self, *updates: Update) -> None:
+        if self.may_block_posts and (fiber := current()):
+            fiber.wait_on_thread(partial(super().post, *updates))  # the gate is passed over there
+        else:
+            super().post(*updates)
+
+    def commit(self, *updates: Update) -> None:
+        if (fiber := current()) is None or self.refusal:
+            super().commit(*updates)
+            return
+        stored = fiber.home.loop.create_future()
+        self.commit_then(updates, partial(fiber.home.soon, partial(stored.set_result, None)))
+        fiber.wait(stored)
+        if failure := self.failure:
+            raise failure
 
 
 def wait_on_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:

@@ -3,18 +3,16 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from durable_core import UsageError
 from durable_core.extend.operations import (
-    Failure,
     Scope,
 )
 from durable_parallel._asyncio.dispatcher import Dispatcher
-from durable_parallel._asyncio.fibers import GRACE_SECONDS, Ending
-from durable_parallel._asyncio.journal import YieldingJournal
-from durable_parallel._asyncio.lines import Line, lines
+from durable_parallel._asyncio.fibers import GRACE_SECONDS, Ending, FiberGate
 from durable_parallel._asyncio.operation import Operation
+from durable_parallel._asyncio.tasks import Numbering, Task
 from durable_parallel._journal.gate import Cancelled
 
 T = TypeVar("T")
@@ -34,20 +32,21 @@ class Nursery:
         self.journal = dispatcher.journal
         if scope.identity.closed:
             # Replay is quicker than the first run, so a task that was cancelled may get further.
-            self.journal = YieldingJournal(dispatcher.journal, is_sealed=True)
+            self.journal = FiberGate(dispatcher.journal, is_sealed=True)
         self.operations: set[Operation[Any]] = set()
         """Those that have not ended."""
         self._unawaited: dict[Operation[Any], None] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[Task] = set()
+        self._failed: list[Task] = []
         self._signal: BaseException | None = None
         self._is_over = asyncio.Event()
         self._has_stopped = asyncio.Event()
         self._has_begun = False
 
     async def run(self, body: Body) -> Ending:
-        line = Line(self)
-        main = asyncio.Task(Ending.of(body), loop=self.dispatcher.home.loop)
-        self.adopt(main, line)
+        numbering, trail = Numbering(self), self.scope.routine.trail
+        main = Task(Ending.of(body), numbering, trail.fork(), loop=self.dispatcher.home.loop)
+        self.adopt(main)
         main.add_done_callback(lambda _: self._finish())
         if not self._is_over.is_set():
             self._has_begun = True
@@ -62,10 +61,11 @@ class Nursery:
         finally:
             if main.done():
                 body.close()  # it may have been cancelled before it began
-        self.scope.catch_up(line.scope)
-        self.scope.strand.join(line.scope.strand)
+        self.scope.catch_up(numbering.scope)
+        self.scope.routine.join(numbering.scope.routine)
+        trail.seen = main.trail.seen
         if self.dispatcher.has_unstored:
-            self.scope.strand.note_unstored()
+            self.scope.routine.note_unstored()
         if self._signal is not None:
             return Ending(error=self._signal)
         if main.cancelled():
@@ -73,32 +73,40 @@ class Nursery:
         if main.result().error is None and (forgotten := self._find_forgotten()):
             message = f"{forgotten.title} was never awaited. Await it, or pass it to gather."
             return Ending(error=UsageError(message))
-        return main.result()
+        for task in self._failed if main.result().error else ():
+            task.trail.note_escape(cast(BaseException, task.exception()))
+        return main.result()  # type: ignore[no-any-return]
 
-    def current_line(self) -> Line:
-        line = self.dispatcher.current_line(f"The context of {self.scope}")
-        if line.owner is not self:
+    def current_task(self) -> Task:
+        task = self.dispatcher.current_task(f"The context of {self.scope}")
+        if (owner := task.numbering.owner) is not self:
             raise UsageError(
-                f"The context of {self.scope} was used inside {line.owner.scope}. A child or a "
+                f"The context of {self.scope} was used inside {owner.scope}. A child or a "
                 "branch must use the context that it is given, and that context ends with it."
             )
-        return line
+        return task
 
     def start(self, act: Callable[[Scope], T], title: str, record: str | None) -> Operation[T]:
         """Called by the task whose operation it is."""
         if self._is_over.is_set():  # a task that cleans up must record nothing
             raise asyncio.CancelledError
-        operation = Operation(self, self.current_line(), act, title, record)
+        operation = Operation(self, self.current_task(), act, title, record)
         self.operations.add(operation)
         self._unawaited[operation] = None
         operation.run()
         return operation
 
-    def adopt(self, task: asyncio.Task[Any], line: Line) -> None:
-        lines[task] = line
+    def adopt(self, task: Task) -> None:
         self._tasks.add(task)
         self.dispatcher.tasks.add(task)
-        task.add_done_callback(self._forget)
+
+    def release(self, task: Task) -> None:
+        task.numbering.was_cancelled |= task.cancelled()
+        self._tasks.discard(task)
+        self.dispatcher.tasks.discard(task)
+        self.dispatcher.check_soon()
+        if task.get_stack(limit=1):  # it raised; to ask for the error would count as handling it
+            self._failed.append(task)
 
     def halt(self, signal: BaseException) -> None:
         self._signal = self._signal or signal
@@ -140,15 +148,6 @@ class Nursery:
         for operation in list(self.operations):
             operation.drop()
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        lines.pop(task).was_cancelled |= task.cancelled()
-        self._tasks.discard(task)
-        self.dispatcher.tasks.discard(task)
-        self.dispatcher.check_soon()
-        survey = self.scope.strand.invocation.survey
-        if survey and not task.cancelled() and (error := task.exception()):
-            survey.escaped.append(Failure.capture(error))
-
     async def _close(self) -> None:
         for _ in range(_CANCELLINGS):  # after that, a task that will not end is left to itself
             if self._tasks:
@@ -162,7 +161,7 @@ class Nursery:
     def _find_forgotten(self) -> Operation[Any] | None:
         """An error or a cancellation may have kept its task from getting to the await."""
         for operation in self._unawaited:
-            line = operation.line
-            if not line.was_cancelled and line.errors_seen == operation.errors_before:
+            numbering = operation.numbering
+            if not numbering.was_cancelled and numbering.errors_seen == operation.errors_before:
                 return operation
         return None

@@ -1,17 +1,18 @@
 """One call of an `AsyncContext`. It starts at once, and may be awaited any number of times."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeVar
 
 from durable_core import DurableError
-from durable_core.extend.operations import Scope, Strand, Suspend
+from durable_core.extend.operations import Kinds, Routine, Scope, Suspend
 from durable_parallel._asyncio.dispatcher import Dispatcher, Haltable
 from durable_parallel._asyncio.fibers import Ending, Fiber
 from durable_parallel._asyncio.idleness import Waiter
-from durable_parallel._asyncio.lines import TASK, Line, StartsNothing
+from durable_parallel._asyncio.tasks import StartsNothing, Task
 from durable_parallel._journal.gate import Cancelled
 
 T = TypeVar("T")
@@ -39,9 +40,11 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
     """
 
     def __init__(
-        self, holder: Holder, line: Line, act: Callable[[Scope], T], title: str, record: str | None
+        self, holder: Holder, task: Task, act: Callable[[Scope], T], title: str, record: str | None
     ) -> None:
-        self.line = line
+        self.numbering = numbering = task.numbering
+        self._trail = task.trail.fork()  # every run starts from there
+        self._handling = sys.exception()  # its fiber will not see that
         self.title = title
         self._record = record
         self.ending: Ending | None = None
@@ -52,21 +55,21 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
         self.body: Haltable | None = None
         """Set while it runs an async function, as a child context does."""
         self.is_dropped = False
-        self.errors_before = line.errors_seen
-        self.strand: Strand
+        self.errors_before = numbering.errors_seen
+        self.routine: Routine
         self._act = act
         self._variables = copy_context()  # its caller's, for every run
         self._holder = holder
         self.dispatcher = holder.dispatcher
         self._waiters: list[Waiter] = []
-        self._count = line.scope.count  # every run starts from there
+        self._count = numbering.scope.count
 
     @property
     def id(self) -> str | None:
         """That of the record which shows its end, if there is one."""
         if self._record != "next":
             return self._record
-        return self.line.scope.identity.child(TASK, self._count + 1, None, "").id
+        return self.numbering.scope.identity.child(Kinds.VIRTUAL, self._count + 1).id
 
     @property
     def has_waiters(self) -> bool:
@@ -77,12 +80,13 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
         self.suspension = None
         dispatcher.parked.discard(self)
         dispatcher.note_start()
-        own = self.line.scope
-        self.strand = own.strand.fork(self.line.owner.journal, dispatcher.has_unstored)
+        own = self.numbering.scope
+        journal, trail = self.numbering.owner.journal, self._trail.fork()
+        self.routine = own.routine.fork(journal, trail, dispatcher.has_unstored)
         identity = own.identity
         if identity.closed:  # the sealed journal stands in for that
             identity = identity._replace(closed=False)
-        scope = own.fork(self.strand, identity, self._count)
+        scope = own.fork(self.routine, identity, self._count)
         ended = partial(self._ended, scope, dispatcher.pure_results)
         self.fiber = fiber = OperationFiber(
             dispatcher.home, partial(self._act, scope), ended, self._variables.copy()
@@ -90,7 +94,7 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
         fiber.operation = self
         fiber.resume()
         own.catch_up(scope)  # it takes its position before it first yields
-        own.strand.join(scope.strand)
+        own.routine.join(scope.routine)
 
     def drop(self) -> None:
         """Its context is closing. It may finish the run that it is in, but gets no other."""
@@ -106,12 +110,15 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
     def _ended(self, scope: Scope, pure_results: int, ending: Ending) -> None:
         dispatcher, error = self.dispatcher, ending.error
         self.fiber = None
-        self.line.scope.catch_up(scope)
-        dispatcher.note_stop(scope.strand, pure_results)
+        self.numbering.scope.catch_up(scope)
+        dispatcher.note_stop(scope.routine, pure_results)
         if error is None or isinstance(error, Exception):
-            self.line.scope.strand.join(scope.strand)
+            self.numbering.scope.routine.join(scope.routine)
             if isinstance(error, DurableError):  # its own trace is a note, and these are our frames
                 error.__traceback__ = None
+            if self._handling is not None and scope.routine.trail.seen is not self._trail.seen:
+                scope.routine.trail.note_handling(self._handling)
+            self._handling = None
             self._end(ending)
         elif isinstance(error, Suspend) and not self.is_dropped:
             self._park(error)
@@ -145,7 +152,7 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
                 waiter.set_result(None)
 
     async def _wait(self) -> T:
-        line = self.dispatcher.current_line(self.title)
+        task = self.dispatcher.current_task(self.title)
         self.note_awaited()
         if self.ending is None:
             # Cancelling the task cancels this, and not the operation.
@@ -153,8 +160,10 @@ class Operation(StartsNothing, Coroutine[Any, Any, T]):
             self.dispatcher.check_soon()
             await waiter
         assert self.ending
+        if not self.is_dropped:
+            task.trail.absorb(self.routine.trail.seen, self._trail.seen)
         if self.ending.error is not None:
-            line.errors_seen += 1
+            task.numbering.errors_seen += 1
         return self.ending.unwrap()  # type: ignore[no-any-return]
 
     def __await__(self) -> Generator[Any, None, T]:

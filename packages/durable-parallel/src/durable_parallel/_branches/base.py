@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from durable_core.extend.operations import (
     Failure,
     Identity,
-    Kind,
+    Kinds,
     Outcome,
-    Part,
     Record,
     Scope,
     StepSlot,
@@ -17,19 +16,15 @@ from durable_core.extend.operations import (
     Verdict,
 )
 from durable_core.service import ErrorObject
-from durable_parallel._tasks.task import Closing, Task
+from durable_parallel._tasks import Closing, Task
 from durable_parallel._values.results import WorkerDiedError
 
-B = TypeVar("B")
 
-WORKER_DIED = Kind("STEP", "WorkerDied", "step")
-
-
-class Branch(ABC, Generic[B]):
-    """`B` is the brief that this half gives the half that a worker runs."""
-
+class Branch(ABC):
     size = 1
     """How many items it stands for, from `index` on."""
+    is_chunk = False
+    """Whether its `item` is a list of them."""
     only_rebuilds = False
     """Whether it has ended, and runs only because its result was too large to store."""
     runs_elsewhere = False
@@ -54,7 +49,7 @@ class Branch(ABC, Generic[B]):
         """How it ended, or None if it has to run."""
 
     @abstractmethod
-    def begin(self) -> tuple[Sequence[Update], Task[B]]:
+    def begin(self) -> tuple[Sequence[Update], Task]:
         """The updates to post first, and the task that runs it, or runs it again."""
 
     @abstractmethod
@@ -87,11 +82,6 @@ class Branch(ABC, Generic[B]):
     def count_failures(self) -> int:
         return sum(each.error is not None for each in self.outcomes)
 
-    def report_to_survey(self) -> list[Part]:
-        own = self.identity
-        deaths = [self._death(number).identity.id for number in (1, 2)]
-        return [Part(own.id, own.path, self.outcomes[0].error, own.id, notes=deaths)]
-
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
         self._killed_attempts |= {attempt}
         self._verdicts = {**self._verdicts, **verdicts}
@@ -100,7 +90,7 @@ class Branch(ABC, Generic[B]):
         self._verdicts = {**self._verdicts, **verdicts}
         if self._stored_deaths is None:  # looked up only now, since nearly no branch has any
             self._stored_deaths = 0
-            while self.scope.strand.journal.get(self._death(self._stored_deaths + 1).identity.id):
+            while self.scope.routine.journal.get(self._death(self._stored_deaths + 1).identity.id):
                 self._stored_deaths += 1
         self.deaths = max(self.deaths, self._stored_deaths) + 1
 
@@ -114,7 +104,10 @@ class Branch(ABC, Generic[B]):
         error = Failure(WorkerDiedError.__name__, "Its worker died.", path=self.identity.path)
         first = (self._stored_deaths or 0) + 1
         slots = map(self._death, range(first, self.deaths + 1))
-        return [[*each.opening(), each.ending(Outcome(error=error.to_wire()))] for each in slots]
+        return [
+            [*each.opening("internal"), each.ending(Outcome(error=error.to_wire()))]
+            for each in slots
+        ]
 
     def give_up(self, cause: str, stack: str) -> Closing:
         path = self.identity.path
@@ -131,8 +124,8 @@ class Branch(ABC, Generic[B]):
         return (outcome,)
 
     def _task(
-        self, record: Record | None, is_fresh: bool, brief: B, has_run_before: bool = False
-    ) -> Task[B]:
+        self, record: Record | None, is_fresh: bool, inputs: Any, has_run_before: bool = False
+    ) -> Task:
         self.has_begun = True
         return Task(
             self.index,
@@ -143,14 +136,13 @@ class Branch(ABC, Generic[B]):
             has_run_before,
             self._killed_attempts,
             self._verdicts,
-            brief,
+            inputs,
         )
 
     def _death(self, number: int) -> StepSlot:
-        position = f"{self.index}-death-{number}"
-        name, path = (
-            f"death {number} of branch {self.index}",
-            f"{self.identity.path}/death#{number}",
-        )
-        identity = self.scope.identity.child(WORKER_DIED, position, name, path)
-        return StepSlot(self.scope.strand, identity)
+        position, own = f"{self.index}-death-{number}", self.identity
+        name = f"death {number} of branch {self.index}"
+        # It lies in the batch, since a step has no inside, but is shown below its branch.
+        path = own.child(Kinds.WORKER_DIED, number, label=f"death#{number}").path
+        identity = self.scope.identity.child(Kinds.WORKER_DIED, position, name)
+        return StepSlot(self.scope.routine, identity._replace(path=path, items=own.items))

@@ -36,13 +36,76 @@ class Definition:
     condition: Group
 
 
+class Graph:
+    """The SDK's own side of a flow."""
+
+    def __init__(self) -> None:
+        self.id = os.urandom(8).hex()
+        self.definitions: dict[Node[Any], Definition] = {}
+        self._is_frozen = False
+
+    def add_condition(self, node: Node[Any], condition: Condition) -> None:
+        self.check_open(node.name)
+        definition = self.definitions[node]
+        definition.condition = join(definition.condition, condition, is_any=False)
+
+    def check_open(self, name: str) -> None:
+        if self._is_frozen:
+            raise FlowDefinitionError(
+                f"The flow is frozen because it has been run, so {name!r} cannot be added or "
+                "changed. Build a new Flow."
+            )
+
+    def check_own(self, node: Node[Any], role: str) -> None:
+        if node not in self.definitions:
+            raise FlowDefinitionError(f"{role} {node.name!r}, which belongs to another Flow.")
+
+    def freeze(self, outputs: Sequence[Output]) -> list[Definition]:
+        """Check the whole graph, and return the nodes that the outputs need, in their order."""
+        self._is_frozen = True
+        self._check_names()
+        needs = {node: self._dependencies(node) for node in self.definitions}
+        try:
+            graphlib.TopologicalSorter(needs).prepare()
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(node.name for node in error.args[1])
+            raise FlowDefinitionError(f"The flow has a cycle: {cycle}.") from None
+        for output in outputs:
+            self.check_own(output.node, "The outputs select")
+        needed: set[Node[Any]] = set()
+        stack = [output.node for output in outputs]
+        while stack:
+            if (node := stack.pop()) not in needed:
+                needed.add(node)
+                stack += needs[node]
+        return [definition for node, definition in self.definitions.items() if node in needed]
+
+    def _check_names(self) -> None:
+        for name, count in Counter(node.name for node in self.definitions).items():
+            if not isinstance(name, str) or not name.strip():
+                raise FlowDefinitionError(f"A node's name must be text, and not blank: {name!r}")
+            if count > 1:
+                raise FlowDefinitionError(f"The flow has duplicate nodes named {name!r}.")
+
+    def _dependencies(self, node: Node[Any]) -> list[Node[Any]]:
+        found = Counter(edge.node for edge in edges(self.definitions[node].condition))
+        for other, count in found.items():
+            self.check_own(other, f"The node {node.name!r} depends on")
+            if other is node:
+                raise FlowDefinitionError(f"The node {node.name!r} depends on itself.")
+            if count > 1:
+                raise FlowDefinitionError(
+                    f"The node {node.name!r} has a duplicate dependency on {other.name!r}. "
+                    "Name each dependency once; completed() matches every status."
+                )
+        return list(found)
+
+
 class Flow:
     """A graph of nodes. Defining it runs nothing; `flow` checks it, freezes it and runs it."""
 
     def __init__(self) -> None:
-        self._id = os.urandom(8).hex()
-        self._definitions: dict[Node[Any], Definition] = {}
-        self._is_frozen = False
+        self._graph = self.__durable__ = Graph()
 
     @overload
     def node(
@@ -89,13 +152,13 @@ class Flow:
         serde: Serde[Any] | None = None,
     ) -> Node[Any]:
         """Add a node that runs `fn([node])` once `after` holds, or is skipped if it never can."""
-        self._check_open(name)
+        self._graph.check_open(name)
         require_callable(fn, "A node")
         condition = ALWAYS if after is None else join(after, is_any=False)
         if isinstance(name, str):
             name = str.__str__(name)  # an enum's member would be shown by its Python name
-        node: Node[Any] = Node(name, self._id, self._add_condition)
-        self._definitions[node] = Definition(name, fn, serde, condition)
+        node: Node[Any] = Node(name, self._graph.id, self._graph.add_condition)
+        self._graph.definitions[node] = Definition(name, fn, serde, condition)
         return node
 
     def to_mermaid(self, result: FlowResult | None = None) -> str:
@@ -103,81 +166,25 @@ class Flow:
 
         An edge that is one side of a `|` is dotted.
         """
-        ids = {node: f"n{index}" for index, node in enumerate(self._definitions)}
+        ids = {node: f"n{index}" for index, node in enumerate(self._graph.definitions)}
         lines = ["flowchart TD"]
         for node, id in ids.items():
             status = result.result(node).status if result else None
             label = _escaped(node.name) + (f"<br>{status}" if status else "")
             lines.append(f'    {id}["{label}"]' + (f":::{status.lower()}" if status else ""))
-        for node, definition in self._definitions.items():
+        for node, definition in self._graph.definitions.items():
             optional: set[Edge | Group] = set()
             for part, group in walk(definition.condition):
                 if group is not None and (group.is_any or group in optional):
                     optional.add(part)
                 if isinstance(part, Edge):
-                    self._check_own(part.node, f"The node {node.name!r} depends on")
+                    self._graph.check_own(part.node, f"The node {node.name!r} depends on")
                     arrow = "-.->" if part in optional else "-->"
                     label = "" if part.wanted == "succeeded" else f"|{part.wanted}|"
                     lines.append(f"    {ids[part.node]} {arrow}{label} {ids[node]}")
         for name, colour in _COLOURS.items() if result else ():
             lines.append(f"    classDef {name.lower()} fill:{colour},color:#000")
         return "\n".join(lines)
-
-    def _add_condition(self, node: Node[Any], condition: Condition) -> None:
-        self._check_open(node.name)
-        definition = self._definitions[node]
-        definition.condition = join(definition.condition, condition, is_any=False)
-
-    def _check_open(self, name: str) -> None:
-        if self._is_frozen:
-            raise FlowDefinitionError(
-                f"The flow is frozen because it has been run, so {name!r} cannot be added or "
-                "changed. Build a new Flow."
-            )
-
-    def _check_own(self, node: Node[Any], role: str) -> None:
-        if node not in self._definitions:
-            raise FlowDefinitionError(f"{role} {node.name!r}, which belongs to another Flow.")
-
-    def _freeze(self, outputs: Sequence[Output]) -> list[Definition]:
-        """Check the whole graph, and return the nodes that the outputs need, in their order."""
-        self._is_frozen = True
-        self._check_names()
-        needs = {node: self._dependencies(node) for node in self._definitions}
-        try:
-            graphlib.TopologicalSorter(needs).prepare()
-        except graphlib.CycleError as error:
-            cycle = " -> ".join(node.name for node in error.args[1])
-            raise FlowDefinitionError(f"The flow has a cycle: {cycle}.") from None
-        for output in outputs:
-            self._check_own(output.node, "The outputs select")
-        needed: set[Node[Any]] = set()
-        stack = [output.node for output in outputs]
-        while stack:
-            if (node := stack.pop()) not in needed:
-                needed.add(node)
-                stack += needs[node]
-        return [definition for node, definition in self._definitions.items() if node in needed]
-
-    def _check_names(self) -> None:
-        for name, count in Counter(node.name for node in self._definitions).items():
-            if not isinstance(name, str) or not name.strip():
-                raise FlowDefinitionError(f"A node's name must be text, and not blank: {name!r}")
-            if count > 1:
-                raise FlowDefinitionError(f"The flow has duplicate nodes named {name!r}.")
-
-    def _dependencies(self, node: Node[Any]) -> list[Node[Any]]:
-        found = Counter(edge.node for edge in edges(self._definitions[node].condition))
-        for other, count in found.items():
-            self._check_own(other, f"The node {node.name!r} depends on")
-            if other is node:
-                raise FlowDefinitionError(f"The node {node.name!r} depends on itself.")
-            if count > 1:
-                raise FlowDefinitionError(
-                    f"The node {node.name!r} has a duplicate dependency on {other.name!r}. "
-                    "Name each dependency once; completed() matches every status."
-                )
-        return list(found)
 
 
 def _escaped(name: str) -> str:

@@ -56,7 +56,7 @@ class Node(Condition, Generic[T_co]):
         add_condition: Callable[[Node[Any], Condition], None] | None = None,
     ) -> None:
         self.name = name
-        self._flow_id = flow_id
+        self.__durable__ = flow_id
         self._add_condition = add_condition
 
     def succeeded(self) -> Condition:
@@ -86,7 +86,7 @@ class Node(Condition, Generic[T_co]):
         return Output(self, "result")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Node, (self.name, self._flow_id)  # a function that closes over it needs no graph
+        return Node, (self.name, self.__durable__)  # a function that closes over it needs no graph
 
     def __repr__(self) -> str:
         return f"Node({self.name!r})"

@@ -7,11 +7,17 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from durable_core import Context, DurableError, Serde
-from durable_core.extend.operations import BaseContext, ContextSlot, Outcome, Scope, needs_fetching
+from durable_core.extend.operations import (
+    BaseContext,
+    ContextSlot,
+    Outcome,
+    Scope,
+    needs_fetching,
+    sum_up,
+)
 from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._flow.handles import Node
 from durable_parallel._values.deferred import Deferred, defer
-from durable_parallel._values.results import summing_up
 
 T = TypeVar("T")
 
@@ -69,7 +75,7 @@ class _Lookups:
             return cast(T, result.value)
         why = result.error or "it was skipped"
         message = f"The node {node.name!r} has no value: {why}"
-        raise FlowError(summing_up(FlowError, message, [result.error] if result.error else []))
+        raise sum_up(FlowError, message, [result.error] if result.error else [])
 
     def error(self, node: Node[Any]) -> DurableError | None:
         """The node's error, or None if it did not fail."""
@@ -94,13 +100,12 @@ class _Dependencies(BaseContext, _Lookups):
     def __init__(
         self,
         scope: Scope,
-        slot: ContextSlot,
         flow_id: str,
         matched: Mapping[str, Outcome | None],
         serdes: Mapping[str, Serde[Any] | None],
     ) -> None:
         super().__init__(scope)
-        self._slot = slot
+        self._slot = ContextSlot(scope.routine, scope.identity)
         self._flow_id = flow_id
         self._matched = matched
         self._serdes = serdes
@@ -116,7 +121,7 @@ class _Dependencies(BaseContext, _Lookups):
 
     def matched(self, node: Node[Any]) -> bool:
         """Whether this node's condition matched `node`, which tells the sides of a `|` apart."""
-        return node.name in self._matched and node._flow_id == self._flow_id
+        return node.name in self._matched and node.__durable__ == self._flow_id
 
 
 class NodeContext(_Dependencies, Context):

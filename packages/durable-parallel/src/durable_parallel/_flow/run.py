@@ -2,28 +2,36 @@
 
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any, Required, TypedDict, Unpack, overload
+from typing import Any, NamedTuple, Required, TypedDict, Unpack, overload
 
-from durable_core import Context
+from durable_core import Context, Serde
 from durable_core.extend.operations import (
     BaseContext,
     ContextSlot,
+    Facts,
     Identity,
     Kind,
+    Kinds,
     Outcome,
-    Part,
+    Outcomes,
+    Routine,
     Scope,
     StepSlot,
+    Trail,
+    bind,
     scope_of,
+    sum_up,
 )
 from durable_parallel._asyncio.context import AsyncContext, Started, perform
+from durable_parallel._batch.running import run_branches, sitting_out, tell_progress
+from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
-from durable_parallel._flow.branch import NodeBranch, NodeBrief, NodeItem, run_node
+from durable_parallel._branches.context import ContextBranch, run_context
 from durable_parallel._flow.gates import Gate
-from durable_parallel._flow.graph import Definition, Flow
+from durable_parallel._flow.graph import Definition, Flow, Graph
 from durable_parallel._flow.handles import (
     Edge,
     FlowDefinitionError,
@@ -36,22 +44,17 @@ from durable_parallel._flow.handles import (
 from durable_parallel._flow.results import (
     FlowError,
     FlowResult,
+    NodeContext,
     NodeStatus,
     node_result,
     status_of,
 )
-from durable_parallel._outcomes import compact_json, pack_flow, unpack_flow
-from durable_parallel._schedule.running import run_branches, tell_progress
-from durable_parallel._schedule.scheduler import Scheduler
+from durable_parallel._part_event import compact_json
+from durable_parallel._tasks import Closing, Supervisor, Task
 from durable_parallel._values.deferred import load_now
-from durable_parallel._values.results import summing_up
 from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_settings
 
-FLOW = Kind("CONTEXT", "Flow", "flow")
-NODE = Kind("CONTEXT", "FlowNode", "node")
-CHOICE = Kind("STEP", "FlowChoice", "choice")
-
-Outcomes = dict[str, Outcome | None]
+Ends = dict[str, Outcome | None]
 """By node name. A skipped node has None."""
 
 
@@ -85,40 +88,54 @@ def flow(
     selected = [Output(each, "value") if isinstance(each, Node) else each for each in outputs]
     if not selected or not all(isinstance(each, Output) for each in selected):
         raise FlowDefinitionError("outputs must list nodes, as_error() or as_result() selections.")
-    needed = graph._freeze(selected)
+    needed = graph.__durable__.freeze(selected)
+
+    def run(routine: Routine, identity: Identity) -> tuple[ContextSlot, Ends]:
+        slot = ContextSlot.claim(routine, identity)
+        if stored := slot.recall():
+            return slot, _restore(slot, stored, needed)
+        ends = _FlowRun(slot, graph.__durable__, needed, max_concurrency).run(workers)
+        names = [each.name for each in needed]
+        slot.close(Outcome(Outcomes.of([ends[each] for each in names], names=names).write()))
+        return slot, ends
 
     def act(scope: Scope) -> FlowResult:
-        slot = ContextSlot.reserve(scope, FLOW, name)
-        if (stored := slot.recall()) and not scope.strand.invocation.survey:
-            outcomes = _restore(slot, stored, needed)
-        else:
-            outcomes = _FlowRun(slot, graph, needed, max_concurrency).run(workers)
-            slot.close(Outcome(pack_flow({each.name: outcomes[each.name] for each in needed})))
-        result = _conclude(slot, graph, selected, outcomes)
+        identity = scope.next_identity(Kinds.FLOW, name)
+        slot, ends = sitting_out(scope.routine, partial(run, scope.routine, identity))
+        slot.hand_over()
+        result = _conclude(slot, graph.__durable__, needed, selected, ends)
         if isinstance(ctx, AsyncContext):  # later, it would block the loop
-            scope.strand.block(partial(load_now, result.nodes.values()))
+            scope.routine.block(partial(load_now, result.nodes.values()))
         return result
 
-    return perform(ctx, act, FLOW.label, name)
+    return perform(ctx, act, Kinds.FLOW.label, name)
 
 
-def _restore(slot: ContextSlot, stored: Outcome, needed: Sequence[Definition]) -> Outcomes:
+def _restore(slot: ContextSlot, stored: Outcome, needed: Sequence[Definition]) -> Ends:
     if stored.error is not None:
         raise slot.error(stored.error, slot.identity.path)
-    outcomes = unpack_flow(stored.text)
+    read = Outcomes.read(stored.text)
+    outcomes = dict(zip(read.header["names"], read.items or (), strict=True)) if read else {}
     if differing := outcomes.keys() ^ {each.name for each in needed}:
         raise slot.mismatch("one set of nodes", f"another, which differs in {min(differing)!r}")
     return outcomes
 
 
 def _conclude(
-    slot: ContextSlot, graph: Flow, selected: list[Output], outcomes: Outcomes
+    slot: ContextSlot,
+    graph: Graph,
+    needed: Sequence[Definition],
+    selected: list[Output],
+    outcomes: Ends,
 ) -> FlowResult:
-    definitions = graph._definitions
+    definitions = graph.definitions
     nodes = {
         each.name: node_result(slot, outcomes.get(each.name), each.serde)
         for each in definitions.values()
     }
+    for index, each in enumerate(needed):
+        if error := nodes[each.name].error:
+            ContextSlot(slot.routine, slot.identity.child(Kinds.NODE, index)).blame(error)
     done = FlowResult(nodes, [])
     for output in selected:
         node = output.node
@@ -131,16 +148,12 @@ def _conclude(
     for each in definitions.values():
         if outcomes.get(each.name):
             handled |= {edge.node.name for edge in edges(each.condition) if edge.wanted == "failed"}
-    if survey := slot.strand.invocation.survey:
-        parts = survey.parts.get(slot.identity.id, [])
-        paths = {f"{slot.identity.path}/{name}" for name in handled}
-        parts[:] = [part._replace(is_handled=part.path in paths) for part in parts]
     try:
         if errors := [
             each.error for name, each in nodes.items() if each.error and name not in handled
         ]:
             message = f"No route of {slot.identity.path} handles this failure: {errors[0]}"
-            raise FlowError(summing_up(FlowError, message, errors))
+            raise sum_up(FlowError, message, errors)
         for output in selected:
             if (
                 output.projection == "value"
@@ -153,69 +166,83 @@ def _conclude(
     return done
 
 
+class _Node(NamedTuple):
+    """A node as a branch's item."""
+
+    fn: Callable[..., Any]
+    serde: Serde[Any] | None
+    dependency_serdes: Mapping[str, Serde[Any] | None]
+    flow_id: str
+
+
+class _Inputs(NamedTuple):
+    matched: Ends
+    """The dependencies that a node may see."""
+    must_wait: bool
+    """Whether it would act on something that a crash could change: a choice, or a pure step."""
+
+
+def _run_node(routine: Routine, task: Task, node: _Node, supervisor: Supervisor | None) -> Closing:
+    def body(scope: Scope) -> Any:
+        context = NodeContext(scope, node.flow_id, task.inputs.matched, node.dependency_serdes)
+        return bind(node.fn, extra=context)()
+
+    if task.inputs.must_wait:
+        routine.commit()
+    return run_context(routine, task, body, node.serde)
+
+
 class _FlowRun:
     def __init__(
-        self, slot: ContextSlot, graph: Flow, needed: list[Definition], max_concurrency: int | None
+        self, slot: ContextSlot, graph: Graph, needed: list[Definition], max_concurrency: int | None
     ) -> None:
         self._slot = slot
         self._scope = scope = slot.enter()
         self._needed = needed
-        self._scheduler = Scheduler(slot.strand.invocation, max_concurrency, self._ended)
-        self._outcomes: Outcomes = {}
+        self._scheduler = Scheduler(slot.routine.invocation, max_concurrency, self._ended)
+        self._outcomes: Ends = {}
         self._tally: Counter[NodeStatus] = Counter()
         self._settled: deque[tuple[str, Outcome | None]] = deque()
-        self._branches: list[NodeBranch] = []
+        self._branches: list[ContextBranch] = []
         self._gates: dict[int, Gate] = {}
         self._unrecorded: dict[int, StepSlot] = {}
+        self._rests_on: dict[str, list[str]] = {}
+        """By name: the node's own id or, if it was skipped, the ids of those that decided so."""
         self._unstored: set[str] = set()  # nodes whose end rests on a pure step of this invocation
         self._dependents: defaultdict[str, list[tuple[int, Edge]]] = defaultdict(list)
         for index, definition in enumerate(needed):
             needs = (edge.node for edge in edges(definition.condition))
-            serdes = {node.name: graph._definitions[node].serde for node in needs}
-            item = NodeItem(definition.fn, definition.serde, serdes, graph._id)
-            identity = self._identity(NODE, index, definition.name)
-            branch = NodeBranch(scope, identity, index, item, is_new=not slot.record)
+            serdes = {node.name: graph.definitions[node].serde for node in needs}
+            item = _Node(definition.fn, definition.serde, serdes, graph.id)
+            identity = self._identity(Kinds.NODE, index, definition.name)
+            branch = ContextBranch(scope, identity, index, item, is_new=not slot.record)
             self._branches.append(branch)
             condition = self._condition(index, definition)
             self._gates[index] = Gate(condition)
             for edge in edges(condition):
                 self._dependents[edge.node.name].append((index, edge))
 
-    def run(self, workers: Threads | Processes) -> Outcomes:
+    def run(self, workers: Threads | Processes) -> Ends:
         for index in list(self._gates):
             self._consider(index)
         self._propagate()
-        try:
-            is_async = all(iscoroutinefunction(each.fn) for each in self._needed)
-            run_branches(self._slot, self._scope, self._scheduler, workers, run_node, is_async)
-        finally:
-            if survey := self._slot.strand.invocation.survey:
-                survey.parts[self._slot.identity.id] = list(self._parts())
+        is_async = all(iscoroutinefunction(each.fn) for each in self._needed)
+        run_branches(self._slot, self._scope, self._scheduler, workers, _run_node, is_async)
         return self._outcomes
 
-    def _parts(self) -> Iterator[Part]:
-        identities = {each.identity.name: each.identity for each in self._branches}
-        for index, definition in enumerate(self._needed):
-            own, outcome = identities[definition.name], self._outcomes.get(definition.name)
-            follows = [identities[edge.node.name].id for edge in edges(definition.condition)]
-            choice = self._choice(index, definition).id
-            error = outcome.error if outcome else None
-            yield Part(own.id, own.path, error, own.id, follows, [choice])
-
     def _choice(self, index: int, definition: Definition) -> Identity:
-        return self._identity(CHOICE, f"{index}-choice", f"{definition.name} choice")
+        return self._identity(Kinds.CHOICE, f"{index}-choice", f"{definition.name} choice")
 
     def _identity(self, kind: Kind, position: int | str, name: str) -> Identity:
-        own = self._scope.identity
         # A skipped node has no record, even in a finished flow, so `closed` is checked later.
-        return own.child(kind, position, name, f"{own.path}/{name}")._replace(closed=False)
+        return self._scope.identity.child(kind, position, name)._replace(closed=False)
 
     def _condition(self, index: int, definition: Definition) -> Group:
         """The node's condition or, if a `|` in it has been decided, the recorded decision."""
         condition = definition.condition
         if not any(isinstance(part, Group) and part.is_any for part, _ in walk(condition)):
             return condition
-        choice = StepSlot.claim(self._slot.strand, self._choice(index, definition))
+        choice = StepSlot.claim(self._slot.routine, self._choice(index, definition))
         if choice.record is None:
             self._unrecorded[index] = choice
             return condition
@@ -225,7 +252,7 @@ class _FlowRun:
             raise choice.mismatch(f"a choice of {chosen}", f"a condition on {list(by_name)}")
         return Group(tuple(by_name[name] for name in chosen), is_any=False)
 
-    def _ended(self, branch: Branch[Any], outcome: Outcome, has_unstored: bool) -> None:
+    def _ended(self, branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
         name = self._needed[branch.index].name
         if has_unstored:
             self._unstored.add(name)
@@ -258,7 +285,10 @@ class _FlowRun:
         sees_unstored = any(
             edge.node.name in self._unstored for edge in edges(definition.condition)
         )
+        self._rests_on[definition.name] = [branch.identity.id]
         if not gate.verdict:
+            settled = (edge.node.name for edge in edges(definition.condition))
+            self._rests_on[definition.name] = self._ids(self._outcomes.keys() & set(settled))
             if branch.has_begun:
                 raise branch.slot.mismatch("a node that ran", "a condition that skips it")
             if sees_unstored:
@@ -270,8 +300,22 @@ class _FlowRun:
             raise branch.slot.mismatch("a node that was skipped")
         else:
             names, choice = gate.matched(), []
+            after = self._after(self._ids(names))
             if slot := self._unrecorded.get(index):
-                choice = [*slot.opening(), slot.ending(Outcome(compact_json(names)))]
+                start = slot.starting("internal")
+                choice = [start._replace(facts=start.facts | after)]
+                choice.append(slot.ending(Outcome(compact_json(names))))
+                after = self._after([slot.identity.id])
             matched = {name: self._outcomes[name] for name in names}
-            branch.release(NodeBrief(matched, must_wait=sees_unstored or bool(choice)), choice)
+            branch.release(_Inputs(matched, sees_unstored or bool(choice)), after, choice)
             self._scheduler.add(branch)
+
+    def _ids(self, names: Iterable[str]) -> list[str]:
+        return list({id: None for name in names for id in self._rests_on[name]})
+
+    @staticmethod
+    def _after(ids: list[str]) -> Facts:
+        trail = Trail()
+        for id in ids:
+            trail.add(id)
+        return trail.starting()

@@ -21,9 +21,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import cast
 
-from durable_core.extend.operations import DirectJournal, Record, Strand, Update
+from durable_core.extend.operations import DirectJournal, Record, Routine, Update
 from durable_core.limits import CALL_BYTES
-from durable_parallel._journal.shared import SharedJournal
+from durable_parallel._journal.gate import SharedJournal
 from durable_parallel._journal.watches import Watches
 
 _POST_DELAY = 0.05  # the longest that an update waits for company when nobody waits for it
@@ -200,10 +200,10 @@ class CombiningJournal:
 
 
 @contextmanager
-def shared_journal(strand: Strand) -> Iterator[SharedJournal]:
-    """The strand's journal, fit for many threads. Only a sequential handler's is not already."""
-    if not isinstance(strand.journal, DirectJournal):
-        yield cast(SharedJournal, strand.journal)
+def shared_journal(routine: Routine) -> Iterator[SharedJournal]:
+    """The routine's journal, fit for many threads. Only a sequential handler's is not already."""
+    if not isinstance(routine.journal, DirectJournal):
+        yield cast(SharedJournal, routine.journal)
         return
-    with closing(CombiningJournal(strand.journal, strand.invocation.now)) as combining:
+    with closing(CombiningJournal(routine.journal, routine.invocation.now)) as combining:
         yield combining

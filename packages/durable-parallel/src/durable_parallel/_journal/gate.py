@@ -1,11 +1,44 @@
-"""One task's way to the shared journal, which can be shut while the others stay open."""
+"""The contract of a journal that many threads share, and the gate through which each writes.
+
+A gate can be shut while the others stay open, which is how a branch or a task is cancelled.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from durable_core.extend.operations import Record, Update, is_interruption
-from durable_parallel._journal.shared import SharedJournal
+from durable_core.extend.operations import Record, Suspend, Update, is_interruption
+
+
+class SharedJournal(Protocol):
+    """It extends core's `Journal`, whose five methods come first, and posts send themselves."""
+
+    def get(self, id: str) -> Record | None: ...
+    def count(self) -> int: ...
+    def check(self) -> None: ...
+    def post(self, *updates: Update) -> None: ...
+    def commit(self, *updates: Update) -> None: ...
+
+    def commit_then(self, updates: tuple[Update, ...], done: Callable[[], None]) -> None:
+        """Commit without blocking. `done` is called on any thread, also if storing fails."""
+
+    def watch(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
+        """Store what is posted, then call `wake`, on any thread, once a record has changed."""
+
+    def poison(self, signal: BaseException) -> None:
+        """Raise `signal` at every later write, so that running branches stop."""
+
+    @property
+    def failure(self) -> BaseException | None:
+        """What a write would raise."""
+
+    @property
+    def may_block_posts(self) -> bool:
+        """Whether a `post` might have to wait now."""
+
+    @property
+    def is_in_worker(self) -> bool:
+        """Whether it writes through a parent process."""
 
 
 class Cancelled(BaseException):
@@ -20,76 +53,108 @@ def is_urgent(signal: BaseException) -> bool:
     return isinstance(signal, Cancelled) or is_interruption(signal)
 
 
-class GatedJournal:
-    def __init__(self, shared: SharedJournal) -> None:
-        self.has_written = False
-        self._shared = shared
-        self._cancelled: Cancelled | None = None
-        self._writers = 0
-        self._lock = threading.Lock()
-        self._writes_ended: threading.Event | None = None
+class Latch:
+    """The state of one gate."""
 
-    def cancel(self) -> None:
-        """Once this returns, nothing more of the task, or of a batch inside it, is queued."""
-        with self._lock:
-            self._cancelled = Cancelled()
-            if not self._writers:
+    __slots__ = ("drained", "has_written", "refusal", "writers")
+
+    def __init__(self) -> None:
+        self.refusal: BaseException | None = None
+        self.writers = 0
+        self.has_written = False
+        self.drained: threading.Event | None = None
+
+
+class Gate:
+    """One that is set behind another passes both latches in one act, so none is overtaken."""
+
+    def __init__(self, journal: SharedJournal, is_sealed: bool = False) -> None:
+        """If it `is_sealed`, anything new suspends, as when a history is only checked."""
+        self.latch = Latch()
+        self.shared: SharedJournal = journal
+        self.latches: tuple[Latch, ...] = (self.latch,)
+        self.lock: threading.Lock = threading.Lock()
+        self.is_sealed: bool = is_sealed
+        if isinstance(journal, Gate):
+            self.shared, self.lock = journal.shared, journal.lock
+            self.latches += journal.latches
+            self.is_sealed |= journal.is_sealed
+
+    def shut(self, signal: BaseException, waits: bool = True) -> None:
+        """Raise `signal` at every later write. If it `waits`, none is still under way either."""
+        latch = self.latch
+        with self.lock:
+            latch.refusal = latch.refusal or signal
+            if not (waits and latch.writers):
                 return
-            self._writes_ended = threading.Event()
-        self._writes_ended.wait()
+            latch.drained = latch.drained or threading.Event()
+        latch.drained.wait()
+
+    @property
+    def refusal(self) -> BaseException | None:
+        for latch in self.latches:
+            if latch.refusal is not None:
+                return latch.refusal
+        return None
 
     @property
     def failure(self) -> BaseException | None:
-        return self._cancelled or self._shared.failure
+        return self.refusal or self.shared.failure
 
     @property
     def is_in_worker(self) -> bool:
-        return self._shared.is_in_worker
+        return self.shared.is_in_worker
 
     @property
     def may_block_posts(self) -> bool:
-        return self._shared.may_block_posts
+        return self.shared.may_block_posts
 
     def get(self, id: str) -> Record | None:
-        return self._shared.get(id)
+        return self.shared.get(id)
 
     def count(self) -> int:
-        return self._shared.count()
+        return self.shared.count()
 
     def check(self) -> None:
-        if self._cancelled:
-            raise self._cancelled
-        self._shared.check()
+        if refusal := self.refusal:
+            raise refusal
+        if self.is_sealed:
+            raise Suspend({})
+        self.shared.check()
 
     def post(self, *updates: Update) -> None:
-        self._write(bool(updates), self._shared.post, *updates)
+        self._write(bool(updates), self.shared.post, *updates)
 
     def commit(self, *updates: Update) -> None:
-        self._write(bool(updates), self._shared.commit, *updates)
+        self._write(bool(updates), self.shared.commit, *updates)
 
     def commit_then(self, updates: tuple[Update, ...], done: Callable[[], None]) -> None:
         try:
-            self._write(bool(updates), self._shared.commit_then, updates, done)
-        except Cancelled:
+            self._write(bool(updates), self.shared.commit_then, updates, done)
+        except BaseException as signal:
+            if signal is not self.refusal:
+                raise
             done()
 
     def watch(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
-        self._write(False, self._shared.watch, awaits, wake)
+        self._write(False, self.shared.watch, awaits, wake)
 
     def poison(self, signal: BaseException) -> None:
-        if not self._cancelled:  # whatever a cancelled branch meets is nobody else's concern
-            self._shared.poison(signal)
+        if not self.refusal:  # whatever a cancelled branch meets is nobody else's concern
+            self.shared.poison(signal)
 
     def _write(self, has_updates: bool, method: Callable[..., None], *arguments: Any) -> None:
-        with self._lock:
-            if self._cancelled:
-                raise self._cancelled
-            self._writers += 1
-            self.has_written |= has_updates
+        with self.lock:
+            if refusal := self.refusal:
+                raise refusal
+            for latch in self.latches:
+                latch.writers += 1
+                latch.has_written |= has_updates
         try:
             method(*arguments)
         finally:
-            with self._lock:
-                self._writers -= 1
-                if self._writes_ended and not self._writers:
-                    self._writes_ended.set()
+            with self.lock:
+                for latch in self.latches:
+                    latch.writers -= 1
+                    if latch.drained and not latch.writers:
+                        latch.drained.set()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from durable_core.extend.operations import DirectJournal
+from durable_core.limits import ID_STEM
 from durable_core.service import Operation
 
 _FIRST_BACKOFF = 0.25
@@ -34,19 +35,21 @@ class Watches:
         if self._journal.has_changed(awaits):
             wake()
             return
-        watch = _Watch(awaits, wake)
-        for id in awaits:
+        # By stem, since a race may await a map whose id it does not know in full.
+        watch = _Watch({id[:ID_STEM]: status for id, status in awaits.items()}, wake)
+        for whole in awaits:
+            id = whole[:ID_STEM]
             if id not in self._by_id:
-                record = self._journal.get(id)
+                record = self._journal.get(whole)
                 delay = record.due - self._clock() if record and record.due else _FIRST_LOOK
                 heapq.heappush(self._polls, (time.monotonic() + delay, _FIRST_BACKOFF, id))
             self._by_id[id] = [*(each for each in self._by_id.get(id, ()) if each.is_live), watch]
 
     def notice(self, changed: Mapping[str, Operation], asked_at: float) -> None:
         """Take in a reply. Any call is a poll, whether or not it carried updates."""
-        for id in changed.keys() & self._by_id.keys():
-            status = changed[id]["Status"]
-            if all(watch.awaits[id] == status for watch in self._by_id[id]):
+        for operation in changed.values() if self._by_id else ():
+            id, status = operation["Id"][:ID_STEM], operation["Status"]
+            if all(watch.awaits[id] == status for watch in self._by_id.get(id, ())):
                 continue
             for watch in self._by_id.pop(id):
                 if watch.is_live:

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Generic, TypeVar, cast
 
 from durable_core import DurableError
-from durable_core.extend.operations import Failure
+from durable_core.extend.operations import sum_up
 from durable_parallel._values.deferred import Deferred
 
 T = TypeVar("T")
@@ -41,12 +41,6 @@ class WorkerDiedError(DurableError):
     """An item killed its worker process every time it was tried."""
 
 
-def summing_up(kind: type[DurableError], message: str, causes: Sequence[DurableError]) -> Failure:
-    lineage = dict.fromkeys(name for cause in causes for name in cause.failure.lineage)
-    failure = Failure(kind.__name__, message, lineage=tuple(lineage))
-    return failure._replace(stack_trace=causes[0].stack_trace) if causes else failure
-
-
 @dataclass(frozen=True, slots=True)
 class BatchItem(Deferred, Generic[T]):
     index: int
@@ -78,7 +72,7 @@ class BatchResult(Generic[T]):
             errors = self.errors()
             first = f" The first: {errors[0]}" if errors else ""
             message = f"{failed} of {len(self.items)} items failed.{first}"
-            raise BatchError(summing_up(BatchError, message, errors))
+            raise sum_up(BatchError, message, errors)
 
     @property
     def status(self) -> BatchStatus:

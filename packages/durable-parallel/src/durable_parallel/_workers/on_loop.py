@@ -6,13 +6,9 @@ from functools import partial
 from typing import Any
 
 from durable_core.extend.operations import Invocation
-from durable_parallel._asyncio.fibers import Ending, Fiber
-from durable_parallel._asyncio.journal import YieldingJournal
-from durable_parallel._journal.gate import Cancelled, GatedJournal
-from durable_parallel._journal.shared import SharedJournal
-from durable_parallel._tasks.reports import Report
-from durable_parallel._tasks.task import Body, Task, run_task
-from durable_parallel._workers.base import Advance
+from durable_parallel._asyncio.fibers import Ending, Fiber, FiberGate
+from durable_parallel._journal.gate import Cancelled, SharedJournal
+from durable_parallel._tasks import Advance, Body, Report, Task, run_task
 
 
 class LoopWorkers:
@@ -25,16 +21,16 @@ class LoopWorkers:
         self._own = own
         self._body = body
         self._journal = journal
-        self._running: dict[int, tuple[Fiber, YieldingJournal]] = {}
+        self._running: dict[int, tuple[Fiber, FiberGate]] = {}
         self._reports: list[Report] = []
         self._news: asyncio.Future[None] | None = None
 
     def has_room(self) -> bool:
         return len(self._running) < self._count
 
-    def start(self, task: Task[Any], item: Any) -> None:
-        journal = YieldingJournal(self._journal)
-        run = partial(run_task, self._invocation, GatedJournal(journal), self._body, task, item)
+    def start(self, task: Task, item: Any) -> None:
+        journal = FiberGate(self._journal)
+        run = partial(run_task, self._invocation, journal, self._body, task, item)
         fiber = Fiber(self._own.home, run, partial(self._ended, task.key), copy_context())
         self._running[task.key] = fiber, journal
         fiber.resume()
@@ -42,7 +38,7 @@ class LoopWorkers:
     def cancel(self, key: int) -> None:
         if running := self._running.pop(key, None):
             fiber, journal = running
-            journal.refuse(Cancelled())
+            journal.shut(Cancelled())
             fiber.cancel()
 
     def report(self, report: Report) -> None:

@@ -6,11 +6,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from durable_core.extend.operations import Invocation
-from durable_parallel._journal.gate import GatedJournal
-from durable_parallel._journal.shared import SharedJournal
-from durable_parallel._tasks.reports import Report
-from durable_parallel._tasks.task import Body, Task, run_task
-from durable_parallel._workers.base import Advance
+from durable_parallel._journal.gate import Cancelled, Gate, SharedJournal
+from durable_parallel._tasks import Advance, Body, Report, Task, run_task
 
 
 class ThreadWorkers:
@@ -28,18 +25,18 @@ class ThreadWorkers:
         self._body = body
         self._variables = contextvars.copy_context()
         self._threads: list[threading.Thread] = []
-        self._running: dict[int, GatedJournal] = {}
+        self._running: dict[int, Gate] = {}
         self._has_cancelled = False
         self._is_over = False
         self._advancing = threading.Lock()
-        self._tasks: SimpleQueue[tuple[GatedJournal, Task[Any], Any] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[tuple[Gate, Task, Any] | None] = SimpleQueue()
         self._for_caller: SimpleQueue[Report | BaseException | None] = SimpleQueue()
 
     def has_room(self) -> bool:
         return len(self._running) < self._count
 
-    def start(self, task: Task[Any], item: Any) -> None:
-        journal = self._running[task.key] = GatedJournal(self._journal)
+    def start(self, task: Task, item: Any) -> None:
+        journal = self._running[task.key] = Gate(self._journal)
         self._tasks.put((journal, task, item))
         if len(self._running) > len(self._threads):
             thread = threading.Thread(target=self._serve, name="durable-branch", daemon=True)
@@ -48,7 +45,7 @@ class ThreadWorkers:
 
     def cancel(self, key: int) -> None:
         self._has_cancelled = True
-        self._running[key].cancel()
+        self._running[key].shut(Cancelled())
 
     def report(self, report: Report) -> None:
         self._for_caller.put(report)

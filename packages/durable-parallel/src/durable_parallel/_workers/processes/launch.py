@@ -55,7 +55,7 @@ def plan_launch(workers: int) -> Launch:
 def _options() -> list[str]:
     options = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
     options += [f"-W{option}" for option in sys.warnoptions]
-    for name, value in sys._xoptions.items():  # noqa: SLF001 (it is documented)
+    for name, value in sys._xoptions.items():  # noqa: SLF001 (a documented name)
         options.append(f"-X{name}" if value is True else f"-X{name}={value}")
     return options
 

@@ -20,9 +20,7 @@ from durable_core.extend.operations import (
     Update,
     Verdict,
 )
-from durable_parallel._tasks.pace import Pace
-from durable_parallel._tasks.reports import Ended, Suspended
-from durable_parallel._tasks.task import Task
+from durable_parallel._tasks import Ended, Pace, Suspended, Task
 from durable_parallel._workers.processes.buffers import Packed
 from durable_parallel._workers.processes.exceptions import SentError
 from durable_parallel._workers.processes.logs import SentRecord
@@ -45,7 +43,7 @@ class Setup(NamedTuple):
 
 
 class Start(NamedTuple):
-    task: Task[Any]
+    task: Task
     item: Packed
     pace: Pace
     refusal: Suspend | None
@@ -173,7 +171,7 @@ def _flatten(message: ToWorker | ToParent) -> bytes | None:
     match message:
         case Start(task, item, pace, None) if task.is_fresh and not (task.record or task.verdicts):
             kind, *rest = task.identity
-            fields = task.key, task.size, task.has_run_before, task.killed_attempts, task.brief
+            fields = task.key, task.size, task.has_run_before, task.killed_attempts, task.inputs
             flat = (
                 (*kind,),
                 rest,
@@ -196,9 +194,9 @@ def _load(data: bytearray) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data)
     match marshal.loads(data):
-        case kind, rest, (key, size, has_run_before, killed, brief), item, pace:
+        case kind, rest, (key, size, has_run_before, killed, inputs), item, pace:
             identity = Identity(Kind(*kind), *rest)
-            task = Task(key, size, identity, None, True, has_run_before, killed, {}, brief)
+            task = Task(key, size, identity, None, True, has_run_before, killed, {}, inputs)
             return Start(task, Packed(*item), Pace(*pace), None)
         case (key, updates, outcome, *flags), times:
             ended = Ended(key, [Update(*each) for each in updates], Outcome(*outcome), *flags)

@@ -12,6 +12,7 @@ from typing import Any
 
 from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Record, Update, Verdict
+from durable_core.limits import ID_STEM
 from durable_parallel._workers.processes import messages
 from durable_parallel._workers.processes.messages import Question, Release, Setup, Start
 
@@ -149,7 +150,7 @@ class PipeJournal:
         self._written: set[str] = set()
 
     def get(self, id: str) -> Record | None:
-        if self._start.task.is_fresh and id not in self._written:
+        if self._start.task.is_fresh and id[:ID_STEM] not in self._written:
             return None
         record: Record | None = self._parent.ask(messages.Get(id))
         return record
@@ -199,7 +200,7 @@ class PipeJournal:
     def _note(self, updates: tuple[Update, ...]) -> None:
         if self.failure:
             raise self.failure
-        self._written.update(update.wire["Id"] for update in updates)
+        self._written.update(update.wire["Id"][:ID_STEM] for update in updates)
 
 
 class PipeSupervisor:

@@ -1,10 +1,13 @@
 """The worker processes of this interpreter, started on first use and then kept warm.
 
-Batches that run side by side share them. A batch first reserves a seat, then borrows a process
-for it, and gives both back together. What must stay true:
+    batch --reserve--> [queue] --> a permit --borrow--> an idle process, or a new one
+      '--take_back, retire or discard; free_permit--> the next batch in the queue is woken
 
-- No more seats are taken than there are cores, or than the widest open batch asks for.
-- Seats go to the batches that wait in turn, so that none starves.
+Batches that run side by side share the processes. A batch first reserves a permit, then borrows a
+process for it, and gives both back together. What must stay true:
+
+- No more permits are taken than there are cores, or than the widest open batch asks for.
+- Permits go to the batches that wait in turn, so that none starves.
 - Every process is in `_all` until it has been killed and closed, so that none outlives us.
 """
 
@@ -37,18 +40,18 @@ class Pool:
         self._leaving: set[Process] = set()
         self._borrowers: set[Borrower] = set()
         self._queue: deque[Borrower] = deque()
-        self._seats_taken = 0
+        self._permits_taken = 0
 
     def reserve(self, borrower: Borrower) -> bool:
-        """Take a seat, or else a place in the queue."""
+        """Take a permit, or else join the queue."""
         with self._lock:
             self._borrowers.add(borrower)
             if borrower not in self._queue:
                 self._queue.append(borrower)
-            if self._queue[0] is not borrower or self._seats_taken >= self._limit():
+            if self._queue[0] is not borrower or self._permits_taken >= self._limit():
                 return False
             self._queue.popleft()
-            self._seats_taken += 1
+            self._permits_taken += 1
             self._wake_next()
             return True
 
@@ -68,7 +71,7 @@ class Pool:
             return any(each is not borrower for each in self._queue)
 
     def borrow(self, launch: Launch, max_items: float) -> Process:
-        """A process for a seat that is reserved."""
+        """A process for a permit that is reserved."""
         with self._lock:
             for process in reversed(self._idle.copy()):
                 if process.launch.code_version != launch.code_version or not process.is_alive():
@@ -82,9 +85,9 @@ class Pool:
             self._all.add(process := Process(launch))
             return process
 
-    def free_seat(self) -> None:
+    def free_permit(self) -> None:
         with self._lock:
-            self._seats_taken -= 1
+            self._permits_taken -= 1
             self._wake_next()
 
     def take_back(self, process: Process) -> None:
@@ -129,7 +132,7 @@ class Pool:
         return max((each.limit for each in self._borrowers), default=1)
 
     def _wake_next(self) -> None:
-        if self._queue and self._seats_taken < self._limit():
+        if self._queue and self._permits_taken < self._limit():
             self._queue[0].wake()
 
     def _retire(self, process: Process) -> None:

@@ -18,10 +18,8 @@ from typing import Any
 
 from durable_core import SerializationError
 from durable_core.extend.operations import DEFAULT_STORAGE, Abort, Role, classes, exit_at_once
-from durable_parallel._journal.gate import GatedJournal
-from durable_parallel._tasks.pace import pace_of
-from durable_parallel._tasks.reports import Ended, Halted, Suspended
-from durable_parallel._tasks.task import Body, run_task
+from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._tasks import Body, Ended, Halted, Suspended, pace_of, run_task
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.buffers import unpack
 from durable_parallel._workers.processes.exceptions import send_error
@@ -72,7 +70,7 @@ class Worker:
     def _run(self, start: messages.Start) -> messages.Finished:
         task = start.task
         journal = PipeJournal(self._parent, start)
-        gate = GatedJournal(journal)
+        gate = Gate(journal)
         report: Ended | Suspended | Halted
         began = time.monotonic()
         files = self._parent.take_descriptors(start.item.file_count)
@@ -90,7 +88,7 @@ class Worker:
             supervisor = PipeSupervisor(self._parent, task.killed_attempts)
             report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
         _close(files)
-        gate.cancel()
+        gate.shut(Cancelled())
         _flush()
         is_spoiled = threading.active_count() > 1 and any(
             thread.name in _ABANDONED_THREADS for thread in threading.enumerate()

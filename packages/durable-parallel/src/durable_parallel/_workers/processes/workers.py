@@ -9,12 +9,9 @@ from functools import partial
 from typing import Any, cast
 
 from durable_core.extend.operations import Abort, Invocation, Suspend, Verdict, classes
-from durable_parallel._journal.shared import SharedJournal
-from durable_parallel._tasks.pace import pace_of
-from durable_parallel._tasks.reports import Declined, Died, Halted, Killed, Report
-from durable_parallel._tasks.task import Task
+from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
-from durable_parallel._workers.base import Advance
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.exceptions import receive_error
@@ -74,20 +71,20 @@ class ProcessWorkers:
         self._reports: list[Report] = []
         self._loop = Loop()
         self._borrower = Borrower(max(cores, self._count), self._loop.wake)
-        self._has_seat = False
-        self._wants_seat = False
+        self._has_permit = False
+        self._wants_permit = False
         self._check_at = time.monotonic() + _CHECK_EVERY
 
     def has_room(self) -> bool:
-        if self._free or self._has_seat:
+        if self._free or self._has_permit:
             return True
         if len(self._leases) < self._count:
-            self._has_seat = pool.reserve(self._borrower)
-            self._wants_seat = not self._has_seat
-        return self._has_seat
+            self._has_permit = pool.reserve(self._borrower)
+            self._wants_permit = not self._has_permit
+        return self._has_permit
 
-    def start(self, task: Task[Any], item: Any) -> None:
-        packed, files = self._packer.pack(task.key, task.identity.path, item)
+    def start(self, task: Task, item: Any) -> None:
+        packed, files = self._packer.pack(task.identity, item)
         refusal = None
         try:
             self._journal.check()
@@ -110,10 +107,10 @@ class ProcessWorkers:
     def drive(self, advance: Advance) -> None:
         while True:
             reports, self._reports = self._reports, []
-            was_waiting, self._wants_seat = self._wants_seat, False
+            was_waiting, self._wants_permit = self._wants_permit, False
             if advance(reports):
                 return
-            if was_waiting and not self._wants_seat:
+            if was_waiting and not self._wants_permit:
                 pool.stop_waiting(self._borrower)
             while self._free:
                 self._let_go(self._free.pop())
@@ -129,15 +126,15 @@ class ProcessWorkers:
             while len(self._leases) > len(self._free) and time.monotonic() < give_up:
                 self._poll(give_up - time.monotonic())
         finally:
-            if self._has_seat:
-                pool.free_seat()
+            if self._has_permit:
+                pool.free_permit()
             for lease in list(self._leases.values()):
                 self._let_go(lease)
             self._loop.close()
 
     def _borrow(self) -> _Lease:
         process = pool.borrow(self._launch, self._max_items)
-        self._has_seat = False
+        self._has_permit = False
         lease = self._leases[process] = _Lease(process)
         self._loop.add(process)
         if process.batch is not self._batch:
@@ -160,7 +157,7 @@ class ProcessWorkers:
             else:
                 pool.take_back(process)
         finally:
-            pool.free_seat()
+            pool.free_permit()
 
     def _poll(self, seconds: float) -> None:
         timed = [lease for lease in self._leases.values() if lease.clock]

@@ -1,0 +1,67 @@
+"""What any context tells its code, besides starting operations."""
+
+import weakref
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from durable_core._engine.invocation import CONTEXT_FIELDS
+from durable_core._engine.scope import Scope
+
+if TYPE_CHECKING:
+    from durable_core._engine.logger import ReplayLogger
+
+
+class BaseContext:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = self.__durable__ = scope
+        scope.context = weakref.ref(self)
+
+    @cached_property
+    def logger(self) -> "ReplayLogger":
+        """A `logging` adapter that is silent during replay."""
+        from durable_core._engine.logger import ReplayLogger  # logging is slow to import
+
+        scope = self._scope
+        return ReplayLogger(scope.routine.invocation, scope.identity, lambda: self.is_replaying)
+
+    @property
+    def is_replaying(self) -> bool:
+        """Whether an earlier invocation has already run this line. Never branch on it."""
+        return self._scope.is_replaying
+
+    @property
+    def execution_arn(self) -> str:
+        return self._scope.routine.invocation.execution_arn
+
+    @property
+    def lambda_context(self) -> Any:
+        """Lambda's context object. A worker process gets a copy of its plain fields."""
+        return self._scope.routine.invocation.lambda_context
+
+    @property
+    def recursive_level(self) -> int:
+        """How many `recurse(with_level=True)` calls lie above this execution."""
+        return self._scope.routine.invocation.recursive_level
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """Decorators for plain handlers, such as Powertools', take us for Lambda's context."""
+            if name in (
+                *CONTEXT_FIELDS,
+                "identity",
+                "client_context",
+                "get_remaining_time_in_millis",
+            ):
+                return getattr(self.lambda_context, name)
+            return object.__getattribute__(self, name)
+
+
+class BaseAsyncContext(BaseContext):
+    """Lets core's annotations speak of `durable_parallel.AsyncContext`."""
+
+
+def scope_of(ctx: BaseContext) -> Scope:
+    if not isinstance(ctx, BaseContext):
+        raise TypeError(f"The first argument must be the Context, not a {type(ctx).__name__}.")
+    return ctx.__durable__

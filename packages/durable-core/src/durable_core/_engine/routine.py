@@ -1,0 +1,182 @@
+"""A routine is one thread of control: the handler, a branch, or an operation in async code.
+
+It runs users' code, latches the signal that ends it, and keeps the rule for pure steps:
+nothing that has an effect starts until all that it could depend on is stored.
+"""
+
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from inspect import iscoroutine
+from threading import get_ident
+from typing import Any, TypeVar
+
+from durable_core._basics.errors import FatalError, ServiceError
+from durable_core._basics.failure import Cancellation
+from durable_core._basics.signals import Abort, is_cancellation, is_debugger_quit
+from durable_core._engine import forks
+from durable_core._engine.invocation import Invocation
+from durable_core._engine.timeouts import TimeLimit, Watchdog, call_within
+from durable_core._history.facts import Trail
+from durable_core._history.journal import DirectJournal, Journal
+from durable_core._history.records import Update
+
+T = TypeVar("T")
+
+_MOST_UNSTORED_SECONDS = 1.0
+
+
+class Routine:
+    def __init__(
+        self,
+        invocation: Invocation,
+        journal: Journal,
+        *,
+        is_branch: bool = False,
+        has_run_before: bool = False,
+        watchdog: Watchdog | None = None,
+        trail: Trail | None = None,
+    ) -> None:
+        self.invocation = invocation
+        self.journal = journal
+        self.is_branch = is_branch
+        """A branch's journal sends what is posted without being asked."""
+        self.watchdog = watchdog
+        self.trail = trail or Trail()
+        self.active: object = None
+        """The one scope that may start operations now. Inside a step there is none."""
+        self.signal: BaseException | None = None
+        """Latched, so that code which swallows a signal cannot go on to record anything."""
+        self.is_live = False
+        """Whether it has passed the end of its history."""
+        self.has_run_before = has_run_before
+        """Whether the code ahead is known to have run, though no later record proves it."""
+        self.has_unstored = False
+        """Whether its code may have seen the result of a pure step that is not stored yet."""
+        self.unstored_since = 0.0
+        self._thread = get_ident()
+        self._process = forks.process
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the caller is on the thread, and in the process, that it runs on."""
+        return self._thread == get_ident() and self._process is forks.process
+
+    def fork(self, journal: Journal, trail: Trail, has_unstored: bool = False) -> "Routine":
+        """A routine that goes on from here, on the caller's thread and beside this one."""
+        other = Routine(self.invocation, journal, is_branch=self.is_branch, trail=trail)
+        other.has_run_before = self.has_run_before
+        other.is_live, other.has_unstored = self.is_live, has_unstored
+        other.unstored_since = math.inf  # its journal sends what is posted without being asked
+        return other
+
+    def join(self, other: "Routine") -> None:
+        """Go on from where a fork has ended."""
+        self.is_live = self.is_live or other.is_live
+        self.has_run_before = other.has_run_before
+
+    def note_unstored(self) -> None:
+        """Its code has seen the result of a fork's pure step."""
+        self.has_unstored = True
+
+    def halt(self, signal: BaseException) -> BaseException:
+        """Latch a signal, unless one is latched already, and return the one to raise."""
+        if self.signal is None:
+            self.signal = signal
+        return self.signal
+
+    def abort(self, error: Exception) -> BaseException:
+        return self.halt(Abort(error))
+
+    def time_to_sit_out(self, awaits: Mapping[str, str]) -> float | None:
+        """How long to sleep before asking again, or None to suspend. Only a handler's sleeps."""
+        ask = self.invocation.time_to_sit_out
+        return ask(awaits) if ask and isinstance(self.journal, DirectJournal) else None
+
+    def sit_out(self, awaits: Mapping[str, str]) -> bool:
+        """In a job, wait here for one of these records to change. Returns whether it did."""
+        if not (self.invocation.time_to_sit_out and isinstance(self.journal, DirectJournal)):
+            return False
+        self.commit()
+        while not self.journal.has_changed(awaits):
+            if (seconds := self.time_to_sit_out(awaits)) is None:
+                return False
+            time.sleep(seconds)
+            self.journal.send([])
+        self.signal = None
+        return True
+
+    def go_live(self) -> None:
+        """Call this before doing anything that the history does not hold."""
+        try:
+            self.journal.check()
+        except BaseException as signal:
+            self.halt(signal)
+            raise
+        self.is_live = True
+
+    def commit(self, *updates: Update) -> None:
+        self.journal.commit(*updates)
+        self.has_unstored = False
+
+    def post_pure(self, *updates: Update, began: float) -> None:
+        """Record the end of a pure step that `began` then, and do not wait."""
+        self.journal.post(*updates)
+        if not self.has_unstored:
+            self.has_unstored = True
+            self.unstored_since = began
+        if not self.is_branch and time.monotonic() > self.unstored_since + _MOST_UNSTORED_SECONDS:
+            self.commit()
+
+    def store_pure_results(self) -> None:
+        if self.has_unstored:
+            self.commit()
+
+    def block(self, fn: Callable[[], T]) -> T:
+        """Do slow work of the SDK's own, such as an upload. If that fails, the invocation ends."""
+        try:
+            return self.invocation.bridge.block(fn)
+        except (FatalError, ServiceError) as error:
+            raise self.abort(error) from error
+
+    def call(self, scope: object, fn: Callable[[], Any], limit: TimeLimit | None = None) -> Any:
+        """Run user code in `scope`, or in none for a step.
+
+        An `Exception` from here is the user's own failure. Anything else is latched.
+        """
+        outer, self.active = self.active, scope
+        bridge = self.invocation.bridge
+        try:
+            if scope is not None:
+                value = fn()
+                if iscoroutine(value):  # a handler's own coroutine has changed the bridge
+                    value = self.invocation.bridge.run_body(scope, value)
+            elif limit is not None:
+                value = call_within(limit, fn, self.watchdog, bridge)
+            else:
+                value = bridge.call(fn)
+                if isinstance(value, Awaitable):
+                    value = bridge.wait_for(value)
+        except BaseException as error:
+            if self._process is not forks.process:  # user code has forked, and this is its child
+                forks.exit_at_once(error)
+            if is_debugger_quit(error):
+                self.signal = KeyboardInterrupt()
+            elif isinstance(error, FatalError):
+                self.abort(error)
+            elif is_cancellation(error):
+                if self.signal is None:
+                    raise Cancellation(error) from error
+            elif isinstance(error, KeyboardInterrupt | SystemExit):
+                self.signal = error  # these outrank a signal that is latched already
+            elif not isinstance(error, Exception):
+                self.halt(error)
+            elif self.signal is None:  # otherwise the code has turned our signal into this error
+                raise
+        finally:
+            self.active = outer
+        if self._process is not forks.process:
+            forks.exit_at_once(None)
+        if self.signal is not None:
+            raise self.signal
+        return value

@@ -1,0 +1,157 @@
+"""The stored form of a list of outcomes: of a batch, a chunk, a part or a flow.
+
+    {"statuses": "S2F1C1", "items": ["1", "2", [0, "a message", "m[2]"]], "errors": [[...]]}
+
+`items` has a cell for each item that has ended: its result's text, or its error's place in
+`errors` with its message and path. Where that is too large, `items` is a text that stands for both
+lists: a reference to a blob, or `zlib:` and base64. A summary has no `items`. A batch adds its
+`layout` and `reason`, and a flow the `names` of its nodes.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from durable_core._basics.failure import Failure
+from durable_core._history.records import Outcome
+from durable_core.limits import KIB
+
+_COMPRESSED = "zlib:"
+# How many characters of each message to keep, and whether to compress, from the best on.
+_WAYS_TO_FIT = [(None, False), (1000, False), (100, False), (1000, True), (100, True), (0, True)]
+_as_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+class Outcomes(NamedTuple):
+    statuses: str
+    """A letter for each item: Succeeded, Failed, still Running, or Cancelled before it began."""
+    items: Sequence[Outcome | None] | None
+    """None for one that has not ended. A summary has no list at all."""
+    header: dict[str, Any]
+
+    @classmethod
+    def of(cls, items: Sequence[Outcome | None], **header: Any) -> "Outcomes":
+        letters = ["C" if each is None else "S" if each.error is None else "F" for each in items]
+        return cls("".join(letters), items, header)
+
+    @property
+    def runs(self) -> str:
+        """The statuses, as in `S17F1C2`."""
+        text = "".join(f"{letter}{len(list(run))}" for letter, run in groupby(self.statuses))
+        # Very many scattered failures would not fit a checkpoint.
+        return text if len(text) <= 64 * KIB else _compress(text)
+
+    @staticmethod
+    def expand(runs: str) -> str:
+        found = re.findall(r"(\D)(\d+)", _decompress(runs))
+        return "".join(letter * int(count) for letter, count in found)
+
+    def write(self, limit: int | None = None, put: Callable[[str], str] = str) -> str:
+        """Errors are shortened until it fits `limit` bytes. `put` may set a large text aside."""
+        head = {**self.header, "statuses": self.runs}
+        if self.items is None:
+            return _as_json(head)
+        ended = [each for each in self.items if each]
+        for detail, is_compressed in _WAYS_TO_FIT:
+            body = _write_items(ended, detail, has_paths=True)
+            text = _join(head, body, _compress(body) if is_compressed else put(body))
+            if limit is None or "F" not in self.statuses or len(text.encode()) <= limit:
+                return text
+        # An item's path follows from its index, and is all that is left to drop.
+        return _join(head, "", _compress(_write_items(ended, 0, has_paths=False)))
+
+    @classmethod
+    def read(cls, text: str, get: Callable[[str], str] | None = None) -> "Outcomes | None":
+        """None if the text is something else. With no `get`, items in a blob are left there."""
+        try:
+            stored = json.loads(_decompress(get(text) if get else text))
+            if "statuses" not in stored or "outcomes" in stored:
+                return _read_format_1(stored, get)
+            statuses = cls.expand(stored.pop("statuses"))
+            body = {"items": stored.pop("items", None), "errors": stored.pop("errors", None)}
+            if isinstance(aside := body["items"], str) and (get or aside.startswith(_COMPRESSED)):
+                body = json.loads(_decompress(get(aside) if get else aside))
+            if not isinstance(body["items"], list):
+                return cls(statuses, None, stored)
+            return cls(statuses, _spread(statuses, _read_items(body)), stored)
+        except (ValueError, TypeError, LookupError, AttributeError):
+            return None
+
+
+def _join(head: dict[str, Any], body: str, stored: str) -> str:
+    if stored != body:
+        return _as_json(head | {"items": stored})
+    return f"{_as_json(head)[:-1]},{body[1:]}"  # one object of two, without encoding it again
+
+
+def _write_items(ended: Sequence[Outcome], detail: int | None, has_paths: bool) -> str:
+    """Equal errors are stored once."""
+    table: dict[tuple[Any, ...], int] = {}
+    cells: list[Any] = [each.text for each in ended]
+    for place, outcome in enumerate(ended):
+        if outcome.error is None:
+            continue
+        failure = Failure.from_wire(outcome.error)
+        trace, data = failure.stack_trace, failure.data
+        if detail is not None:  # without its message, which is what differs between items
+            trace, data = trace.removesuffix(f": {failure.message}")[: 20 * detail], ""
+        entry = failure.error_type, failure.lineage, failure.raised_as, trace, data
+        path = failure.path if has_paths else ""
+        cells[place] = [table.setdefault(entry, len(table)), failure.message[:detail], path]
+    return _as_json({"items": cells, "errors": list(table)})
+
+
+def _read_items(body: Any) -> list[Outcome | None]:
+    def read_error(entry: int, message: str, path: str) -> Outcome:
+        error_type, lineage, raised_as, trace, *data = body["errors"][entry]
+        failure = Failure(error_type, message, trace, path, tuple(lineage), raised_as, *data)
+        return Outcome(error=failure.to_wire())
+
+    return [read_error(*each) if type(each) is list else _read_cell(each) for each in body["items"]]
+
+
+def _read_cell(cell: Any) -> Outcome | None:
+    if cell is None:
+        return None
+    return Outcome(cell) if isinstance(cell, str) else Outcome(error=cell)
+
+
+def _spread(statuses: str, ended: list[Outcome | None]) -> list[Outcome | None]:
+    if len(ended) == len(statuses):
+        return ended
+    ended.reverse()
+    return [ended.pop() if letter in "SF" else None for letter in statuses]
+
+
+def _read_format_1(stored: Any, get: Callable[[str], str] | None) -> Outcomes | None:
+    """It had a form of its own for a batch, a chunk, a part and a flow."""
+    match stored:
+        case {"layout": layout, "reason": reason, "statuses": runs, "outcomes": list(cells)}:
+            statuses = Outcomes.expand(runs)
+            items = _spread(statuses, list(map(_read_cell, cells)))
+            return Outcomes(statuses, items, {"layout": layout, "reason": reason})
+        case {"items": list(), "errors": list()}:
+            return Outcomes.of(_read_items(stored))
+        case {"failed": int(), "outcomes": str(chunk)}:
+            return Outcomes.read(chunk, get)
+        case {"nodes": dict(nodes)}:
+            return Outcomes.of(list(map(_read_cell, nodes.values())), names=list(nodes))
+    return None
+
+
+def _compress(text: str) -> str:
+    import base64
+    import zlib
+
+    return _COMPRESSED + base64.b64encode(zlib.compress(text.encode())).decode()
+
+
+def _decompress(text: str) -> str:
+    if not text.startswith(_COMPRESSED):
+        return text
+    import base64
+    import zlib
+
+    return zlib.decompress(base64.b64decode(text.removeprefix(_COMPRESSED))).decode()

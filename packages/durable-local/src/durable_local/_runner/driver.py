@@ -1,0 +1,165 @@
+"""A local run with its handler: invokes what is due, and skips or sits out the time between."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from durable_core.service import ErrorObject
+from durable_local._errors import RunnerError
+from durable_local._retry.plan import Plan, RetryRequest, plan_retry
+from durable_local._runner.invoker import Invoker, Settings, storage_of
+from durable_local._runner.waiting import pause_for
+from durable_local._runs.local import LocalSource
+from durable_local._service.execution import Execution, RunStatus, event
+from durable_local._service.service import LocalService
+
+_SUPERSEDED: ErrorObject = {
+    "ErrorType": "Execution.Stopped",
+    "ErrorMessage": "Its caller was retried.",
+}
+
+
+class Driver(LocalSource):
+    def __init__(self, service: LocalService, settings: Settings) -> None:
+        super().__init__(service)
+        self.invoker = Invoker(service, settings)
+        self._settings = settings
+        self._most = settings.max_invocations
+        self._limits = {"Limits": settings.limits} if settings.limits else {}
+        self._is_driving = False
+
+    def start(self) -> None:
+        def invoke_once() -> None:
+            if self.service.root.is_due:
+                self.invoker.invoke(self.service.root)
+
+        self._attached(invoke_once)
+
+    def resume(self) -> None:
+        self._attached(self._drive_to_end)
+
+    def retry(self, request: RetryRequest) -> None:
+        self._attached(self._drive_to_end, request)
+
+    def count_calls(self) -> int:
+        return self.invoker.calls
+
+    def advance(self, seconds: float) -> None:
+        service = self.service
+
+        def move_on() -> None:
+            # Only skipped time counts, so how long the handler takes cannot change what fires.
+            target = service.skipped + round(1000 * seconds)
+            self._drive(lambda: target - service.skipped)
+            service.transact(lambda: service.skip(target - service.skipped))
+
+        self._attached(move_on)
+
+    def _drive_to_end(self) -> None:
+        service, show = self.service, self._settings.show_wait
+        if show is None:
+            self._drive(lambda: math.inf if self._awaits_timer() else 0)
+            return
+        while True:
+            self._drive(lambda: 0)
+            timer = service.next_awaited_timer()
+            if timer is None or service.root.status != RunStatus.RUNNING:
+                return
+            due, id, execution = timer
+            if execution.facts_of(id).get("Role") == "internal":  # it only brings a new invocation
+                service.transact(partial(service.skip, due + 1 - service.now()))
+            elif (pause := pause_for(service, execution, due, id, show)) is None:
+                return
+            else:
+                time.sleep(pause)
+
+    def _awaits_timer(self) -> bool:
+        return any(any(each.awaited_timers()) for each in self.service.executions)
+
+    def _drive(self, allowance: Callable[[], float]) -> None:
+        """`allowance` says how many milliseconds may still be skipped."""
+        invocations: Counter[int] = Counter()
+        while execution := self.service.transact(partial(self._next_due, allowance)):
+            self._check_can_end(execution, invocations[execution.index])
+            invocations[execution.index] += self.invoker.invoke(execution)
+
+    def _next_due(self, allowance: Callable[[], float]) -> Execution | None:
+        service = self.service
+        while True:
+            service.fire_timers()
+            if service.root.status != RunStatus.RUNNING:
+                return None
+            # The newest first: a tree of invokes then wakes each caller only once.
+            for execution in reversed(service.executions):
+                if execution.is_due:
+                    return _first_of_its_kind(service, execution)
+            due = service.next_timer()
+            if due is None or (gap := due - service.now()) > (allowed := allowance()):
+                return None
+            # Timestamps are rounded down, and a wait must never seem to end early.
+            service.skip(int(min(gap + 1, allowed)))
+
+    def _check_can_end(self, execution: Execution, invocations: int) -> None:
+        depth = execution.depth
+        if max(depth, invocations) >= self._most:
+            what = "invokes have nested" if depth >= self._most else "its handler was invoked"
+            raise RunnerError(
+                f"This run may never end: {what} {self._most:,} times. Look for a loop or a "
+                "recursion with no way out, or raise max_invocations."
+            )
+
+    def _attached(self, work: Callable[[], None], retry: RetryRequest | None = None) -> None:
+        service = self.service
+
+        def attach() -> None:
+            service.record(None, {"EventType": "RunnerAttached", **self._limits})
+            self.invoker.close_interrupted()
+            if plan:
+                self._carry_out(plan)
+            service.fire_timers()
+
+        if self._is_driving:
+            raise RunnerError("The run is in use: it is already running.")
+        with service.log.claimed():
+            try:
+                self._is_driving = True
+                service.refresh()
+                if retry is None and (asked := service.retry_request):
+                    retry = RetryRequest(
+                        asked["Path"], asked.get("Repeat", False), asked.get("Failed", False)
+                    )
+                plan = self._plan(retry) if retry else None
+                service.transact(attach)
+                work()
+                # Left out after Ctrl-C or a kill, which is how a run shows as interrupted.
+                service.transact(lambda: service.record(None, {"EventType": "RunnerDetached"}))
+            finally:
+                self._is_driving = False
+
+    def _plan(self, request: RetryRequest) -> Plan:
+        handlers = self._settings.handler, *self._settings.functions.values()
+        stores = [each.blobs for each in map(storage_of, handlers) if each and each.blobs]
+        reader = self.service.reader
+        reader = reader._replace(also_read=(*reader.also_read, *stores))
+        return plan_retry(self.service.root, request, reader.get_text)
+
+    def _carry_out(self, plan: Plan) -> None:
+        service = self.service
+        for execution, changes in plan.changes.items():
+            own = execution.operations[execution.id]
+            service.record(execution, event("ExecutionRetried", own, service.now(), **changes))
+        for callee in plan.superseded:
+            service.finish(callee, "Stopped", error=_SUPERSEDED)
+        for execution in plan.changes:  # an end may have found nobody to tell
+            for callee in list(execution.callees.values()):
+                service.tell_caller(callee)
+
+
+def _first_of_its_kind(service: LocalService, due: Execution) -> Execution:
+    """The parts of a map run in the order of their items."""
+    if not (due.is_part and due.caller):
+        return due
+    siblings = service.executions[due.caller[0]].callees.values()
+    return next((each for each in siblings if each.is_part and each.is_due), due)

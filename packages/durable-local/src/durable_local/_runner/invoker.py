@@ -1,0 +1,240 @@
+"""Lambda's part: invoke a handler once, and act on how the invocation ends."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from durable_core import Observer
+from durable_core.extend.hosts import (
+    Facts,
+    Failure,
+    Record,
+    Storage,
+    is_debugger_quit,
+    is_interruption,
+)
+from durable_core.limits import EXECUTION_BYTES
+from durable_core.service import ErrorObject, Event
+from durable_local._errors import RunnerError
+from durable_local._runner.cautions import check_invoke, check_result
+from durable_local._runner.host import LambdaContext, LocalHost
+from durable_local._runner.waiting import ShowWait, time_to_sit_out
+from durable_local._service.connection import Connection
+from durable_local._service.execution import Execution, RunStatus, event, payload
+from durable_local._service.faults import Faults
+from durable_local._service.service import LocalService
+from durable_runtime import DurableHandler
+
+Handler = Callable[[Any, Any], Any]
+
+_MOST_CRASHES = 5
+_AWAITABLE = {
+    ("STEP", "PENDING"),
+    ("WAIT", "STARTED"),
+    ("CALLBACK", "STARTED"),
+    ("CHAINED_INVOKE", "STARTED"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    handler: Handler
+    function_name: str
+    functions: Mapping[str, Handler]
+    invocation_timeout: float
+    max_invocations: int
+    faults: Faults
+    announce_steps: bool
+    observers: Sequence[Observer]
+    limits: str | None = None
+    show_wait: ShowWait | None = None
+    """If it is given, short waits are sat out, and no wait is skipped."""
+
+
+class Invoker:
+    def __init__(self, service: LocalService, settings: Settings) -> None:
+        self.calls = 0
+        self._service = service
+        self._settings = settings
+        # The run may have been stored by a runner that knew the handler by another name.
+        own = dict.fromkeys((settings.function_name, service.root.function), settings.handler)
+        self._functions = {**own, **settings.functions}
+
+    def handler_of(self, execution: Execution) -> Handler:
+        if execution.caller is None:
+            return self._settings.handler
+        if execution.function not in self._functions:
+            raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
+        return self._functions[execution.function]
+
+    def invoke(self, execution: Execution) -> bool:
+        """Make one invocation. Returns False if it only ended because a fault asked for replay."""
+        service, settings = self._service, self._settings
+        handler = self.handler_of(execution)
+        limits = settings.faults, self._number_call, settings.invocation_timeout
+        connection = Connection(service, execution, self._functions, *limits)
+        observers: list[Any] = [connection, *settings.observers]
+        sit_out = None
+        if show := settings.show_wait:
+            sit_out = partial(time_to_sit_out, service, execution, connection.deadline, show)
+        host = LocalHost(
+            connection,
+            announce_steps=settings.announce_steps,
+            observers=observers,
+            clock_skew=service.skipped / 1000,
+            take_facts=connection.take_facts,
+            time_to_sit_out=sit_out,
+            reruns=dict(execution.reruns),
+            folder=service.log.blobs,
+            limits=service.limits,
+            trace_header=execution.trace_header,
+        )
+        context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
+
+        def begin() -> Event:
+            wire_event = connection.event()
+            local = {"RequestId": context.aws_request_id}
+            service.record(execution, event("InvocationStarted", {}, service.now(), local))
+            return wire_event
+
+        wire_event = service.transact(begin)
+        response, crash = None, None
+        is_plain = execution.caller is not None and not is_durable(handler)
+        if execution.invocations == 1:
+            check_invoke(service, execution, is_plain)
+        try:
+            if is_plain:
+                response = _call_plain(handler, execution, context)
+            else:
+                response = handler(wire_event, context)
+        except BaseException as error:
+            crash = _crash_of(error)
+        finally:
+            connection.close()
+        if connection.has_timed_out:
+            message = f"The invocation timed out after {settings.invocation_timeout:g} seconds."
+            crash = _error("Sandbox.Timedout", message)
+
+        def end() -> None:
+            current = service.executions[execution.index]
+            if crash:
+                self._crashed(current, crash, is_plain, connection.has_stored)
+            else:
+                self._complete(current, again=connection.is_revoked, awaited=host.awaited)
+                self._obey(current, response, host.failure)
+
+        service.transact(end)
+        check_result(execution)
+        return not connection.is_revoked
+
+    def close_interrupted(self) -> None:
+        """Log the invocation, if any, that was open when an earlier runner died."""
+        for execution in self._service.executions:
+            if execution.invocation:
+                error = _error("Runtime.ExitError", "The runner was interrupted.")
+                # It died at some time after its last event, which may be days ago.
+                end = max(e["EventTimestamp"] for e in (execution.invocation, execution.events[-1]))
+                self._complete(execution, again=True, error=error, end=end)
+
+    def _number_call(self) -> int:
+        self.calls += 1
+        return self.calls
+
+    def _crashed(
+        self, execution: Execution, error: ErrorObject, is_plain: bool, has_stored: bool
+    ) -> None:
+        crashes = 1 if has_stored else execution.crashes + 1
+        self._complete(execution, again=True, error=error, crashes=crashes)
+        if is_plain:
+            self._service.finish(execution, "Failed", error=error)
+        elif crashes >= _MOST_CRASHES:  # Lambda would go on, for hours
+            suffix = f" ({crashes} invocations in a row ended so, with nothing stored between.)"
+            error = {**error, "ErrorMessage": error["ErrorMessage"] + suffix}
+            self._service.finish(execution, "Failed", error=error)
+
+    def _complete(
+        self,
+        execution: Execution,
+        again: bool,
+        error: ErrorObject | None = None,
+        crashes: int = 0,
+        end: int | None = None,
+        awaited: Sequence[str] = (),
+    ) -> None:
+        start, now = execution.invocation, self._service.now()
+        assert start
+        details = {"StartTimestamp": start["EventTimestamp"], "EndTimestamp": end or now}
+        details |= start["Local"]
+        details |= {"Error": payload(error)} if error else {}
+        operations = execution.operations
+        unseen = [id for id in execution.unseen if _is_service_change(Record(operations[id]))]
+        local = {"Again": again, "Crashes": crashes, "Unseen": unseen}
+        if callbacks := [id for id in awaited if _is_callback(execution, id)]:
+            local["Awaited"] = callbacks
+        self._service.record(execution, event("InvocationCompleted", {}, now, local, **details))
+
+    def _obey(self, execution: Execution, response: Any, failure: Facts) -> None:
+        problem = None
+        match response:
+            case _ if execution.status != RunStatus.RUNNING:
+                pass
+            case dict() if len(json.dumps(response, default=str)) > EXECUTION_BYTES:
+                problem = f"The response is over {EXECUTION_BYTES:,} bytes."
+            case {"Status": "SUCCEEDED"} if "Error" not in response:
+                self._service.finish(execution, "Succeeded", result=response.get("Result"))
+            case {"Status": "FAILED"} if "Result" not in response:
+                self._service.finish(
+                    execution, "Failed", error=response.get("Error"), facts=failure
+                )
+            case {"Status": "PENDING"}:
+                states = ((each["Type"], each["Status"]) for each in execution.operations.values())
+                if not execution.is_due and _AWAITABLE.isdisjoint(states):
+                    problem = "Cannot return PENDING status with no pending operations."
+            case _:
+                problem = "The handler's response is not valid. Is it decorated with @durable?"
+        if problem:
+            error = _error("InvalidParameterValueException", problem)
+            self._service.finish(execution, "Failed", error=error)
+
+
+def _crash_of(error: BaseException) -> ErrorObject:
+    """What Lambda would record. What is meant for the person or the test is raised again."""
+    if is_debugger_quit(error):
+        raise KeyboardInterrupt from None
+    if is_interruption(error):
+        raise error
+    if isinstance(error, Exception):
+        return Failure.capture(error).to_wire()
+    return _error("Runtime.ExitError", f"The runtime exited: {error!r}")
+
+
+def _is_callback(execution: Execution, id: str) -> bool:
+    return id in execution.operations and execution.operations[id]["Type"] == "CALLBACK"
+
+
+def _is_service_change(record: Record) -> bool:
+    return record.status == "READY" or (
+        record.operation["Type"] not in ("STEP", "CONTEXT") and record.status != "STARTED"
+    )
+
+
+def storage_of(handler: Handler) -> Storage | None:
+    """None if it is no durable handler."""
+    inner = inspect.unwrap(handler, stop=lambda each: isinstance(each, DurableHandler))
+    return inner.__durable__ if isinstance(inner, DurableHandler) else None
+
+
+def is_durable(handler: Handler) -> bool:
+    return storage_of(handler) is not None
+
+
+def _call_plain(handler: Handler, execution: Execution, context: LambdaContext) -> Any:
+    result = handler(json.loads(execution.input_text or "{}"), context)
+    return {"Status": "SUCCEEDED", "Result": json.dumps(result)}
+
+
+def _error(kind: str, message: str) -> ErrorObject:
+    return {"ErrorType": kind, "ErrorMessage": message}

@@ -1,0 +1,134 @@
+"""Checks today's code against a saved history, and runs no step."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from durable_core import Blobs, DurableError, Observer
+from durable_core.extend.hosts import (
+    DirectJournal,
+    Kinds,
+    Record,
+    Storage,
+    Suspend,
+)
+from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
+from durable_local._errors import RunnerError
+from durable_local._runner.host import LambdaContext, LocalHost
+from durable_local._runner.invoker import Handler
+from durable_local._service.execution import Execution
+
+_BRANCHES = Kinds.MAP_ITEM.subtype, Kinds.PARALLEL_BRANCH.subtype, Kinds.NODE.subtype
+_AWS_PAYLOAD = re.compile(
+    r'\{"t": ?("(m|br)", ?"v": ?\{|"[lt]", ?"v": ?\[|"(B|d|u|dt|D)", ?"v": ?")'
+)
+
+
+class _Nowhere:
+    """A service that stores nothing."""
+
+    def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
+        return {"CheckpointToken": token}
+
+    def get_state(self, arn: str, token: str, marker: str) -> Page:
+        return {}
+
+
+class _ReplayJournal(DirectJournal):
+    """Notes which records the code reaches, and suspends it where it would do anything new."""
+
+    def __init__(self, event: Event, visited: set[str]) -> None:
+        super().__init__(event, _Nowhere())
+        self._visited = visited
+
+    def get(self, id: str) -> Record | None:
+        if record := super().get(id):
+            self._visited.add(record.operation["Id"])
+        return record
+
+    def check(self) -> None:
+        raise Suspend({})
+
+
+@dataclass(frozen=True)
+class _ReplayHost(LocalHost):
+    visited: set[str] = field(default_factory=set)
+
+    def with_options(
+        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+    ) -> Self:
+        # A check of a saved history is not a run to report.
+        return replace(self, storage=self.choose_storage(storage))
+
+    def choose_storage(self, handlers: Storage) -> Storage:
+        stores = [each for each in (self.folder, handlers.blobs) if each is not None]
+        return handlers._replace(blobs=None, also_read=tuple(stores))  # it stores nothing
+
+    def open_journal(self, event: Event) -> DirectJournal:
+        return _ReplayJournal(event, self.visited)
+
+
+def _check_own_payloads(execution: Execution) -> None:
+    results = {
+        id: Record(operation).result
+        for id, operation in execution.operations.items()
+        if operation["Type"] in ("STEP", "CONTEXT")
+    }
+    if any('{"$t":' in text or text.startswith('{"layout":') for text in results.values()):
+        return
+    for id, text in results.items():
+        if _AWS_PAYLOAD.match(text):
+            raise RunnerError(
+                f"{execution.path(id)} has a payload that AWS's SDK wrote, which this SDK "
+                "would misread. Let such executions finish on the code that began them."
+            )
+
+
+def find_difference(execution: Execution, handler: Handler, folder: Blobs | None) -> str | None:
+    """What the handler does that the history does not show, or the reverse."""
+    _check_own_payloads(execution)
+    parents = {operation.get("ParentId") for operation in execution.operations.values()}
+    operations = {
+        id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
+    }
+    visited: set[str] = set()
+    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited)
+    event = {
+        "DurableExecutionArn": execution.arn,
+        "CheckpointToken": "replay",
+        "InitialExecutionState": {"Operations": list(operations.values())},
+    }
+    response = handler(event, LambdaContext(execution.function or "replay", host))
+    if response["Status"] == "FAILED":
+        error = DurableError.as_raised(response["Error"])
+        if error.error_type != (execution.error or {}).get("ErrorType"):
+            return str(error)
+    for id, operation in operations.items():
+        parent = operations.get(operation.get("ParentId", ""))
+        is_sdks_own = id == execution.id or execution.facts_of(id).get("Role") == "internal"
+        if id not in visited and not is_sdks_own and _was_entered(parent, visited):
+            path = execution.path(id)
+            return f"{path}: the history has this operation, but the code never reaches it."
+    return None
+
+
+def _reopened(operation: Operation, has_children: bool) -> Operation:
+    """A history holds the children of finished contexts, so the check can go inside them."""
+    if operation["Type"] == "EXECUTION" and operation["Status"] != "SUCCEEDED":
+        return {**operation, "Status": "STARTED"}  # the code may rightly go further
+    if operation["Type"] != "CONTEXT" or operation["Status"] != "SUCCEEDED":
+        return operation
+    if operation.get("SubType") in _BRANCHES and not has_children and Record(operation).result:
+        return operation  # there is nothing to check in it, and it may be hours of work
+    return {**operation, "ContextDetails": {**Record(operation).details, "ReplayChildren": True}}
+
+
+def _was_entered(parent: Operation | None, visited: set[str]) -> bool:
+    """Whether the code must have reached every child. A batch may leave some for good."""
+    if parent is None:
+        return True
+    if parent["Id"] not in visited or parent.get("SubType") in Kinds.BATCHES:
+        return False
+    is_open = parent["Status"] == "STARTED" and parent.get("SubType") not in _BRANCHES
+    return is_open or bool(Record(parent).details.get("ReplayChildren"))

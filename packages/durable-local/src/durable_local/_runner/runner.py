@@ -1,0 +1,104 @@
+"""The local runner: Lambda and its checkpoint service, in this process."""
+
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from durable_core import Duration, Observer
+from durable_core.extend.hosts import PLAIN_JSON, in_seconds, size_in_bytes, whole_seconds
+from durable_core.limits import EXECUTION_BYTES, MIB
+from durable_local._errors import RunnerError
+from durable_local._runner.driver import Driver
+from durable_local._runner.invoker import Handler, Settings
+from durable_local._runs.run import Run
+from durable_local._service.faults import Faults
+from durable_local._service.service import LocalService, MemoryLog, execution_started
+from durable_local._service.store import Store
+
+_EMPTY: Any = {}
+
+
+class LocalRunner:
+    """Runs a durable handler, unchanged, with no thread, no sleep and no AWS.
+
+    `functions` holds the durable or plain handlers that it invokes, by name. With a `store`, the
+    path of a SQLite file, a run outlives this process.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        *,
+        functions: Mapping[str, Handler] | None = None,
+        store: str | os.PathLike[str] | None = None,
+        execution_timeout: Duration = timedelta(days=366),
+        invocation_timeout: Duration = 900,
+        max_invocations: int = 1500,
+        faults: Faults | None = None,
+        announce_steps: bool = False,
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        functions = dict(functions or {})
+        own_name = next((name for name, each in functions.items() if each is handler), None)
+        own_name = own_name or getattr(handler, "__name__", "handler")
+        while functions.get(own_name, handler) is not handler:  # many handlers are named `handler`
+            own_name += "_"
+        self._settings = Settings(
+            handler=handler,
+            function_name=own_name,
+            functions=functions,
+            invocation_timeout=in_seconds(invocation_timeout, "invocation_timeout"),
+            max_invocations=max_invocations,
+            faults=faults or Faults(),
+            announce_steps=announce_steps,
+            observers=observers,
+        )
+        self._execution_timeout = whole_seconds(execution_timeout, "execution_timeout")
+        self._store = None if store is None else Store(store)
+        self._named: dict[str, Driver] = {}
+
+    def run(self, event: Any = _EMPTY, name: str | None = None) -> Run:
+        """Start a run, or continue the one with that name, and resume it."""
+        return self._open(event, name)[0].resume()
+
+    def start(self, event: Any = _EMPTY, name: str | None = None) -> Run:
+        """Make one invocation, and skip no time."""
+        run, driver = self._open(event, name)
+        driver.start()
+        return run
+
+    def open(self, event: Any = _EMPTY, name: str | None = None) -> Run:
+        """Create a run, or find the one with that name, and invoke nothing."""
+        return self._open(event, name)[0]
+
+    def _open(self, event: Any, given_name: str | None) -> tuple[Run, Driver]:
+        name = f"run-{os.urandom(4).hex()}" if given_name is None else given_name
+        if not name or not name.isprintable():
+            raise RunnerError(f"A run's name must be printable text, not {name!r}.")
+        text = PLAIN_JSON.dumps(event)
+        if size_in_bytes(text) > EXECUTION_BYTES:
+            raise RunnerError(f"An execution's input may be at most {EXECUTION_BYTES // MIB} MiB.")
+        driver = self._named.get(name) or self._load(name, text)
+        if _canonical(driver.service.root.input_text) != _canonical(text):
+            raise RunnerError(
+                f"The run {name!r} was started with a different input. "
+                "Give it the same input, or choose another name."
+            )
+        if given_name and not self._store:
+            self._named[name] = driver
+        return Run(name, driver), driver
+
+    def _load(self, name: str, text: str) -> Driver:
+        function, now = self._settings.function_name, int(1000 * time.time())
+        first = execution_started(name, function, text, self._execution_timeout, now)
+        service = LocalService(
+            self._store.find_or_add(name, first) if self._store else MemoryLog([first])
+        )
+        return Driver(service, self._settings)
+
+
+def _canonical(text: str) -> str:
+    return json.dumps(json.loads(text), sort_keys=True)

@@ -1,0 +1,68 @@
+"""`run`: the one line that runs a handler from a script or a notebook."""
+
+import os
+import sys
+from typing import Any
+
+from durable_local._errors import RunnerError
+from durable_local._runner.invoker import Handler, is_durable
+from durable_local._runner.source import Source
+from durable_local._runs.hints import DEFAULT_STORE, advise_retry, command, describe_wait
+from durable_local._runs.run import Run
+from durable_local._service.execution import RunStatus
+from durable_runtime import durable
+
+_EMPTY: Any = {}
+
+
+def run(
+    handler: Handler,
+    event: Any = _EMPTY,
+    *,
+    name: str | None = None,
+    store: str | os.PathLike[str] = DEFAULT_STORE,
+    skip_waits: bool = False,
+) -> Any:
+    """Run a handler as `durable run` does, and return its result, or raise its error.
+
+    Progress goes to stderr. With a `name`, calling it again goes on where the run was, and gives
+    the stored result once it has ended. Waits and retry delays of up to 15 minutes take their
+    time, and a longer one raises `RunnerError`, unless it is told to `skip_waits`.
+    """
+    from durable_local._runner.jobs import Job  # rich is slow to import
+
+    job = Job(handler if is_durable(handler) else durable(handler), store, skip_waits=skip_waits)
+    current = job.begin(event, name)
+    where = os.fspath(store)
+    if target := _target_of(handler):
+        Source(target, {}, os.getcwd()).remember(store, current.name)
+    try:
+        job.carry_on(current, Run.resume)
+    except KeyboardInterrupt:
+        job.say(f"Interrupted. To go on, call run again with name={current.name!r}.")
+        raise
+    if current.status == RunStatus.RUNNING and (wait := describe_wait(job.service)):
+        raise RunnerError(
+            f"{wait} Call run again then with name={current.name!r}, or now with skip_waits=True."
+        )
+    if current.status == RunStatus.RUNNING:
+        raise RunnerError(
+            f"The run is waiting for a callback. {command(where, 'show', current.name)} says how "
+            f"to answer it. Then call run again with name={current.name!r}."
+        )
+    if (error := current.error) is not None:
+        job.say(advise_retry(where, job.service.root))
+        raise error
+    return current.result
+
+
+def _target_of(handler: Handler) -> str | None:
+    """None for a script's own handler, since loading a script would run it."""
+    module, name = getattr(handler, "__module__", "__main__"), getattr(handler, "__name__", "")
+    members = getattr(sys.modules.get(module), "__dict__", {})
+    is_found = members.get(name) is handler and is_durable(handler) and members.get("__file__")
+    return (
+        f"{os.path.abspath(members['__file__'])}:{name}"
+        if is_found and module != "__main__"
+        else None
+    )

@@ -1,0 +1,45 @@
+"""A job sits out short waits and retry delays in real time, where a test would skip them."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from durable_local._service.execution import Execution
+from durable_local._service.service import LocalService
+
+LONGEST_SECONDS = 15 * 60
+_LOOK_EVERY = 1.0  # for an answer from another terminal, and to show the time left
+_SOON = 0.01
+_DEADLINE_MARGIN = 1.5
+
+ShowWait = Callable[[str, float], None]
+"""Told what is awaited, by its path, and how many seconds are left."""
+
+
+def time_to_sit_out(
+    service: LocalService,
+    execution: Execution,
+    deadline: float,
+    show: ShowWait,
+    awaits: Mapping[str, str],
+) -> float | None:
+    """How long an invocation should sleep before it asks again, or None if it should suspend."""
+    operations = execution.operations
+    if any(id in operations and operations[id]["Status"] != seen for id, seen in awaits.items()):
+        return _SOON  # the change is on its way to the handler
+    if any(each.is_due and each is not execution for each in service.executions):
+        return None  # only one invocation runs at a time
+    if (timer := min(execution.awaited_timers(awaits), default=None)) is None:
+        return None
+    if time.monotonic() + (timer[0] - service.now()) / 1000 + _DEADLINE_MARGIN > deadline:
+        return None
+    return pause_for(service, execution, *timer, show)
+
+
+def pause_for(
+    service: LocalService, execution: Execution, due: int, id: str, show: ShowWait
+) -> float | None:
+    """None if the timer is too far off."""
+    if (left := (due - service.now()) / 1000) > LONGEST_SECONDS:
+        return None
+    show(execution.path(id), max(0, left))
+    return min(max(0, left) + _SOON, _LOOK_EVERY)

@@ -1,0 +1,200 @@
+"""A run on AWS. Each look at it reads its history."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from durable_core.service import FINISHED
+from durable_local._errors import RunnerError
+from durable_local._retry.plan import RetryRequest
+from durable_local._runs.callbacks import OpenCallback, open_in, pick_callbacks
+from durable_local._runs.lambda_api import Denied, LambdaApi, NotFound
+from durable_local._runs.run import STOPPED, RunSource, check_running
+from durable_local._runs.saved import read_history
+from durable_local._service.execution import Execution, RunStatus
+from durable_local._views.operations import holds_item
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 5.0
+_APPEAR_SECONDS = 15.0  # how long a new execution may be unknown to those who read it
+_SETTLE_SECONDS = 3.0  # how long the service may take to invoke again
+
+
+class CloudSource(RunSource):
+    def __init__(self, arn: str, api: LambdaApi, is_new: bool = False) -> None:
+        self.arn = arn
+        self._api = api
+        self._answered: set[str] = set()
+        self._kept: Execution | None = None
+        self._appears_by = time.monotonic() + (_APPEAR_SECONDS if is_new else 0)
+
+    def resume(self) -> None:
+        self.follow(lambda execution: None)
+
+    def stop(self) -> None:
+        check_running(self.read())
+        self._api.call("stop_durable_execution", DurableExecutionArn=self.arn, Error=STOPPED)
+
+    def find_callback(self, name: str) -> OpenCallback:
+        """AWS cannot say which of two is awaited."""
+        found = self._open()
+        live = [each for each in found if not each[0].is_abandoned(each[1])]
+        try:
+            matches = pick_callbacks(self._callbacks(live), name)
+        except LookupError:
+            matches = pick_callbacks(self._callbacks(found), name)
+        if len(matches) > 1:
+            listed = ", ".join(f"{each.path!r} (id {each.id})" for each in matches[:8])
+            raise LookupError(
+                f"{len(matches)} callbacks named {name!r} are open. Pass a path or an id: {listed}."
+            )
+        return matches[0]
+
+    def callbacks(self) -> list[OpenCallback]:
+        return self._callbacks(self._open())
+
+    def advance(self, seconds: float) -> NoReturn:
+        raise RunnerError("AWS's clock cannot be moved. Only a local run can advance.")
+
+    def retry(self, request: RetryRequest) -> NoReturn:
+        raise RunnerError("AWS cannot retry an execution that has ended. Start a new one.")
+
+    def count_calls(self) -> NoReturn:
+        raise RunnerError("AWS does not count an execution's checkpoint calls.")
+
+    def read(self, path: str | None = None) -> Execution:
+        execution = self._execution
+        for id in execution.operations if path else ():  # only the part that holds it is read
+            if path and holds_item(execution, id, path) and (part := self._callee(execution, id)):
+                execution.adopt(id, part)
+        return execution
+
+    @property
+    def _execution(self) -> Execution:
+        if self._kept:
+            return self._kept
+        while True:
+            try:
+                execution = self._read(self.arn)
+                break
+            except NotFound:
+                if time.monotonic() > self._appears_by:
+                    raise
+                time.sleep(3 * _FIRST_PAUSE)
+        if execution.status != RunStatus.RUNNING:
+            self._kept = execution
+        return execution
+
+    def state(self) -> str:
+        execution = self._execution
+        if execution.status != RunStatus.RUNNING:
+            return execution.status.lower()
+        if _is_paused(execution):
+            return "paused"
+        return "waiting" if _is_suspended(execution) else "running"
+
+    def hold(self) -> None:
+        """Read it once, for a command that looks several times."""
+        self._kept = self._execution
+
+    def follow(self, tell: Callable[[Execution], None]) -> None:
+        pause, seen, since = _FIRST_PAUSE, 0, time.monotonic()
+        while True:
+            tell(execution := self._execution)
+            if execution.status != RunStatus.RUNNING or _is_paused(execution):
+                return
+            if len(execution.events) != seen:
+                seen, since = len(execution.events), time.monotonic()
+            has_settled = time.monotonic() - since > _SETTLE_SECONDS
+            if self._awaits_only_callbacks(execution, has_settled):
+                return
+            time.sleep(pause)
+            pause = min(1.3 * pause, _LONGEST_PAUSE)
+
+    def _awaits_only_callbacks(self, execution: Execution, has_settled: bool) -> bool:
+        if execution.status != RunStatus.RUNNING or not _is_suspended(execution):
+            return False
+        if any(execution.awaited_timers()) or (_may_be_due(execution) and not has_settled):
+            return False
+        callbacks = self._callbacks(open_in([execution]))
+        if any(each.id in self._answered for each in callbacks):  # the history is behind
+            return False
+        invokes = [id for id in _open_invokes(execution) if not execution.is_abandoned(id)]
+        for id in invokes:
+            callee = self._callee(execution, id)
+            if callee is None or not self._awaits_only_callbacks(callee, has_settled):
+                return False
+        return bool(callbacks or invokes)
+
+    def _open(self) -> list[tuple[Execution, str]]:
+        return open_in(self._with_open_callees(self._execution))
+
+    def _with_open_callees(self, execution: Execution) -> Iterator[Execution]:
+        yield execution
+        for id in _open_invokes(execution) if execution.status == RunStatus.RUNNING else ():
+            if callee := self._callee(execution, id):
+                yield from self._with_open_callees(callee)
+
+    def _callbacks(self, found: list[tuple[Execution, str]]) -> list[OpenCallback]:
+        return [OpenCallback(*each, self._send) for each in found]
+
+    def _send(self, callback: OpenCallback, name: str, **details: Any) -> None:
+        """An answer makes the service invoke the function."""
+        request = {key: each["Payload"] for key, each in details.items() if "Payload" in each}
+        kind = {"CallbackSucceeded": "success", "CallbackFailed": "failure"}.get(name, "heartbeat")
+        if "Result" in request:
+            request["Result"] = request["Result"].encode()
+        self._api.call(f"send_durable_execution_callback_{kind}", CallbackId=callback.id, **request)
+        if kind != "heartbeat":
+            self._answered.add(callback.id)
+
+    def _callee(self, execution: Execution, id: str) -> Execution | None:
+        """None for a plain function, and for one that we may not look at."""
+        arn = execution.starts.get(id, {}).get("DurableExecutionArn")
+        try:
+            return self._read(arn) if arn else None
+        except (Denied, NotFound):
+            return None
+
+    def _read(self, arn: str) -> Execution:
+        request = {"DurableExecutionArn": arn, "IncludeExecutionData": True}
+        events = list(self._api.pages("get_durable_execution_history", "Events", **request))
+        if not events:
+            raise NotFound(f"{arn} has no history yet.")
+        execution = read_history(events, needs_payloads=False)
+        execution.arn = arn
+        if execution.status != RunStatus.RUNNING and not (execution.result or execution.error):
+            whole = self._api.call("get_durable_execution", DurableExecutionArn=arn)
+            execution.result, execution.error = whole.get("Result"), whole.get("Error")
+        return execution
+
+
+def _open_invokes(execution: Execution) -> list[str]:
+    return [
+        id
+        for id, each in execution.operations.items()
+        if each["Type"] == "CHAINED_INVOKE" and each["Status"] not in FINISHED
+    ]
+
+
+def _is_paused(execution: Execution) -> bool:
+    kinds = (each["EventType"] for each in reversed(execution.events))
+    last = next((kind for kind in kinds if kind in ("ExecutionPaused", "ExecutionResumed")), None)
+    return last == "ExecutionPaused"
+
+
+def _is_suspended(execution: Execution) -> bool:
+    """A history shows no invocation's start, only its end."""
+    last = execution.events[-1].get("InvocationCompletedDetails")
+    return last is not None and not (last.get("Error") or {}).get("Payload")
+
+
+def _may_be_due(execution: Execution) -> bool:
+    """Whether something ended during the last invocation, which that may not have seen."""
+    began = execution.invocation_times()[-1][0]
+    return any(
+        each["Type"] not in ("STEP", "CONTEXT")
+        and each["Status"] != "CANCELLED"
+        and each.get("EndTimestamp", 0) > began
+        for each in execution.operations.values()
+    )

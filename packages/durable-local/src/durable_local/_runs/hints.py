@@ -1,0 +1,60 @@
+"""The commands that we suggest to people. Each must work as it is printed."""
+
+import shlex
+import time
+from datetime import datetime
+
+from durable_local._errors import RunnerError
+from durable_local._retry.plan import Refusal, RetryRequest, plan_retry, start_of_fault
+from durable_local._runs.deployment import Deployment
+from durable_local._service.execution import Execution
+from durable_local._service.service import LocalService
+from durable_local._views.text import duration_text
+
+DEFAULT_STORE = ".durable/runs.db"
+
+Place = str | Deployment
+"""Where runs are: the path of a store, or a function on AWS."""
+
+
+def command(place: Place, verb: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
+    """A command that can be pasted into a shell."""
+    if isinstance(place, Deployment):
+        options += "--aws", str(place.function)
+    elif place != DEFAULT_STORE:
+        options += "--store", place
+    is_dashed = any(each.startswith("-") for each in arguments)
+    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
+    return shlex.join(["durable", *verb.split(), *words])
+
+
+def advise_retry(store: str, execution: Execution) -> str:
+    """How a local run that has failed can go on."""
+
+    def retry(request: RetryRequest) -> str:
+        return "\n  " + command(store, "retry", execution.name, options=request.options)
+
+    get_text = execution.reader.get_text
+    try:
+        if (execution.error or {}).get("ErrorType") == "NonDeterminismError":
+            advice = "A retry fails in the same way until the code and the items are as they were."
+            if path := start_of_fault(execution, get_text):
+                again = "To keep today's, and run again from where they differ:"
+                return f"{advice} {again}{retry(RetryRequest(path))}"
+            return f"{advice} To keep today's, start a run with another name."
+        plan_retry(execution, RetryRequest(), get_text)
+    except Refusal as refusal:
+        return f"{refusal.reason} To go on all the same:{retry(refusal.way_on)}"
+    except RunnerError as error:
+        return str(error)
+    return f"To run again only what failed:{retry(RetryRequest())}"
+
+
+def describe_wait(service: LocalService) -> str | None:
+    """For a job that has stopped at a long wait."""
+    if (timer := service.next_awaited_timer()) is None:
+        return None
+    due, id, execution = timer
+    left = max(0, due - service.now()) / 1000
+    when = datetime.fromtimestamp(time.time() + left)
+    return f"{execution.path(id)} waits until {when:%Y-%m-%d %H:%M:%S}, in {duration_text(left)}."

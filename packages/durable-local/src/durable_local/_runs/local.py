@@ -1,0 +1,64 @@
+"""A run in the local service. Without its handler it can be looked at, answered and stopped."""
+
+from functools import partial
+from typing import Any
+
+from durable_local._errors import RunnerError
+from durable_local._runs.callbacks import OpenCallback, open_in, pick_callbacks
+from durable_local._runs.run import STOPPED, RunSource, check_running
+from durable_local._service.execution import Execution, RunStatus, event
+from durable_local._service.service import LocalService, state_of
+
+
+class LocalSource(RunSource):
+    def __init__(self, service: LocalService) -> None:
+        self.service = service
+
+    def read(self, path: str | None = None) -> Execution:
+        self.service.refresh()
+        return self.service.root
+
+    def state(self) -> str:
+        self.service.refresh()
+        return state_of(self.service.state, self.service.log)
+
+    def callbacks(self) -> list[OpenCallback]:
+        """Those of the executions that it has invoked too."""
+        return [self._callback(*each) for each in self._open()]
+
+    def find_callback(self, name: str) -> OpenCallback:
+        def rank(each: tuple[Execution, str]) -> tuple[bool, bool]:
+            execution, id = each
+            return self.service.is_abandoned(execution, id), id not in execution.awaited
+
+        live_first = sorted(self._open(), key=rank)
+        return pick_callbacks([self._callback(*each) for each in live_first], name)[0]
+
+    def stop(self) -> None:
+        def end() -> None:
+            check_running(self.service.root)
+            self.service.finish(self.service.root, "Stopped", error=STOPPED)
+
+        self.service.transact(end)
+
+    def _open(self) -> list[tuple[Execution, str]]:
+        return open_in(self.service.executions if self.read().status == RunStatus.RUNNING else ())
+
+    def _callback(self, execution: Execution, id: str) -> OpenCallback:
+        return OpenCallback(execution, id, partial(self._send, execution.index, id))
+
+    def _send(self, index: int, id: str, callback: OpenCallback, name: str, **details: Any) -> None:
+        service = self.service
+
+        def answer() -> None:
+            service.fire_timers()
+            execution = service.executions[index]
+            operation: Any = execution.operations.get(id, {"Status": "a retry has taken it out"})
+            closed = f"The callback {callback.path!r} is closed"
+            if execution.status != RunStatus.RUNNING:
+                raise RunnerError(f"{closed}: its execution has ended.")
+            if operation["Status"] != "STARTED":
+                raise RunnerError(f"{closed}: {operation['Status']}.")
+            service.record(execution, event(name, operation, service.next_moment(), **details))
+
+        service.transact(answer)

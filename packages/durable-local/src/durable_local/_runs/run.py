@@ -1,0 +1,152 @@
+"""A run, as a test or the command line holds it, over any source of events."""
+
+import json
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from durable_core import DurableError, Duration
+from durable_core.extend.hosts import in_seconds
+from durable_core.service import ErrorObject
+from durable_local._errors import RunnerError
+from durable_local._retry.plan import RetryRequest
+from durable_local._runs.callbacks import OpenCallback, pick_callbacks
+from durable_local._service.execution import Execution, RunStatus
+from durable_local._views.operations import Operation, find_operation, history_of, operations_of
+
+STOPPED: ErrorObject = {"ErrorType": "Execution.Stopped", "ErrorMessage": "The run was stopped."}
+
+
+class RunSource(ABC):
+    """Where a run's events come from, and what can be done to it there."""
+
+    @abstractmethod
+    def read(self, path: str | None = None) -> Execution:
+        """As it is now, with the part that holds `path`."""
+
+    def state(self) -> str:
+        """Its status or, while that is RUNNING, what it is doing."""
+        return self.read().status.lower()
+
+    def callbacks(self) -> list[OpenCallback]:
+        return []
+
+    def find_callback(self, name: str) -> OpenCallback:
+        return pick_callbacks(self.callbacks(), name)[0]
+
+    def resume(self) -> None:
+        raise self.refusal("be resumed")
+
+    def advance(self, seconds: float) -> None:
+        raise self.refusal("advance")
+
+    def retry(self, request: RetryRequest) -> None:
+        raise self.refusal("be retried")
+
+    def stop(self) -> None:
+        raise self.refusal("be stopped")
+
+    def count_calls(self) -> int:
+        raise self.refusal("count its checkpoint calls")
+
+    def refusal(self, what: str) -> RunnerError:
+        return RunnerError(f"Only a local run that has its handler can {what}.")
+
+
+def check_running(execution: Execution) -> None:
+    if execution.status != RunStatus.RUNNING:
+        raise RunnerError(f"The run {execution.name!r} has already ended: {execution.status}.")
+
+
+class Run:
+    """One execution. Its attributes are always current, also if another process adds to it."""
+
+    def __init__(self, name: str, source: RunSource) -> None:
+        self.name = name
+        self._source = self.__durable__ = source
+
+    def resume(self) -> Self:
+        """Go on until it ends or only callbacks are left. Only AWS does not skip waits."""
+        self._source.resume()
+        return self
+
+    def advance(self, duration: Duration) -> Self:
+        """Move the clock. Every timer that falls due fires in order, timeouts included."""
+        self._source.advance(in_seconds(duration))
+        return self
+
+    def retry(self, path: str | None = None, *, repeat: bool = False, failed: bool = False) -> Self:
+        """Take a run that has ended on, with today's code, and resume it.
+
+        What made it fail runs again. If a step that succeeded may have seen that failure, this
+        raises `RunnerError`, names the step and changes nothing.
+
+        Args:
+            path: Start from this operation instead. It, and all that may have seen its outcome,
+                run again. Undo steps and at-most-once steps are repeated only so.
+            repeat: Allow steps that succeeded to run again, under new idempotency keys.
+            failed: Also run again the items, nodes and steps whose failure the handler put up
+                with. With a `path`, only those below it, and what succeeded there is kept.
+        """
+        if path is not None and not isinstance(path, str):
+            raise TypeError(f"path must be text, such as 'count[17]', not {path!r}.")
+        self._source.retry(RetryRequest(path, bool(repeat), bool(failed)))
+        return self
+
+    def stop(self) -> None:
+        """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""
+        self._source.stop()
+
+    def callback(self, name: str) -> OpenCallback:
+        """The open callback with that name, path or id: one that is awaited, or else the oldest."""
+        return self._source.find_callback(name)
+
+    @property
+    def callbacks(self) -> list[OpenCallback]:
+        """The open callbacks, oldest first."""
+        return self._source.callbacks()
+
+    @property
+    def status(self) -> RunStatus:
+        return self._source.read().status
+
+    @property
+    def result(self) -> Any:
+        """The handler's result as its caller would get it: decoded from plain JSON."""
+        return json.loads(self._source.read().result or "null")
+
+    @property
+    def error(self) -> DurableError | None:
+        error = self._source.read().error
+        return DurableError.as_raised(error) if error else None
+
+    @property
+    def invocations(self) -> int:
+        return self._source.read().invocations
+
+    @property
+    def checkpoint_calls(self) -> int:
+        """How many calls this runner has served, as `Faults` numbers them."""
+        return self._source.count_calls()
+
+    @property
+    def operations(self) -> list[Operation]:
+        """All of them, in the order in which they started."""
+        return operations_of(self._source.read())
+
+    def operation(self, path: str) -> Operation:
+        """The first operation with that path, such as `count[17]/parse`, or that name."""
+        return find_operation(self._source.read(path), path)
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The events, as boto3's `get_durable_execution_history` gives them."""
+        return history_of(self._source.read())
+
+    def tree(self) -> str:
+        """The operations, drawn as `durable show` draws them."""
+        from durable_local._views.tree import tree_text  # rich is slow to import
+
+        return tree_text(self.name, self._source.read())
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} {self.status}" + (f": {self.error}>" if self.error else ">")

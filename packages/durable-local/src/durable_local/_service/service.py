@@ -1,0 +1,314 @@
+"""A run: its execution, those that it invokes, and the one virtual clock that they share."""
+
+import heapq
+import itertools
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeVar
+
+from durable_core import Blobs
+from durable_core.extend.hosts import Facts, Storage, size_in_bytes
+from durable_core.limits import INVOKE_BYTES
+from durable_core.service import ErrorObject
+from durable_local._errors import StoreError
+from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
+
+T = TypeVar("T")
+
+ARN_PREFIX = "arn:aws:lambda:us-east-1:123456789012:function:"
+
+_TIMEOUTS: dict[str, ErrorObject] = {
+    "timeout": {"ErrorType": "Callback.Timeout", "ErrorMessage": "The callback timed out."},
+    "heartbeat": {"ErrorType": "Callback.Heartbeat", "ErrorMessage": "Its heartbeats stopped."},
+}
+
+
+class Log(Protocol):
+    """Where a run's entries are kept, and through which other processes add theirs."""
+
+    def news(self) -> list[Entry]:
+        """The entries that have not yet been read, or written, through this object."""
+
+    def rewind(self) -> None:
+        """Make all of them news again."""
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        """Keep other writers out. What `action` appends is stored whole, or not at all."""
+
+    def append(self, entries: list[Entry], state: str) -> None: ...
+
+    def claimed(self) -> AbstractContextManager[object]:
+        """Be the run's only runner, or raise `RunnerError`."""
+
+    def is_claimed(self) -> bool: ...
+
+    def damaged(self, error: Exception) -> StoreError:
+        """What to raise for an entry that makes no sense."""
+
+    @property
+    def blobs(self) -> Blobs | None:
+        """The run's own folder for large values."""
+
+
+class MemoryLog:
+    blobs = None
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = list(entries)
+        self._read = 0
+
+    def news(self) -> list[Entry]:
+        found, self._read = self._entries[self._read :], len(self._entries)
+        return found
+
+    def rewind(self) -> None:
+        self._read = 0
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        action()
+
+    def append(self, entries: list[Entry], state: str) -> None:
+        self._entries += entries
+        self._read = len(self._entries)
+
+    def claimed(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def is_claimed(self) -> bool:
+        return True
+
+    def damaged(self, error: Exception) -> StoreError:
+        return StoreError(f"This is not an execution's history ({error!r}).")
+
+
+def state_of(stored_state: str, log: Log) -> str:
+    if stored_state != "ATTACHED":
+        return stored_state.lower()
+    return "running" if log.is_claimed() else "interrupted"
+
+
+def execution_started(
+    name: str, function: str, input_text: str, timeout: int, now: int, **local: Any
+) -> Entry:
+    id = str(uuid.uuid4())
+    arn = f"{ARN_PREFIX}{function}:$LATEST/durable-execution/{name}/{id}"
+    local |= {"Arn": arn, "Function": function}
+    about = {"Id": id, "Name": name}
+    details = {"Input": payload(input_text), "ExecutionTimeout": timeout}
+    return event("ExecutionStarted", about, now, local, None, **details)
+
+
+class LocalService:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.executions: list[Execution] = []
+        self.skipped = 0
+        """Milliseconds. The clock is the wall clock plus this."""
+        self.is_attached = False
+        """Whether a runner has taken the run up, and not put it down again."""
+        self.limits: str | None = None
+        """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
+        self.retry_request: Entry | None = None
+        self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
+        """Reads payloads for those who look at the run."""
+        self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
+        self._last_answer = 0
+        self._order = itertools.count()
+        self._lock = threading.RLock()
+        self._unsaved: list[Entry] = []
+        self._is_changing = False
+        self._matches_log = True
+        self._broken: StoreError | None = None
+        self.refresh()
+
+    @property
+    def root(self) -> Execution:
+        return self.executions[0]
+
+    @property
+    def state(self) -> str:
+        """The status, or for an unfinished run ATTACHED, READY or WAITING."""
+        if self.root.status != RunStatus.RUNNING:
+            return self.root.status
+        if self.is_attached:
+            return "ATTACHED"
+        return "READY" if any(each.is_due for each in self.executions) else "WAITING"
+
+    def is_abandoned(self, execution: Execution, id: str) -> bool:
+        """Whether the operation lies in a branch that has lost, here or in a caller."""
+        while not execution.is_abandoned(id):
+            if execution.caller is None:
+                return False
+            index, id = execution.caller
+            execution = self.executions[index]
+        return True
+
+    def now(self) -> int:
+        return int(time.time() * 1000) + self.skipped
+
+    def next_moment(self) -> int:
+        """A timestamp later than that of any answer or timer so far, so that races have no ties."""
+        return max(self.now(), self._last_answer + 1)
+
+    def refresh(self) -> None:
+        with self._lock:
+            if not self._is_changing:
+                self._catch_up()
+                self._matches_log = True
+
+    def transact(self, change: Callable[[], T]) -> T:
+        """Store all that `change` records, or none of it.
+
+        Ctrl-C can strike between any two lines, so this is no context manager, which it could
+        leave half entered. Memory is distrusted from the start of a change until its commit.
+        """
+        results: list[T] = []
+        refusals: list[Exception] = []
+
+        def make_change() -> None:
+            self._catch_up()
+            self._unsaved = []
+            try:
+                results.append(change())
+            except Exception as error:  # timers that fired before it still count
+                refusals.append(error)
+            if self._unsaved:
+                self.log.append(self._unsaved, self.state)
+
+        with self._lock:
+            if self._broken:
+                raise self._broken
+            try:
+                self._is_changing = True
+                self.log.atomically(make_change)
+                self._matches_log = True
+            except StoreError as error:
+                self._broken = error
+                raise
+            finally:
+                self._is_changing = False
+        if refusals:
+            raise refusals[0]
+        return results[0]
+
+    def _catch_up(self) -> None:
+        if not self._matches_log:
+            self.log.rewind()
+            self.executions = []
+            self.skipped, self.is_attached, self._timers = 0, False, []
+        self._matches_log = False
+        try:
+            self._apply(self.log.news())
+            self.root.operations[self.root.id]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise self.log.damaged(error) from error
+
+    def record(self, execution: Execution | int | None, *entries: Entry) -> None:
+        """Add entries, inside a transaction. Those about the run as a whole name no execution."""
+        index = execution.index if isinstance(execution, Execution) else execution
+        for entry in entries if index else ():
+            entry["Execution"] = index
+        self._unsaved += entries
+        self._apply(entries)
+
+    def next_timer(self) -> int | None:
+        while self._timers:
+            due, _, index, key = self._timers[0]
+            if self.executions[index].timers.get(key) == due:
+                return due
+            heapq.heappop(self._timers)
+        return None
+
+    def skip(self, milliseconds: int) -> None:
+        if milliseconds > 0:
+            self.record(None, {"EventType": "ClockSkipped", "Milliseconds": milliseconds})
+
+    def fire_timers(self) -> None:
+        """Fire those that are due, by due time and then in the order in which they were set."""
+        now = self.now()
+        while (due := self.next_timer()) is not None and due <= now:
+            _, _, index, (id, kind) = heapq.heappop(self._timers)
+            execution = self.executions[index]
+            operation = execution.operations[id]
+            if kind == "wait":
+                seconds = execution.starts[id]["Duration"]
+                self.record(execution, event("WaitSucceeded", operation, due, Duration=seconds))
+            elif kind == "retry":
+                self.record(execution, event("StepReady", operation, due))
+            elif id == execution.id:
+                seconds = execution.starts[id]["ExecutionTimeout"]
+                message = f"The execution did not end within its timeout of {seconds:,} seconds."
+                error: ErrorObject = {"ErrorType": "Execution.Timeout", "ErrorMessage": message}
+                self.finish(execution, "TimedOut", error=error)
+            else:
+                timeout = payload(_TIMEOUTS[kind])
+                self.record(execution, event("CallbackTimedOut", operation, due, Error=timeout))
+
+    def finish(
+        self,
+        execution: Execution,
+        change: str,
+        result: str | None = None,
+        error: ErrorObject | None = None,
+        facts: Facts | None = None,
+    ) -> None:
+        """End an execution, and with it the invoke that started it."""
+        if execution.status != RunStatus.RUNNING:
+            return
+        if execution.caller and size_in_bytes(result or "") > INVOKE_BYTES:
+            message = f"An invoked function may return {INVOKE_BYTES:,} bytes. Return less."
+            change, error = "Failed", {"ErrorType": "LimitError", "ErrorMessage": message}
+        details = (
+            {"Result": payload(result)} if change == "Succeeded" else {"Error": payload(error)}
+        )
+        now, own = self.now(), execution.operations[execution.id]
+        self.record(execution, event(f"Execution{change}", own, now, None, facts, **details))
+        self.tell_caller(execution)
+
+    def tell_caller(self, callee: Execution) -> None:
+        """End the invoke that started it, unless the caller has ended first."""
+        if callee.caller is None or callee.status == RunStatus.RUNNING:
+            return
+        caller, id = self.executions[callee.caller[0]], callee.caller[1]
+        if caller.status != RunStatus.RUNNING or caller.callees.get(id) is not callee:
+            return
+        change, error = callee.status.title().replace("_", ""), callee.error
+        if change == "TimedOut" and error:
+            error = {**error, "ErrorType": "ChainedInvoke.Timeout"}
+        details: Any = {"Error": payload(error)}
+        if change == "Succeeded":
+            details = {"Result": payload(callee.result)}
+        if caller.operations[id]["Status"] == "STARTED":
+            invoke, now = caller.operations[id], self.next_moment()
+            self.record(caller, event(f"ChainedInvoke{change}", invoke, now, **details))
+
+    def next_awaited_timer(self) -> tuple[int, str, Execution] | None:
+        """The wait or retry delay that ends first: when, its id, and where."""
+        timers = [(*timer, each) for each in self.executions for timer in each.awaited_timers()]
+        return min(timers, key=lambda timer: timer[0], default=None)
+
+    def _apply(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            match entry["EventType"]:
+                case "ClockSkipped":
+                    self.skipped += entry["Milliseconds"]
+                case "RunnerAttached" | "RunnerDetached" as name:
+                    self.is_attached = name == "RunnerAttached"
+                    self.limits = entry.get("Limits", self.limits)
+                    self.retry_request = None
+                case "RetryRequested":
+                    self.retry_request = entry
+                case name:
+                    if name.startswith(("Callback", "Chained", "Wait")) and "Started" not in name:
+                        self._last_answer = max(self._last_answer, entry["EventTimestamp"])
+                    if (index := entry.get("Execution", 0)) == len(self.executions):
+                        self.executions.append(Execution(index, self.reader))
+                    execution = self.executions[index]
+                    for key in execution.apply(entry):
+                        timer = execution.timers[key], next(self._order), index, key
+                        heapq.heappush(self._timers, timer)
+                    if execution.caller and not execution.depth:
+                        self.executions[execution.caller[0]].adopt(execution.caller[1], execution)

@@ -1,0 +1,158 @@
+"""Operations and history events, as tests and the command line look at them."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from durable_core import DurableError, OperationInfo, SerializationError
+from durable_core.extend.hosts import (
+    DEFAULT_SERDE,
+    DEFAULT_STORAGE,
+    Facts,
+    Identity,
+    Kinds,
+    Outcomes,
+    Record,
+    Storage,
+    moment,
+)
+from durable_core.service import Status
+from durable_local._service.execution import Execution
+from durable_local._service.service import LocalService
+
+
+@dataclass(frozen=True)
+class Operation(OperationInfo):
+    payload: str | None
+    """The stored text of its result."""
+    facts: Facts = field(default_factory=Facts, repr=False, compare=False)
+    _reader: Storage = field(default=DEFAULT_STORAGE, repr=False, compare=False)
+
+    @property
+    def result(self) -> Any:
+        """Its result, decoded. What a serde of the user's wrote may stay as text."""
+        if self.payload is None or self.type == "CALLBACK":
+            return self.payload
+        try:
+            if self.type == "CHAINED_INVOKE":
+                return json.loads(self.payload)
+            return self._reader.read(DEFAULT_SERDE, self.payload)
+        except (ValueError, LookupError, TypeError, SerializationError):
+            return self.payload
+
+
+def operations_of(execution: Execution) -> list[Operation]:
+    return [_view(execution, id) for id in list(execution.operations) if id != execution.id]
+
+
+def find_operation(execution: Execution, path: str) -> Operation:
+    """The first operation with that path or, failing that, with that name. It may be in a part."""
+    views = [(owner, view) for owner in with_parts(execution) for view in operations_of(owner)]
+    for key in ("path", "name"):
+        for _, view in views:
+            if getattr(view, key) == path:
+                return view
+    for owner, view in views:
+        if holds_item(owner, view.id, path):
+            for item in items_of(owner, view):
+                if item.path == path:
+                    return item
+    some = ", ".join(repr(view.path) for _, view in views[:8])
+    raise LookupError(f"There is no operation {path!r}. The first paths are: {some or 'none'}.")
+
+
+def holds_item(execution: Execution, id: str, path: str) -> bool:
+    """Whether the operation is a chunk or a part, and `path` is its own or lies in it."""
+    if id == execution.id or (facts := execution.facts_of(id)).get("Role") != "chunk":
+        return False
+    batch = execution.path(execution.operations[id]["ParentId"])
+    inside = re.match(re.escape(batch) + r"\[(\d+)", path)
+    return inside is not None and int(inside[1]) - facts["Items"][0] in range(facts["Items"][1])
+
+
+def with_parts(execution: Execution) -> Iterator[Execution]:
+    """The execution, and those that run the parts of its maps."""
+    yield execution
+    for callee in list(execution.callees.values()):
+        if callee.is_part:
+            yield from with_parts(callee)
+
+
+def items_of(execution: Execution, chunk: Operation, only_failed: bool = False) -> list[Operation]:
+    """The ended items of a chunk or a part, each as if it were a step. Others have none."""
+    if chunk.facts.get("Role") != "chunk" or not (chunk.payload and chunk.parent_id):
+        return []
+    if only_failed and (head := Outcomes.read(chunk.payload)) and "F" not in head.statuses:
+        return []
+    try:
+        stored = Outcomes.read(chunk.payload, execution.reader.get_text)
+    except SerializationError:  # it lies in the handler's own store
+        return []
+    batch = Identity(Kinds.MAP, chunk.parent_id, None, None, execution.path(chunk.parent_id))
+    items = []
+    for index, outcome in enumerate(stored.items or () if stored else (), chunk.facts["Items"][0]):
+        if outcome and (outcome.error is not None or not only_failed):
+            path = batch.item(Kinds.STEP, index, None, index).path
+            item = replace(
+                chunk,
+                path=path,
+                name=None,
+                type="STEP",
+                subtype="Step",
+                status=Status.SUCCEEDED if outcome.error is None else Status.FAILED,
+                error=DurableError.as_raised(outcome.error, path) if outcome.error else None,
+                payload=outcome.text or None,
+                started=None,
+                facts={"Path": path, "Role": "item"},
+            )
+            items.append(item)
+    return items
+
+
+def history_of(execution: Execution, has_facts: bool = False) -> list[dict[str, Any]]:
+    events, hidden = [], ("Local", "Execution", "" if has_facts else "Facts")
+    for number, entry in enumerate(list(execution.events), 1):
+        event = {key: value for key, value in entry.items() if key not in hidden}
+        event = copy.deepcopy(event)
+        for holder in (event, event[f"{event['EventType']}Details"]):
+            holder.update({k: moment(v) for k, v in holder.items() if k.endswith("Timestamp")})
+        events.append({"EventId": number, **event})
+    return events
+
+
+def _view(execution: Execution, id: str) -> Operation:
+    operation = execution.operations[id]
+    record = Record(operation)
+    facts = execution.facts_of(id)
+    return Operation(
+        execution_arn=execution.arn,
+        id=id,
+        parent_id=operation.get("ParentId"),
+        path=facts["Path"],
+        name=facts.get("Name"),
+        type=operation["Type"],
+        subtype=operation.get("SubType"),
+        status=Status(record.status),
+        attempts=record.attempts,
+        started=moment(operation.get("StartTimestamp")),
+        ended=moment(operation.get("EndTimestamp")),
+        error=DurableError.as_raised(record.error, facts["Path"]) if record.error else None,
+        payload=record.result or None,
+        facts=facts,
+        _reader=execution.reader,
+    )
+
+
+def failed_items(service: LocalService, chunk: OperationInfo) -> list[DurableError]:
+    """The errors of a chunk's items, as it is stored now."""
+    for execution in service.executions if chunk.type == "STEP" else ():
+        if (
+            execution.arn == chunk.execution_arn
+            and execution.facts_of(chunk.id).get("Role") == "chunk"
+        ):
+            items = items_of(execution, _view(execution, chunk.id), only_failed=True)
+            return [each.error for each in items if each.error]
+    return []

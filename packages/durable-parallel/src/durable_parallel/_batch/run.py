@@ -1,0 +1,230 @@
+"""A batch is a map or a parallel: run its items, decide its end, and store that."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from durable_core import LimitError, NonDeterminismError, Progress, UsageError
+from durable_core.extend.operations import (
+    ContextSlot,
+    Facts,
+    Identity,
+    Kinds,
+    Outcome,
+    Outcomes,
+    Routine,
+    needs_fetching,
+)
+from durable_core.limits import BATCH_ITEMS, OPERATIONS, PAYLOAD_BYTES
+from durable_parallel._batch.pairing import check_format_1, pair_items
+from durable_parallel._batch.running import run_branches, sitting_out, tell_progress
+from durable_parallel._batch.scheduler import Scheduler
+from durable_parallel._batch.spec import Job
+from durable_parallel._branches.base import Branch
+from durable_parallel._values.completion import reason_to_end
+from durable_parallel._values.deferred import defer
+from durable_parallel._values.results import BatchItem, BatchResult, CompletionReason, ItemStatus
+
+_STATUSES = {
+    "S": ItemStatus.SUCCEEDED,
+    "F": ItemStatus.FAILED,
+    "R": ItemStatus.STARTED,
+    "C": ItemStatus.CANCELLED,
+}
+
+
+def run_batch(routine: Routine, identity: Identity, job: Job) -> "Batch":
+    return sitting_out(routine, lambda: Batch(ContextSlot.claim(routine, identity), job).run())
+
+
+class Batch:
+    result: BatchResult[Any]
+
+    def __init__(self, slot: ContextSlot, job: Job) -> None:
+        _check_size(slot, job)
+        self._facts: Facts = {"FirstIndex": job.first_index}
+        if job.texts is not None:
+            self._facts |= pair_items(slot, job.texts, job.first_index)
+        if job.is_window:
+            self._facts["Role"] = "window"
+        if job.prepare:
+            job.prepare(slot)
+        self.slot = slot
+        self.outcomes: list[Outcome | None] = [None] * job.count
+        self._job = job
+        self._statuses = ["C"] * job.count
+        self._failed_flat: list[Facts] = []
+        self._successes = self._failures = 0
+        self._reason: CompletionReason | None = None
+        self._scheduler = Scheduler(slot.routine.invocation, job.max_concurrency, self._ended)
+
+    def run(self) -> "Batch":
+        slot = self.slot
+        if stored := slot.recall():
+            self.result = self._restore(stored)
+        elif slot.record and slot.only_rebuilds:
+            self.result = self._rebuild(slot.record.result)
+        else:
+            self._run_items(range(0, self._job.count, self._job.layout.branch_size))
+            self.result = self._close()
+        if self._job.is_window:
+            slot.hand_over(0)  # the stream yields its results one by one
+        else:
+            slot.hand_over()
+        return self
+
+    def _close(self) -> BatchResult[Any]:
+        slot, job = self.slot, self._job
+        reason = self._reason or CompletionReason.ALL_COMPLETED
+        header = {"layout": job.layout.name, "reason": reason}
+        summary = Outcomes("".join(self._statuses), None, header)
+        result, text, is_large = self._result(reason), "", False
+        if job.serde:
+            text, result = slot.encode(job.serde, result)
+        elif sum(len(each.text) + 3 for each in self.outcomes if each) > PAYLOAD_BYTES:
+            is_large = True
+        else:
+            text = summary._replace(items=self.outcomes).write()
+        facts: Facts = {"Statuses": summary.runs, "Branches": self._failed_flat}
+        slot.close(Outcome(text, facts=facts), summary.write, is_large)
+        return result
+
+    def _run_items(self, starts: Iterable[int]) -> None:
+        slot, job = self.slot, self._job
+        scope = slot.enter()
+        branches = [job.make_branch(scope, index, slot.record is None) for index in starts]
+        begun = (index for each in branches if each.has_begun for index in each.indexes)
+        check_format_1(slot, job.items, job.first_index, begun)
+        unfinished = []
+        for branch in branches:
+            if outcome := branch.recall():
+                self._settle(branch, outcome)
+            else:
+                unfinished.append(branch)
+        self._tell_progress()
+        # Ended branches count first, so that a decision which they imply starts nothing new.
+        for branch in sorted(unfinished, key=lambda branch: not branch.only_rebuilds):
+            self._scheduler.add(branch)
+        body = job.make_body(slot.identity)
+        run_branches(slot, scope, self._scheduler, job.workers, body, job.is_async, self._facts)
+        for branch in branches:
+            self._collect(branch)
+
+    def _collect(self, branch: Branch) -> None:
+        if branch.has_ended:
+            for index, outcome in enumerate(branch.outcomes, branch.index):
+                self.outcomes[index] = outcome
+                self._statuses[index] = "S" if outcome.error is None else "F"
+        elif branch.has_begun:
+            for index in branch.indexes:
+                self._statuses[index] = "R"
+
+    def _ended(self, branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
+        self._settle(branch, outcome)
+        self._tell_progress()
+
+    def _settle(self, branch: Branch, outcome: Outcome) -> None:
+        branch.end(outcome)
+        if outcome.error is not None and not (own := branch.identity).kind.type:
+            place: Facts = {"Path": own.path, "Items": own.items or ()}
+            self._failed_flat.append(place | (outcome.facts or {}))
+        failures = branch.count_failures()
+        self._failures += failures
+        self._successes += branch.size - failures
+        if self._reason is None:
+            own, job = self.slot.identity, self._job
+            progress = Progress(own.id, own.path, job.count, self._successes, self._failures)
+            try:
+                self._reason = reason_to_end(job.completion, progress)
+            except Exception as error:
+                message = f"The decide function of {progress.path} raised {error!r}."
+                raise self.slot.routine.abort(UsageError(message)) from error
+            if self._reason:
+                self._scheduler.stop(job.completion.cancel_running)
+
+    def _path(self, index: int) -> str:
+        return self.slot.identity.item(Kinds.STEP, index, None, self._job.first_index + index).path
+
+    def _tell_progress(self) -> None:
+        tell_progress(self.slot, self._job.count, self._successes, self._failures)
+
+    def _result(self, reason: CompletionReason) -> BatchResult[Any]:
+        job = self._job
+        items: list[BatchItem[Any]] = []
+        statuses = map(_STATUSES.__getitem__, self._statuses)
+        for index, (status, outcome) in enumerate(zip(statuses, self.outcomes, strict=True)):
+            if outcome is None:
+                item: BatchItem[Any] = BatchItem(index, status)
+            elif outcome.error is None:
+                if job.defers_decoding or needs_fetching(outcome.text):
+                    load = partial(self.slot.decode, job.item_serde, outcome.text)
+                    item = defer(BatchItem(index, status), "result", load)
+                else:
+                    item = BatchItem(index, status, self.slot.decode(job.item_serde, outcome.text))
+            else:
+                error = job.layout.rebuild_error(outcome.error, self._path(index))
+                # A batch is handed over whole, so one item's error stands for them all.
+                self.slot.blame(error, index if job.is_window else 0)
+                item = BatchItem(index, status, error=error)
+            items.append(item)
+        return BatchResult(items, reason)
+
+    def _adopt(self, stored: Outcomes) -> CompletionReason:
+        job, layout = self._job, stored.header["layout"]
+        if (layout, len(stored.statuses)) != (job.layout.name, job.count):
+            recorded = f"{len(stored.statuses)} items ({layout})"
+            raise self.slot.mismatch(recorded, f"{job.count} items ({job.layout.name})")
+        self._statuses = list(stored.statuses)
+        self._reason = CompletionReason(stored.header["reason"])
+        return self._reason
+
+    def _restore(self, outcome: Outcome) -> BatchResult[Any]:
+        slot = self.slot
+        if outcome.error is not None:
+            raise slot.error(outcome.error, slot.identity.path)
+        if serde := self._job.serde:
+            return slot.decode(serde, outcome.text)  # type: ignore[no-any-return]
+        stored = Outcomes.read(outcome.text)
+        if stored is None or stored.items is None or "layout" not in stored.header:
+            raise slot.mismatch("a result that another serde wrote", "no serde")
+        self.outcomes = list(stored.items)
+        return self._result(self._adopt(stored))
+
+    def _rebuild(self, text: str) -> BatchResult[Any]:
+        """Collect again the items that the summary lists as ended, and enter no other."""
+        slot, job, stored = self.slot, self._job, Outcomes.read(text)
+        if stored is None or "layout" not in stored.header:  # a check of a history enters them all
+            return self._restore(Outcome(text))
+        reason = self._adopt(stored)
+        starts = range(0, job.count, job.layout.branch_size)
+        self._run_items(index for index in starts if stored.statuses[index] in "SF")
+        for index, (then, now) in enumerate(zip(stored.statuses, self._statuses, strict=True)):
+            if then != now:
+                change = f"was recorded as {_STATUSES[then]}, but replays as {_STATUSES[now]}"
+                error = NonDeterminismError(f"{self._path(index)} {change}.")
+                raise slot.routine.abort(slot.blame(error))
+        result = self._result(reason)
+        return slot.encode(job.serde, result)[1] if job.serde else result
+
+
+def _check_size(slot: ContextSlot, job: Job) -> None:
+    path, count = slot.identity.path, job.count
+    if slot.record and count <= job.layout.most_items:
+        return
+    if count > BATCH_ITEMS:
+        message = (
+            f"{path} has at least {count:,} items, but a batch may have {BATCH_ITEMS:,}. "
+            "Make each item a range of the work."
+        )
+        raise slot.routine.abort(LimitError(message))
+    left = max(0, OPERATIONS - slot.routine.journal.count() - 1)
+    if (needed := job.layout.operations(count)) > left:
+        least = -(-count // max(left, 1))
+        remedy = f"Use map_steps with batch_size={least} or more, or workers=Lambdas()."
+        if job.layout.name.startswith("parts"):
+            remedy = f"Pass part_size={least} or more."
+        message = (
+            f"{path} needs {needed:,} operations for {count:,} items, but an execution may have "
+            f"{OPERATIONS:,} and {left:,} are left. {remedy}"
+        )
+        raise slot.routine.abort(LimitError(message))

@@ -1,0 +1,125 @@
+"""Gives a scheduler its workers and a shared journal, and takes both away again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar, cast
+
+from durable_core import Progress
+from durable_core.extend.operations import (
+    ContextSlot,
+    Facts,
+    Routine,
+    Scope,
+    Suspend,
+)
+from durable_parallel._asyncio.bridge import current_fiber
+from durable_parallel._batch.scheduler import Scheduler
+from durable_parallel._branches.base import Branch
+from durable_parallel._journal.combining import shared_journal
+from durable_parallel._journal.gate import SharedJournal, is_urgent
+from durable_parallel._tasks import Body, Workers, as_signal
+from durable_parallel._values.settings import Processes, Threads
+from durable_parallel._workers.machine import usable_cores
+from durable_parallel._workers.threads import ThreadWorkers
+
+T = TypeVar("T")
+
+_THREADS = 32
+_FIBERS = 1000
+_NESTED_THREADS = 8  # nested batches multiply, and Lambda allows 1,024 threads
+
+MakeWorkers = Callable[[SharedJournal], Workers]
+
+
+def tell_progress(slot: ContextSlot, total: int, successes: int, failures: int) -> None:
+    own, notifier = slot.identity, slot.routine.invocation.notifier
+    if notifier.wants("progressed") and not slot.only_rebuilds:
+        notifier.tell("progressed", Progress(own.id, own.path, total, successes, failures))
+
+
+def sitting_out(routine: Routine, run: Callable[[], T]) -> T:
+    """In a job, a batch or a flow that only awaits a short timer goes on once that has ended."""
+    while True:
+        try:
+            return run()
+        except Suspend as suspend:
+            if suspend.out_of_time or not routine.sit_out(suspend.awaits):
+                raise
+
+
+def run_branches(
+    slot: ContextSlot,
+    scope: Scope,
+    scheduler: Scheduler,
+    settings: Threads | Processes,
+    body: Body,
+    is_async: bool,
+    facts: Facts | None = None,
+) -> None:
+    """Open the context in `slot`, whose scope is `scope`, and run `scheduler` in it.
+
+    `is_async` says whether the branches' functions are known to be.
+    """
+    routine, first = slot.routine, scheduler.next_branch
+    if first is None:
+        slot.open(facts=facts)
+        return
+    fiber = current_fiber()
+    make_workers: MakeWorkers
+    if fiber and is_async and isinstance(settings, Threads):
+        from durable_parallel._workers.on_loop import LoopWorkers
+
+        count = settings.count or _FIBERS
+        make_workers = partial(LoopWorkers, count, routine.invocation, fiber, body)
+        fiber = None  # the scheduler stays on the loop
+    else:  # it may refuse the function, so it comes before any checkpoint
+        prepare = partial(_prepare, scope, settings, body, first)
+        make_workers = routine.call(scope, partial(routine.invocation.bridge.block, prepare))
+    slot.open(facts=facts)
+    routine.store_pure_results()
+    # The call makes the parent's context unusable, and latches signals.
+    run = partial(_run, routine, scheduler, make_workers)
+    routine.call(scope, partial(fiber.wait_on_thread, run, is_lasting=True) if fiber else run)
+
+
+def _run(routine: Routine, scheduler: Scheduler, make_workers: MakeWorkers) -> None:
+    try:
+        with shared_journal(routine) as journal:
+            _run_to_end(scheduler, make_workers(journal), journal)
+    except Exception as error:  # not the user's own, so the handler must not catch it
+        raise as_signal(error) from error
+
+
+def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -> None:
+    at_once = False
+    try:
+        scheduler.run(workers, journal)
+    except Suspend:
+        raise
+    except BaseException as error:
+        signal = as_signal(error)
+        at_once = is_urgent(signal)
+        with suppress(BaseException):
+            journal.commit()  # keep the results that have come in
+        journal.poison(signal)
+        raise
+    finally:
+        workers.close(at_once)
+
+
+def _prepare(scope: Scope, settings: Threads | Processes, body: Body, first: Branch) -> MakeWorkers:
+    routine = scope.routine
+    if isinstance(settings, Threads):
+        count = settings.count or (_NESTED_THREADS if routine.is_branch else _THREADS)
+    elif routine.is_branch and cast(SharedJournal, routine.journal).is_in_worker:
+        count = settings.count or usable_cores()  # on threads, or nesting would multiply processes
+    else:
+        # Imported late, since a map on threads needs neither cloudpickle nor subprocess.
+        from durable_parallel._workers.processes.packing import Packer
+        from durable_parallel._workers.processes.workers import ProcessWorkers
+
+        packer = Packer(scope.identity, body, routine.invocation.storage, first.is_chunk)
+        packer.check_first(first.identity, first.item)
+        return partial(ProcessWorkers, settings, routine.invocation, packer)
+    return lambda journal: ThreadWorkers(count, routine.invocation, journal, body)

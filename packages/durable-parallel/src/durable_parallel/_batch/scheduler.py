@@ -1,0 +1,217 @@
+"""The one scheduler behind map, parallel and flow. It does not know which workers it has.
+
+    Batch, FlowRun --add, stop--> Scheduler --start, cancel--> Workers (threads, processes, loop)
+          ^----------settle---------'  |  ^------reports---------'  ^
+                                       '--post, watch--> journal ---' (Woken)
+
+    waiting -> running -> ended
+                |  ^
+                v  |  a record has changed, or its worker was lost
+          parked -> ready
+
+From its first start to its end, a branch counts towards `max_concurrency`. Workers call `_advance`
+with their reports, one call at a time, so nothing here needs a lock.
+
+What must stay true:
+
+- A branch's opening is posted before its task starts, and its closing before another may start.
+- After `stop`, nothing new starts. A branch is cancelled only once the decision is stored.
+- A branch that lost its worker runs again only once all that it had posted is stored.
+- It suspends only when nothing is running, and then with every record that a parked branch awaits.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from durable_core.extend.operations import Invocation, Outcome, Suspend, Update
+from durable_parallel._branches.base import Branch
+from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._tasks import (
+    Declined,
+    Died,
+    Ended,
+    Halted,
+    Killed,
+    Report,
+    Suspended,
+    Woken,
+    Workers,
+    pace_of,
+)
+
+MOST_DEATHS = 3
+
+Settle = Callable[[Branch, Outcome, bool], None]
+"""Told of each end, and whether it rests on an unstored pure step. It may `add`, or `stop`."""
+
+
+class Scheduler:
+    def __init__(self, invocation: Invocation, max_concurrency: int | None, settle: Settle) -> None:
+        self._pace = pace_of(invocation)
+        if invocation.has_run_step:
+            self._pace.note_progress()
+        self._settle = settle
+        self._capacity = max_concurrency or math.inf
+        self._waiting: deque[Branch] = deque()
+        self._ready: deque[Branch] = deque()
+        # Killed for a timeout, which is not stored until the branch has run again.
+        self._timed_out: deque[Branch] = deque()
+        self._running: dict[int, tuple[Branch, float]] = {}
+        self._parked: dict[int, tuple[Branch, Mapping[str, str]]] = {}
+        self._is_stopped = False
+        self._is_cancelling = False
+        self._joins = True
+        self._is_late = False
+
+    def add(self, branch: Branch) -> None:
+        if self._may_run(branch):
+            self._waiting.append(branch)
+
+    def stop(self, cancel_running: bool) -> None:
+        """Start and resume nothing more. What is running is joined, or else cancelled."""
+        self._is_stopped = True
+        self._is_cancelling = cancel_running
+        self._joins = not cancel_running
+        self._capacity = math.inf
+        self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
+        unfinished = (*self._ready, *self._waiting)
+        self._ready.clear()
+        self._waiting = deque(filter(self._may_run, unfinished))
+
+    @property
+    def next_branch(self) -> Branch | None:
+        """The one that would start if a worker were free, and time allowed."""
+        if self._ready:
+            return self._ready[0]
+        if self._waiting and self._capacity > 0:
+            return self._waiting[0]
+        return None
+
+    def run(self, workers: Workers, journal: SharedJournal) -> None:
+        """Return once every branch has ended or been stopped. Otherwise suspend."""
+        self._workers, self._journal = workers, journal
+        workers.drive(self._advance)
+        if self.next_branch or self._parked:
+            for branch in self._ready:
+                for updates in branch.record_deaths():
+                    journal.post(*updates)
+            awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
+            raise Suspend(awaits, out_of_time=self.next_branch is not None)
+
+    def _may_run(self, branch: Branch) -> bool:
+        # A branch that only rebuilds its result ended before any stop, so it still counts.
+        if branch.only_rebuilds or not self._is_stopped:
+            return True
+        return self._joins and branch.runs_elsewhere and branch.has_begun
+
+    def _advance(self, reports: Sequence[Report]) -> bool:
+        for report in reports:
+            self._take(report)
+        if self._is_cancelling:
+            self._cancel_running()
+        self._dispatch()
+        if self._running or self._timed_out:
+            return False
+        return self._is_late or self.next_branch is None
+
+    def _cancel_running(self) -> None:
+        self._is_cancelling = False
+        self._timed_out.clear()
+        losers = [key for key, (branch, _) in self._running.items() if not branch.only_rebuilds]
+        if losers:
+            self._journal.commit()  # if the decision were lost, the losers might be needed
+        for key in losers:
+            del self._running[key]
+            self._workers.cancel(key)
+
+    def _dispatch(self) -> None:
+        while self._timed_out:
+            if not self._workers.has_room():
+                return
+            self._start(self._timed_out.popleft())
+        while self.next_branch:
+            self._is_late = self._is_late or self._pace.is_late()
+            if self._is_late or not self._workers.has_room():
+                return
+            if self._ready:
+                self._start(self._ready.popleft())
+            else:
+                self._capacity -= 1
+                branch = self._waiting.popleft()
+                if awaits := branch.still_awaits():  # replaying it would only find that out
+                    self._park(branch, awaits)
+                else:
+                    self._start(branch)
+
+    def _park(self, branch: Branch, awaits: Mapping[str, str]) -> None:
+        self._parked[branch.index] = branch, awaits
+        self._journal.watch(awaits, partial(self._workers.report, Woken(branch.index)))
+
+    def _start(self, branch: Branch) -> None:
+        self._running[branch.index] = branch, time.monotonic()
+        opening, task = branch.begin()
+        if opening:
+            self._journal.post(*opening)
+        self._workers.start(task, branch.item)
+
+    def _take(self, report: Report) -> None:
+        if isinstance(report, Woken):
+            if parked := self._parked.pop(report.key, None):
+                self._ready.append(parked[0])
+            return
+        if report.key not in self._running:  # it was cancelled
+            return
+        branch, began = self._running.pop(report.key)
+        if _is_progress(report):
+            self._pace.note_progress(time.monotonic() - began)
+        match report:
+            case Ended():
+                self._finish(branch, report.updates, report.outcome, report.has_unstored)
+            case Suspended(out_of_time=True):
+                self._is_late = True
+                self._requeue(branch)
+            case Suspended() if self._may_run(branch):
+                branch.note_suspension()
+                self._park(branch, report.awaits)
+            case Killed():
+                self._journal.commit()  # or its replay would miss what it posted, and repeat it
+                branch.note_kill(report.attempt, report.verdicts)
+                self._timed_out.append(branch)
+            case Died():
+                self._journal.commit()
+                branch.note_death(report.verdicts)
+                if branch.deaths < MOST_DEATHS:
+                    self._requeue(branch)
+                else:
+                    self._finish(branch, *branch.give_up(report.cause, report.stack))
+            case Declined():
+                self._journal.commit()
+                self._requeue(branch)
+            case Halted():
+                raise report.signal
+
+    def _requeue(self, branch: Branch) -> None:
+        if self._may_run(branch):
+            self._ready.append(branch)
+
+    def _finish(
+        self,
+        branch: Branch,
+        updates: Sequence[Update],
+        outcome: Outcome,
+        has_unstored: bool = False,
+    ) -> None:
+        if updates:
+            self._journal.post(*updates)
+        self._capacity += 1
+        self._settle(branch, outcome, has_unstored)
+
+
+def _is_progress(report: Report) -> bool:
+    """Replay alone is not progress, and says nothing of an item's time."""
+    if isinstance(report, Ended | Suspended):
+        return report.has_written
+    return isinstance(report, Died | Killed)  # both are stored before the invocation pauses

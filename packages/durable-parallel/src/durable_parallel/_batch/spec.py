@@ -1,0 +1,201 @@
+"""What a batch is to do: its options, its layout, and how its items become branches."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from inspect import iscoroutinefunction
+from itertools import islice
+from operator import length_hint
+from typing import Any, NamedTuple, TypeVar
+
+from durable_core import DurableError, Retry, Serde, StepError
+from durable_core.extend.operations import (
+    ContextSlot,
+    Digester,
+    Identity,
+    Kinds,
+    Scope,
+    StepPlan,
+    bind,
+)
+from durable_core.limits import BATCH_ITEMS, OPERATIONS
+from durable_core.service import ErrorObject
+from durable_parallel._branches.base import Branch
+from durable_parallel._branches.context import ContextBranch, MapBody
+from durable_parallel._branches.steps import StepsBody, StepsBranch
+from durable_parallel._tasks import Body
+from durable_parallel._values.completion import Completion
+from durable_parallel._values.settings import Processes, Threads, check_settings
+
+X = TypeVar("X")
+
+DEFAULT_RETRY = Retry()
+EVERY_ITEM = Completion.all_completed()
+
+
+class Layout(NamedTuple):
+    """How a batch's items lie in the history."""
+
+    name: str
+    """It is stored: "nested", "flat", "steps of N" or "parts of N"."""
+    rebuild_error: Callable[[ErrorObject, str], DurableError]
+    branch_size: int = 1
+
+    def operations(self, items: int) -> int:
+        """How many the items need at least. A flat branch may record nothing."""
+        return 0 if self.name == "flat" else -(-items // self.branch_size)
+
+    @property
+    def most_items(self) -> int:
+        if self.name == "flat":
+            return BATCH_ITEMS
+        return min(BATCH_ITEMS, OPERATIONS * self.branch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    items: Sequence[Any]
+    texts: list[str] | None = None
+    """Of a map: what stands for each item in its digest."""
+    count: int
+    layout: Layout
+    make_branch: Callable[[Scope, int, bool], Branch]
+    """Takes the batch's scope, the index of the branch's first item, and whether all is new."""
+    make_body: Callable[[Identity], Body]
+    workers: Threads | Processes
+    max_concurrency: int | None
+    completion: Completion
+    item_serde: Serde[Any] | None
+    serde: Serde[Any] | None
+    first_index: int = 0
+    """That of its first item in paths and names, if it is a part, or a window of a stream."""
+    is_window: bool = False
+    prepare: Callable[[ContextSlot], None] | None = None
+    """Called with the batch's slot, before anything is stored."""
+    defers_decoding: bool = False
+    is_async: bool = False
+    """Whether its functions are known to be."""
+
+    def __post_init__(self) -> None:
+        check_settings(self.workers, self.max_concurrency)
+        if not isinstance(self.completion, Completion):
+            raise TypeError(f"completion must be a Completion, not {self.completion!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MapPlan:
+    """A map's function and options, apart from its items and its workers."""
+
+    fn: Callable[..., Any]
+    steps: StepPlan | None = None
+    """If it is given, each item is a step. Otherwise each has a context."""
+    batch_size: int = 1
+    flat: bool = False
+    item_name: Callable[..., str] | None = None
+    digester: Digester | None = None
+    """A part has none, since its items come from its event."""
+    max_concurrency: int | None = None
+    completion: Completion = EVERY_ITEM
+    item_serde: Serde[Any] | None = None
+    serde: Serde[Any] | None = None
+    defers_decoding: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        if self.steps:
+            return Layout(f"steps of {self.batch_size}", StepError.as_raised, self.batch_size)
+        return context_layout(self.flat)
+
+    def job(
+        self, workers: Threads | Processes, items: Sequence[Any], count: int, first_index: int = 0
+    ) -> Job:
+        return Job(
+            items=items,
+            texts=self.digester.describe(items) if self.digester else None,
+            count=count,
+            layout=self.layout,
+            make_branch=partial(self._make_branch, items, first_index),
+            make_body=partial(self._make_body, first_index),
+            workers=workers,
+            max_concurrency=self.max_concurrency,
+            completion=self.completion,
+            item_serde=self.item_serde,
+            serde=self.serde,
+            first_index=first_index,
+            defers_decoding=self.defers_decoding,
+            is_async=iscoroutinefunction(self.fn),
+        )
+
+    def name_item(self, item: Any, index: int) -> str:
+        if self.item_name is None:
+            return f"map-item-{index}"
+        return as_name(bind(self.item_name, item, extra=index)())
+
+    def _make_body(self, first_index: int, batch: Identity) -> Body:
+        if self.steps is None:
+            return MapBody(self.fn, self.item_serde, first_index)
+        return StepsBody(self.steps, batch, first_index, self.batch_size > 1)
+
+    def _make_branch(
+        self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
+    ) -> Branch:
+        if self.batch_size > 1:
+            return self._make_chunk(items, first_index, scope, start, is_new)
+        item, index = items[start], first_index + start
+        name = self.name_item(item, index)
+        if self.steps:
+            identity = scope.identity.item(Kinds.STEP, start, name, index)
+            return StepsBranch(scope, identity, start, item, is_new, is_chunk=False)
+        kind = Kinds.VIRTUAL if self.flat else Kinds.MAP_ITEM
+        identity = scope.identity.item(kind, start, name, index)
+        return ContextBranch(scope, identity, start, item, is_new)
+
+    def _make_chunk(
+        self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
+    ) -> Branch:
+        chunk = items[start : start + self.batch_size]
+        indexes = range(first_index + start, first_index + start + len(chunk))
+        name = f"map-items-{indexes[0]}-{indexes[-1]}"
+        if self.item_name:
+            name = self.name_item(chunk[0], indexes[0])
+            if len(chunk) > 1:
+                name += f" to {self.name_item(chunk[-1], indexes[-1])}"
+        identity = scope.identity.chunk(Kinds.STEP, start // self.batch_size, name, indexes)
+        if self.item_name and not is_new:
+            # A retry may have replaced the item that it is named after.
+            record = scope.routine.journal.get(identity.id)
+            if record and record.facts.get("Role") == "chunk":
+                identity = identity._replace(name=record.facts["Name"])
+        return StepsBranch(scope, identity, start, chunk, is_new, is_chunk=True)
+
+
+def context_layout(flat: bool) -> Layout:
+    return Layout("flat" if flat else "nested", ContextSlot.error)
+
+
+def list_items(items: Iterable[X], most: int) -> tuple[list[X], int]:
+    """The items and their count. Of too many, no more are drawn than it takes to refuse them."""
+    refuse_sets(items)
+    try:
+        count = length_hint(items)
+    except OverflowError:
+        count = sys.maxsize
+    if count > most:
+        return [], count
+    values = list(islice(items, most + 1))
+    return values, len(values)
+
+
+def refuse_sets(items: object) -> None:
+    if isinstance(items, set | frozenset):
+        raise TypeError(
+            "A set's order differs between invocations, so replay would mix up its items' results. "
+            "Pass sorted(items)."
+        )
+
+
+def as_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"A branch's name must be text, not {name!r}.")
+    return str.__str__(name)  # an enum's member would be shown by its Python name

@@ -1,0 +1,217 @@
+"""A task is one run of a branch: what it is given, how it runs, and what is reported of it.
+
+Threads and processes both come to `run_task`, so they cannot differ.
+"""
+
+import errno
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+from durable_core import ServiceError
+from durable_core.extend.operations import (
+    Abort,
+    Identity,
+    Invocation,
+    Outcome,
+    Record,
+    Routine,
+    Suspend,
+    Update,
+    Verdict,
+)
+from durable_parallel._journal.gate import Gate
+
+Closing = tuple[Sequence[Update], Outcome]
+"""The updates that close a branch, and its outcome."""
+
+_SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Task(NamedTuple):
+    """All of it is plain data. The user's item travels beside it."""
+
+    key: int
+    size: int
+    """How many items it stands for."""
+    identity: Identity
+    record: Record | None
+    is_fresh: bool
+    """Whether nothing can be recorded under it yet, so that a worker need not ask."""
+    has_run_before: bool
+    killed_attempts: frozenset[str]
+    verdicts: Mapping[int, Verdict]
+    """By index, on those of its items that ended in a process that was then lost."""
+    inputs: Any
+    """What its kind of branch needs besides."""
+
+
+class Supervisor(Protocol):
+    """The parent, as a task on a worker process's main thread sees it. It is core's `Watchdog`."""
+
+    def start(self, key: str, seconds: float) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def has_killed(self, key: str) -> bool: ...
+
+    def keep(self, index: int, verdict: Verdict) -> None:
+        """Have the verdict on one item outlive this process."""
+
+
+class Body(Protocol):
+    def __call__(
+        self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None, /
+    ) -> Closing:
+        """The half of a branch that a worker runs."""
+
+
+class Ended(NamedTuple):
+    key: int
+    updates: Sequence[Update]
+    """They close the branch. The scheduler posts them, so that the worker need not wait."""
+    outcome: Outcome
+    has_written: bool
+    has_unstored: bool
+    """Whether the outcome may rest on a pure step that is not stored yet."""
+
+
+class Suspended(NamedTuple):
+    key: int
+    awaits: Mapping[str, str]
+    out_of_time: bool
+    has_written: bool
+
+
+class Halted(NamedTuple):
+    key: int
+    signal: BaseException
+
+
+class Died(NamedTuple):
+    """The task's worker process died."""
+
+    key: int
+    cause: str
+    stack: str
+    verdicts: Mapping[int, Verdict]
+
+
+class Killed(NamedTuple):
+    """The task's worker process was killed, because an attempt ran past its timeout."""
+
+    key: int
+    attempt: str
+    verdicts: Mapping[int, Verdict]
+
+
+class Declined(NamedTuple):
+    """The worker process was exiting, and never began the task."""
+
+    key: int
+
+
+class Woken(NamedTuple):
+    """A record that the suspended branch awaits has changed."""
+
+    key: int
+
+
+Report = Ended | Suspended | Halted | Died | Killed | Declined | Woken
+
+
+_MARGIN_SECONDS = 1.5  # for the last checkpoints
+_MARGIN_FACTOR = 1.25  # for an item that is slower than any so far
+
+
+@dataclass
+class Pace:
+    """Judges whether the invocation has time for another item."""
+
+    deadline: float
+    longest: float = 0
+    has_progressed: bool = False
+
+    def note_progress(self, seconds: float = 0) -> None:
+        """Something was achieved that the next invocation need not repeat, and it took so long."""
+        self.has_progressed = True
+        self.longest = max(self.longest, seconds)
+
+    def is_late(self) -> bool:
+        # Stopping before anything is stored would repeat in every invocation.
+        needed = self.longest * _MARGIN_FACTOR + _MARGIN_SECONDS
+        return self.has_progressed and time.monotonic() + needed > self.deadline
+
+
+_paces: WeakKeyDictionary[Invocation, Pace] = WeakKeyDictionary()
+
+
+def pace_of(invocation: Invocation) -> Pace:
+    """All the batches of an invocation share one."""
+    return _paces.get(invocation) or _paces.setdefault(invocation, Pace(invocation.deadline))
+
+
+Advance = Callable[[Sequence[Report]], bool]
+"""Takes in reports, starts tasks, and says whether nothing is left to wait for."""
+
+
+class Workers(Protocol):
+    """The contract between the scheduler and wherever its tasks run."""
+
+    def has_room(self) -> bool:
+        """Whether a task can start now. If not, `advance` is called when one may."""
+
+    def start(self, task: Task, item: Any) -> None:
+        """Begin the task at once."""
+
+    def cancel(self, key: int) -> None:
+        """Stop a running task. It writes nothing more, though it may still be reported."""
+
+    def report(self, report: Report) -> None:
+        """Add a report, from any thread."""
+
+    def drive(self, advance: Advance) -> None:
+        """Call `advance` now and whenever something happens, one call at a time, to the end."""
+
+    def close(self, at_once: bool) -> None:
+        """Let go of the workers, so that no task goes on writing."""
+
+
+def run_task(
+    invocation: Invocation,
+    journal: Gate,
+    body: Body,
+    task: Task,
+    item: Any,
+    supervisor: Supervisor | None = None,
+) -> Ended | Suspended | Halted:
+    routine = Routine(
+        invocation, journal, is_branch=True, has_run_before=task.has_run_before, watchdog=supervisor
+    )
+    try:
+        if task.is_fresh:
+            routine.go_live()
+        updates, outcome = body(routine, task, item, supervisor)
+    except Suspend as suspend:
+        return Suspended(task.key, suspend.awaits, suspend.out_of_time, journal.latch.has_written)
+    except BaseException as signal:
+        return Halted(task.key, as_signal(signal))
+    has_written = journal.latch.has_written or bool(updates)
+    return Ended(task.key, updates, outcome, has_written, routine.has_unstored)
+
+
+def as_signal(error: BaseException) -> BaseException:
+    """How to end an invocation after an exception that is no item's own.
+
+    Only a lack of threads, processes or descriptors may pass. Anything else would recur for ever.
+    """
+    if not isinstance(error, Exception):
+        return error
+    lacks_threads = isinstance(error, RuntimeError) and "can't start new thread" in str(error)
+    if lacks_threads or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        shortage = ServiceError(f"Running the branches failed: {error!r}")
+        shortage.__cause__ = error
+        return Abort(shortage)
+    return Abort(error)

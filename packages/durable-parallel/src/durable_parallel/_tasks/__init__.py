@@ -1,1 +1,0 @@
-"""A task is one run of a branch: what it is given, and how it reports."""

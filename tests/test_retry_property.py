@@ -1,0 +1,90 @@
+"""Random programs with bugs are mended and retried, and compared with a plain sequential twin."""
+
+from functools import partial
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from durable_local._retry.plan import Refusal
+from support import buggy, run
+from support.buggy import world
+
+MOST_RETRIES = 20
+
+
+def run_and_mend(program, is_async):
+    world.is_broken, world.log = True, []
+    current = run(partial(buggy.run_async if is_async else buggy.run, program, 0, False))
+    world.is_broken = False
+    return current
+
+
+def retry(current, **request):
+    """If it is refused, go on as the refusal says, and return that."""
+    history, log = current.history, list(world.log)
+    try:
+        current.retry(**request)
+    except Refusal as refusal:
+        assert (current.history, world.log) == (history, log), "a refusal changes nothing"
+        current.retry(**refusal.way_on._asdict())
+        return refusal
+    return None
+
+
+def last_runs(log):
+    return {name: (seen, has_succeeded) for name, seen, has_succeeded in log}
+
+
+def failing_steps():
+    return {name for name, (_, has_succeeded) in last_runs(world.log).items() if not has_succeeded}
+
+
+def check_was_needed(refusal, before, after):
+    if "Undo steps" in refusal.reason:
+        assert any(name.startswith("undo") for name in before)
+    elif "at-most-once" in refusal.reason:
+        assert any(name.startswith("once") for name in before)
+    else:
+        paths = refusal.reason.rpartition(": ")[2].removesuffix(".").split(", ")
+        for last in (path.rpartition("/")[2] for path in paths if not path.startswith("and ")):
+            (name,) = (each for each in before if each.rpartition(" ")[2] == last)
+            assert after.get(name) != before[name], f"{name} had not seen the failure"
+
+
+@settings(max_examples=2 * settings.default.max_examples)
+@given(buggy.programs, st.booleans())
+def test_a_retry_gives_the_right_answer_and_repeats_nothing(program, is_async):
+    current, was_forced = run_and_mend(program, is_async), False
+    for _ in range(MOST_RETRIES):
+        if current.status == "SUCCEEDED":
+            break
+        before, length = last_runs(world.log), len(world.log)
+        refusal = retry(current)
+        after = last_runs(world.log[length:])
+        if refusal and not was_forced and current.status == "SUCCEEDED":
+            check_was_needed(refusal, before, after)
+        if was_forced := was_forced or refusal is not None:
+            continue
+        for name in after.keys() & before.keys():
+            assert name.startswith("pure") or not before[name][1], f"{name} ran again"
+            assert not name.startswith("once"), f"{name} is at-most-once"
+        # One retry is enough, unless it uncovers a failure that had been put up with.
+        assert current.status == "SUCCEEDED" or "later" in repr(program), current.tree()
+    assert current.result == buggy.twin(program, 0, failing_steps(), is_async), current.tree()
+
+    for _ in range(MOST_RETRIES):
+        if failing_steps():
+            retry(current, failed=True)
+            assert current.result == buggy.twin(program, 0, failing_steps(), is_async)
+    assert not failing_steps(), current.tree()
+
+
+@given(buggy.programs, st.booleans(), st.data())
+def test_a_retry_from_any_operation_drops_all_that_saw_it(program, is_async, data):
+    current = run_and_mend(program, is_async)
+    if current.operations:
+        retry(current, path=data.draw(st.sampled_from([each.id for each in current.operations])))
+    for _ in range(MOST_RETRIES):
+        if current.status == "FAILED":
+            retry(current)
+    assert current.result == buggy.twin(program, 0, failing_steps(), is_async), current.tree()
