@@ -27,6 +27,7 @@ from benchmarks.sampling import (  # noqa: E402
     middle,
     over_http,
     peak_memory,
+    python,
     ratio,
     take_turns,
     whole_program,
@@ -36,7 +37,7 @@ from support.plugin import confine_to_loopback  # noqa: E402
 SDKS = {"ours": "This SDK", "aws": "AWS's SDK", "asynchronous": "async SDK"}
 TOOLS = {"ours": "This SDK", "joblib": "joblib", "dask": "Dask"}
 PEERS = "aws-durable-execution-sdk-python", "async-durable-execution", "joblib", "dask"
-FIRST_RELEASE = "3f860a1"
+LAST_RELEASE = "9ce7dd8"
 LATENCY = 0.02
 
 
@@ -82,21 +83,23 @@ GROWTH = {
     "`map` on processes": {"shape": "cores"},
     "`map_steps` on processes": {"shape": "map_steps"},
 }
-# Each with how many things it times, and whether today's steps are pure.
+# Each with how many things it times.
+WARM = partial(in_memory, warm=True)
 AGAINST_RELEASE = {
-    "A full checkpoint call through boto3, CPU time": (full_call, 1, False),
+    "A full checkpoint call through boto3, CPU time": (full_call, 1),
+    "A step": (partial(WARM, shape="steps", count=10_000), 10_000),
+    "A step, replayed": (partial(WARM, shape="steps", count=10_000, replay=True), 10_000),
+    "An item of the CPU map": (
+        partial(in_memory, shape="cores", count=60, seconds=0.05, latency=LATENCY),
+        60,
+    ),
     "An empty item of `map_steps` on processes": (
-        partial(in_memory, shape="map_steps", count=10_000, warm=True),
+        partial(WARM, shape="map_steps", count=10_000),
         10_000,
-        False,
     ),
-    "A step": (partial(in_memory, shape="steps", count=10_000, warm=True), 10_000, False),
-    "A step, now pure": (partial(in_memory, shape="steps", count=10_000, warm=True), 10_000, True),
-    "A worker's start, to its first result": (
-        partial(in_memory, shape="map_steps", count=1),
-        1,
-        False,
-    ),
+    "An item of 100,000 in chunks": (partial(WARM, shape="chunks", count=100_000), 100_000),
+    "A gathered step": (partial(WARM, shape="gather", count=1000, latency=LATENCY), 1000),
+    "A worker's start, to its first result": (partial(in_memory, shape="map_steps", count=1), 1),
 }
 
 
@@ -173,17 +176,22 @@ def sized(settings, count):
 def release(rounds, only):
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        source = subprocess.check_output(["git", "archive", FIRST_RELEASE, "packages"], cwd=ROOT)
+        source = subprocess.check_output(["git", "archive", LAST_RELEASE, "packages"], cwd=ROOT)
         subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
         old = {"PYTHONPATH": os.pathsep.join(map(str, Path(folder).glob("packages/*/src")))}
-        over_http("ours", old, shape="cores", count=2, is_connected=False)  # compiles it
-        for title, (measure, count, is_pure) in chosen(AGAINST_RELEASE, only):
-            now = partial(measure, "ours", **{"pure": True} if is_pure else {})
-            sides = {"now": now, "then": partial(measure, "ours", old)}
+        for shape in ("cores", "gather"):
+            in_memory("ours", old, shape=shape, count=2)  # compiles it
+        for title, (measure, count) in chosen(AGAINST_RELEASE, only):
+            sides = {"now": partial(measure, "ours"), "then": partial(measure, "ours", old)}
             samples = take_turns([*sides], lambda side, sides=sides: sides[side](), 3 * rounds)
             each = duration(middle(samples["now"], "seconds") / count)
             rows.append(shown([title, each, f"{ratio(samples['now'], samples['then']):.2f}"]))
-    return table(["What", "Time", "Share of the first release's"], *rows)
+    shares = python("-m", "benchmarks.digests")
+    return table(["What", "Time", "Share of the last release's"], *rows) + (
+        f"\nDigests add {shares['aws']:.1%} to that map of 100,000 in chunks, and "
+        f"{shares['local']:.1%} to it as a local job. For 100 items that share one 200 MB array, "
+        f"they take {shares['shared']:.2f} times as long as hashing the array once.\n"
+    )
 
 
 def machines(rounds, only):

@@ -26,6 +26,8 @@ def build(shape, count, seconds, client, pure=False):
         if shape == "steps":
             return sum(one_step(work, pure, ctx, number) for number in numbers)
         workers = dp.Threads(64) if shape in ("threads", "leanest") else dp.Processes()
+        if shape == "chunks":
+            return sum(dp.map_steps(ctx, work, numbers, workers=workers, batch_size=1000).results())
         if shape in ("map_steps", "leanest"):
             return sum(dp.map_steps(ctx, work, numbers, workers=workers).results())
         return sum(dp.map(ctx, partial(one_step, work, pure), numbers, workers=workers).results())

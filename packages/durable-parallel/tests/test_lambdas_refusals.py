@@ -8,11 +8,7 @@ from functools import partial, wraps
 import pytest
 
 import durable_parallel as dp
-from durable_core import (
-    Json,
-    Pickle,
-    Retry,
-)
+from durable_core import Json, Pickle, Retry
 from durable_local import LocalRunner
 from durable_runtime import durable
 from support import answer_all, error_of, result_of, run, runner_for

@@ -11,9 +11,8 @@ import durable_parallel as dp
 from durable_local._service.connection import Connection
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes import pool as pool_module
-from durable_parallel._workers.processes import spares
-from durable_parallel._workers.processes.launch import plan_launch
 from durable_parallel._workers.processes.pool import Borrower, Pool
+from durable_parallel._workers.processes.process import plan_launch
 from support import PATIENCE, mapped, result_of, run
 from support.processes import has_ended, output_of
 
@@ -104,9 +103,9 @@ def test_a_forked_child_does_not_keep_its_parents_workers_alive(tmp_path):
 
 @pytest.mark.parametrize(("free", "most"), [(10**12, 4), (0, 2)])
 def test_spares_come_while_workers_wait_and_memory_allows(monkeypatch, free, most):
-    monkeypatch.setattr(spares, "free_memory", lambda pids: free)
-    monkeypatch.setattr(spares, "peak_memory", lambda pid: 10**8)
-    judge, wanted = spares.Spares(2), []
+    monkeypatch.setattr(pool_module, "free_memory", lambda pids: free)
+    monkeypatch.setattr(pool_module, "peak_memory", lambda pid: 10**8)
+    judge, wanted = pool_module.Spares(2), []
     for waited in (0.09, 0.3, 0.3, 0.3, 0.07, 0.01):
         assert judge.note_task(2, 2 * waited)
         judge.judge(range(judge.wanted))
@@ -125,6 +124,6 @@ def test_only_the_default_count_gets_spares(monkeypatch, count, has_spares):
         return dp.map(ctx, item, range(20), workers=dp.Processes(count)).results()
 
     monkeypatch.setattr(Connection, "checkpoint", slow_call)
-    monkeypatch.setattr(spares, "_room_for", lambda pids: 9)
+    monkeypatch.setattr(pool_module, "_room_for", lambda pids: 9)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [0], raising=False)
     assert len(set(result_of(body))) == 1 + has_spares

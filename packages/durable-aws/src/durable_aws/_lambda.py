@@ -4,8 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from durable_aws._boto import make_client, service_error
-from durable_aws._shortcut import take_shortcuts
-from durable_aws._times import in_milliseconds
+from durable_aws._shortcut import in_milliseconds, take_shortcuts
 from durable_core import ServiceError
 from durable_core.service import CheckpointReply, OperationUpdate, Page
 

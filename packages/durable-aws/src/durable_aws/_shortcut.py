@@ -5,11 +5,25 @@ field by field is most of a full call's CPU time. Signing, credentials and retri
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from durable_aws._times import in_milliseconds
 from durable_core.service import OperationUpdate
+
+_TIMERS = ("StepDetails", "NextAttemptTimestamp"), ("WaitDetails", "ScheduledEndTimestamp")
+
+
+def in_milliseconds(operation: dict[str, Any], convert: Callable[[Any], int]) -> Any:
+    operation = operation.copy()
+    for key in ("StartTimestamp", "EndTimestamp"):
+        if stamp := operation.get(key):
+            operation[key] = convert(stamp)
+    for part, key in _TIMERS:
+        if (details := operation.get(part)) and (stamp := details.get(key)):
+            operation[part] = details | {key: convert(stamp)}
+    return operation
+
 
 _CHECKPOINT = "lambda.CheckpointDurableExecution"
 _STATE = "lambda.GetDurableExecutionState"

@@ -2,7 +2,7 @@
 
 from durable_core import replay_safe
 from durable_core._api.context import Compensation, Context
-from durable_core._basics.durations import Duration
+from durable_core._basics.delays import Duration, Poll, Retry, RetryStrategy
 from durable_core._basics.errors import (
     CallbackError,
     CallbackFailedError,
@@ -21,15 +21,13 @@ from durable_core._basics.errors import (
     StepTimeoutError,
     UsageError,
 )
-from durable_core._basics.retry import Poll, Retry, RetryStrategy
 from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
-from durable_core._operations.attempt import StepInfo
 from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future
+from durable_core._operations.step import StepInfo
 from durable_core._serde import Serde
-from durable_core._serde.blobs import Blobs, DirectoryBlobs
 from durable_core._serde.pickled import Pickle
-from durable_core._serde.storage import Offload
+from durable_core._serde.storage import Blobs, DirectoryBlobs, Offload
 from durable_core._serde.typed import Json
 
 __all__ = [

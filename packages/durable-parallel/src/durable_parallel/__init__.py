@@ -17,7 +17,6 @@ from durable_parallel._flow.results import (
     NodeStatus,
 )
 from durable_parallel._flow.run import flow
-from durable_parallel._values.completion import Completion
 from durable_parallel._values.results import (
     BatchError,
     BatchItem,
@@ -27,7 +26,7 @@ from durable_parallel._values.results import (
     ItemStatus,
     WorkerDiedError,
 )
-from durable_parallel._values.settings import Lambdas, Processes, Threads
+from durable_parallel._values.settings import Completion, Lambdas, Processes, Threads
 
 _Extensions.async_bridge = _AsyncBridge()
 

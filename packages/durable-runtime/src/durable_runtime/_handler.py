@@ -12,8 +12,8 @@ from durable_core import Blobs, Context, Observer, Serde, UsageError
 from durable_core.extend.hosts import (
     DEFAULT_STORAGE,
     Host,
-    Role,
     Storage,
+    ThisProcess,
     receiver,
     serve,
     signature,
@@ -142,7 +142,7 @@ def _check_workflow(workflow: Workflow) -> None:
 
 def _is_lambda_init() -> bool:
     names = "AWS_LAMBDA_FUNCTION_NAME", "AWS_LAMBDA_RUNTIME_API"
-    return any(name in os.environ for name in names) and not Role.is_worker
+    return any(name in os.environ for name in names) and not ThisProcess.is_worker
 
 
 def _lambda_client() -> ServiceClient:

@@ -15,16 +15,14 @@ from durable_core._api.options import (
     SubmitOptions,
 )
 from durable_core._basics.calling import bind, require_callable
-from durable_core._basics.durations import Duration
-from durable_core._basics.retry import DEFAULT_RETRY, PollStrategy, RetryStrategy
+from durable_core._basics.delays import DEFAULT_RETRY, Duration, PollStrategy, RetryStrategy
 from durable_core._engine.scope import Scope
 from durable_core._history.ids import Kinds
-from durable_core._operations import callback, child, condition, invoke, step, wait, with_retry
-from durable_core._operations.attempt import StepInfo, StepPlan
+from durable_core._operations import blocks, callback, child, invoke, step, wait
+from durable_core._operations.blocks import UndoStack
 from durable_core._operations.callback import Callback
-from durable_core._operations.compensation import UndoStack
-from durable_core._operations.future import Future
-from durable_core._operations.race import race
+from durable_core._operations.future import Future, race
+from durable_core._operations.step import StepInfo, StepPlan
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.plain import PLAIN
 
@@ -263,7 +261,7 @@ class Context(BaseContext):
         The first check gets `initial`, and each returns the next state. `poll` is a `Poll`, or a
         function `(state, attempt)` that returns a delay, or None to stop.
         """
-        return condition.wait_for_condition(self._scope, check, initial, poll, name, serde)
+        return wait.wait_for_condition(self._scope, check, initial, poll, name, serde)
 
     @overload
     def with_retry(
@@ -290,7 +288,7 @@ class Context(BaseContext):
         def attempt(scope: Scope, number: int) -> Any:
             return bind(body, Context(scope), extra=number)()
 
-        return with_retry.with_retry(self._scope, attempt, name, retry, serde)
+        return blocks.with_retry(self._scope, attempt, name, retry, serde)
 
     def compensating(self) -> "Compensation":
         """A `with` block whose undo steps run, newest first, if it raises."""

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, Required, TypedDict, TypeVar
 
-from durable_core._basics.durations import Duration
-from durable_core._basics.retry import Poll, PollStrategy, RetryStrategy
+from durable_core._basics.delays import Duration, Poll, PollStrategy, RetryStrategy
 from durable_core._serde import Serde
 
 T = TypeVar("T")

@@ -1,42 +1,94 @@
-"""One invocation: load the history, run the handler, and map its end to Lambda's response."""
+"""One invocation: what its host gives it, and how the handler's end becomes Lambda's response."""
 
 import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import iscoroutine
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 from durable_core._api.context import Context
-from durable_core._api.host import Host
 from durable_core._basics.errors import (
     ORIGINS,
+    Abort,
     DurableError,
     LimitError,
     SerializationError,
     ServiceError,
+    Suspend,
 )
 from durable_core._basics.failure import Failure
-from durable_core._basics.signals import Abort, Suspend
-from durable_core._engine.bridge import Extensions
-from durable_core._engine.invocation import Invocation
+from durable_core._engine.invocation import Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import HANDLER, Identity, Kinds, operation_id
 from durable_core._history.journal import DirectJournal
-from durable_core._history.observers import InvocationInfo
-from durable_core._history.records import Record, Update, moment
+from durable_core._history.observers import InvocationInfo, Notifier, Observer
+from durable_core._history.records import Facts, Record, Update, moment
+from durable_core._history.tracing import Trace, Tracer
 from durable_core._operations.wait import wait_opening
 from durable_core._serde.plain import PLAIN
+from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import EXECUTION_BYTES, MIB
-from durable_core.service import FINISHED, Event, Operation, Response, Status
+from durable_core.service import FINISHED, Event, Operation, Response, ServiceClient, Status
+
+
+@dataclass(frozen=True)
+class Host:
+    client: ServiceClient
+    announce_steps: bool = False
+    observers: Sequence[Observer] = ()
+    clock_skew: float = 0
+    """How many seconds the service's clock is ahead of this machine's."""
+    is_local: bool = False
+    """Whether it is the local runner, which keeps facts, and shows failures itself."""
+    storage: Storage = DEFAULT_STORAGE
+    trace_header: str | None = None
+    """In place of the one in Lambda's environment."""
+    reruns: Mapping[str, int] = field(default_factory=dict)
+    take_facts: Callable[[list[Update]], None] | None = None
+    """Given each call's updates, with their facts, just before the client is."""
+    time_to_sit_out: Callable[[Mapping[str, str]], float | None] | None = None
+    """Given what is awaited: how long to sleep before asking again, or None to suspend."""
+
+    def with_options(
+        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+    ) -> Self:
+        """Add what the handler itself asks for."""
+        return replace(
+            self,
+            announce_steps=self.announce_steps or announce_steps,
+            observers=(*observers, *self.observers),
+            storage=self.choose_storage(storage),
+        )
+
+    def choose_storage(self, handlers: Storage) -> Storage:
+        return handlers
+
+    def trace_of(self, invocation: InvocationInfo) -> Trace | None:
+        for observer in self.observers:
+            if isinstance(observer, Tracer):
+                with suppress(Exception):  # as an observer, it fails in the same way and is logged
+                    return observer.trace_of(invocation)
+        return None
+
+    def note_suspension(self, awaits: Collection[str]) -> None:
+        """The invocation is about to return PENDING, until one of these operations changes."""
+
+    def note_failure(self, facts: Facts) -> None:
+        """The invocation is about to return FAILED."""
+
+    def open_journal(self, event: Event) -> DirectJournal:
+        notifier = Notifier(self.observers, event["DurableExecutionArn"])
+        return DirectJournal(event, self.client, notifier, self.take_facts)
+
 
 _DEADLINE_WAIT = "continue in a new invocation"
 

@@ -34,6 +34,6 @@ def exit_at_once(error: BaseException | None) -> NoReturn:
     os._exit(code)  # a forked child's exit hooks are its parent's
 
 
-class Role:
+class ThisProcess:
     is_worker = False
     """Whether this is a worker process, which imports handlers but never serves them."""

@@ -11,15 +11,19 @@ from inspect import iscoroutine
 from threading import get_ident
 from typing import Any, TypeVar
 
-from durable_core._basics.errors import FatalError, ServiceError
+from durable_core._basics.errors import (
+    Abort,
+    FatalError,
+    ServiceError,
+    is_cancellation,
+    is_debugger_quit,
+)
 from durable_core._basics.failure import Cancellation
-from durable_core._basics.signals import Abort, is_cancellation, is_debugger_quit
 from durable_core._engine import forks
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.timeouts import TimeLimit, Watchdog, call_within
-from durable_core._history.facts import Trail
 from durable_core._history.journal import DirectJournal, Journal
-from durable_core._history.records import Update
+from durable_core._history.records import Trail, Update
 
 T = TypeVar("T")
 

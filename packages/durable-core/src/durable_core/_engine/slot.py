@@ -9,16 +9,14 @@ from durable_core._basics.errors import (
     NonDeterminismError,
     SerializationError,
     ServiceError,
+    Suspend,
     with_origins,
 )
 from durable_core._basics.failure import Failure, describe
-from durable_core._basics.signals import Suspend
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope, first_record
-from durable_core._history.facts import Facts, Role
-from durable_core._history.ids import Identity, Kind, operation_id
-from durable_core._history.names import typed_name, wire_name
-from durable_core._history.records import Record, Update
+from durable_core._history.ids import Identity, Kind, operation_id, typed_name, wire_name
+from durable_core._history.records import Facts, Record, Role, Update
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT, scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, checked, needs_fetching
@@ -74,26 +72,26 @@ class Slot:
         return slot
 
     def update(self, action: Action, facts: Facts | None = None, **fields: Any) -> Update:
-        kind, id, parent_id, name, path = self.identity[:5]
-        wire: Any = {"Id": id, "Type": kind.type, "SubType": kind.subtype, "Action": action}
-        if fields:
-            wire.update(fields)
-        if name:
-            wire["Name"] = wire_name(name)
-        if parent_id:
-            wire["ParentId"] = parent_id
-        if facts:
-            return tuple.__new__(Update, (wire, {"Path": path, "Name": name, **facts}))
-        return tuple.__new__(Update, (wire, {"Path": path, "Name": name}))
+        return self._update(action, {**facts} if facts else {}, fields)
 
     def starting(self, role: Role | None = None, **fields: Any) -> Update:
         """Its START, with the facts of this moment."""
         facts = self.routine.trail.starting()
         if role:
             facts["Role"] = role
-        if self.identity.items:
-            facts["Items"] = self.identity.items
-        return self.update("START", facts, **fields)
+        if items := self.identity.items:
+            facts["Items"] = items
+        return self._update("START", facts, fields)
+
+    def _update(self, action: Action, facts: Facts, wire: Any) -> Update:
+        kind, wire["Id"], parent_id, name, facts["Path"], _, _, _, _ = self.identity
+        wire["Type"], wire["SubType"], _ = kind
+        wire["Action"], facts["Name"] = action, name
+        if name:
+            wire["Name"] = wire_name(name)
+        if parent_id:
+            wire["ParentId"] = parent_id
+        return tuple.__new__(Update, (wire, facts))
 
     def hand_over(self, count: int = ALL_SEEN) -> None:
         """The code that began it goes on now, and has seen `count` of its outcome."""

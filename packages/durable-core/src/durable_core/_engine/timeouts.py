@@ -8,7 +8,7 @@ from inspect import iscoroutinefunction
 from typing import Any, NamedTuple, Protocol
 
 from durable_core._basics.errors import StepTimeoutError
-from durable_core._engine.bridge import Bridge
+from durable_core._engine.invocation import Bridge
 
 _CANCEL_SECONDS = 1.0  # how long a watchdog lets a cancelled coroutine clean up
 

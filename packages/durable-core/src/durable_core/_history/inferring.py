@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
-from durable_core._history.facts import Facts
 from durable_core._history.ids import (
     Kind,
     Kinds,
@@ -16,10 +15,10 @@ from durable_core._history.ids import (
     item_path,
     operation_id,
     range_path,
+    typed_name,
 )
-from durable_core._history.names import typed_name
 from durable_core._history.outcomes import Outcomes
-from durable_core._history.records import Record
+from durable_core._history.records import Facts, Record
 from durable_core.limits import ID_STEM
 from durable_core.service import Operation
 

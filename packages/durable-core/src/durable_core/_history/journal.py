@@ -19,10 +19,9 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from durable_core._basics.errors import ServiceError
-from durable_core._basics.signals import Abort
+from durable_core._basics.errors import Abort, ServiceError
 from durable_core._history.ids import Kinds
-from durable_core._history.notifier import Notifier
+from durable_core._history.observers import Notifier
 from durable_core._history.records import Record, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES, ID_STEM
 from durable_core.service import Event, Operation, Page, ServiceClient
@@ -83,7 +82,7 @@ class DirectJournal:
         operation = self.history.get(id)
         if operation is None and self._maps:
             operation = self.history.get(self._maps.get(id[:ID_STEM], ""))
-        return None if operation is None else Record(operation)
+        return None if operation is None else tuple.__new__(Record, (operation,))
 
     def count(self) -> int:
         return len(self.history)

@@ -1,10 +1,127 @@
-"""What the history holds about one operation, and the updates that change it."""
+"""What the history holds about one operation, and the updates that change it.
 
+Facts are what is known as an operation is written, and what the service has no field for. They
+travel beside each update. The local service stores them, saved histories carry them, and a retry
+is planned from them alone. AWS is never sent them. They are a stored format.
+"""
+
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypedDict
 
-from durable_core._history.facts import Facts
+from durable_core._basics.errors import ORIGINS, Origin, origins_of, with_origins
+from durable_core.limits import ALL_SEEN
 from durable_core.service import DETAILS, ErrorObject, Operation, OperationUpdate
+
+Seen = Mapping[str, int]
+"""By id, how much of an operation's outcome some code has been handed.
+
+That is `ALL_SEEN`; 0 for an invoke that has only been started; 1 for a callback's id; or how many
+results a stream has yielded. It includes all that the operation had seen as it began.
+"""
+
+Role = Literal["pure", "at_most_once", "item", "chunk", "window", "internal"]
+"""A "chunk" is a step or a part that holds several items. The SDK's own records are "internal"."""
+
+
+class Facts(TypedDict, total=False):
+    Path: str
+    Name: str | None
+
+    # As it starts.
+    After: Seen
+    Role: Role
+    Items: Sequence[int]
+    """As in `Identity.items`."""
+    Blocks: Sequence[str]
+    """The keys of the compensating blocks that it lies in."""
+    Undoes: str
+    """The key of the block that it undoes."""
+
+    # As a map starts.
+    Seed: str
+    FirstIndex: int
+    Digest: str
+    Digests: str
+    """That of each item, end to end."""
+
+    # As a context or an execution fails.
+    Causes: Sequence[Origin]
+    Escaped: Sequence["Facts"]
+    """Of each asyncio task in it that raised: its `Causes`, and in `After` what it had seen."""
+    Fault: Sequence[Origin]
+    """Where replay found that the code and the history differ."""
+
+    # As a batch ends.
+    Statuses: str
+    """As runs, such as `S17F1C2`."""
+    Branches: Sequence["Facts"]
+    """Of each flat branch that failed: its `Path`, `Items`, `Causes` and `Escaped`."""
+
+
+class Trail:
+    """What one routine, or one asyncio task, has been handed, and which blocks it is in."""
+
+    __slots__ = ("_absorbed", "_owned", "blocks", "escaped", "seen", "undoes")
+
+    def __init__(self) -> None:
+        self.seen: Seen = {}
+        self.blocks: tuple[str, ...] = ()
+        self.undoes = ""
+        self.escaped: list[Facts] = []
+        """Shared by all the forks within one context."""
+        self._owned: dict[str, int] | None = None  # `seen`, for as long as nobody else holds it
+        self._absorbed: Seen | None = None
+
+    def fork(self) -> "Trail":
+        other = Trail()
+        other.seen, other.escaped, self._owned = self.seen, self.escaped, None
+        other.blocks, other.undoes = self.blocks, self.undoes
+        return other
+
+    def add(self, id: str, count: int = ALL_SEEN) -> None:
+        """It has been handed more of an operation that it began earlier."""
+        if self.seen.get(id, -1) < count:
+            self._own()[id] = count
+
+    def absorb(self, seen: Seen, base: Seen) -> None:
+        """It has been handed the outcome of a fork, which began at `base` and ended at `seen`."""
+        if seen is base:
+            return
+        if base is not self._absorbed:  # `seen` implies it, so dropping it keeps the facts short
+            self._absorbed, own = base, self._own()
+            for id in [id for id in base if own.get(id, ALL_SEEN + 1) <= base[id]]:
+                del own[id]
+        for id, count in seen.items():
+            self.add(id, count)
+
+    def starting(self) -> Facts:
+        """The facts of an operation that starts now."""
+        self._owned = None
+        facts: Facts = {"After": self.seen}
+        if self.blocks:
+            facts["Blocks"] = self.blocks
+        if self.undoes:
+            facts["Undoes"] = self.undoes
+        return facts
+
+    def failing(self, error: BaseException) -> Facts:
+        """The facts of a context that `error` ends now."""
+        return {"Causes": origins_of(error), "Escaped": list(self.escaped)}
+
+    def note_handling(self, error: BaseException) -> None:
+        """What it was last handed ran while `error` was being handled. All else follows that."""
+        if not any(each[1] is None for each in vars(error).get(ORIGINS, ())[-1:]):
+            with_origins(error, [(id, None) for id in self.seen])
+
+    def note_escape(self, error: BaseException) -> None:
+        """Its task has ended with `error`."""
+        self.escaped.append({"Causes": origins_of(error), "After": self.seen})
+
+    def _own(self) -> dict[str, int]:
+        if self._owned is None or self._owned is not self.seen:
+            self.seen = self._owned = dict(self.seen)
+        return self._owned
 
 
 class Record(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from durable_core._basics.calling import accepts_argument, require_callable
-from durable_core._basics.durations import Duration, whole_seconds
+from durable_core._basics.delays import Duration, RetryStrategy, whole_seconds
 from durable_core._basics.errors import (
     CallbackError,
     CallbackFailedError,
@@ -14,15 +14,13 @@ from durable_core._basics.errors import (
     ServiceError,
 )
 from durable_core._basics.failure import Failure
-from durable_core._basics.retry import RetryStrategy
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
 from durable_core._history.records import Record
-from durable_core._operations.attempt import StepPlan
 from durable_core._operations.child import ContextSlot, run_child
 from durable_core._operations.future import Future
-from durable_core._operations.step import step
+from durable_core._operations.step import StepPlan, step
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT
 from durable_core.limits import CALLBACK_SECONDS

@@ -9,17 +9,16 @@ from durable_core._basics.errors import (
     DurableError,
     LimitError,
     NonDeterminismError,
+    Suspend,
     UsageError,
     with_origins,
 )
 from durable_core._basics.failure import Failure, describe
-from durable_core._basics.signals import Suspend
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
-from durable_core._history.facts import Facts, Role
 from durable_core._history.ids import operation_id
 from durable_core._history.journal import Journal
-from durable_core._history.records import Outcome, Update
+from durable_core._history.records import Facts, Outcome, Role, Update
 from durable_core._serde import Serde
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import CONTEXT_DEPTH, PAYLOAD_BYTES

@@ -1,13 +1,23 @@
-"""A future is an operation that has been started, and whose result is asked for later."""
+"""A future is an operation that has been started, and whose result is asked for later.
 
+A race is a context that stores which of several ended first. Its timeout is a wait inside it.
+"""
+
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from durable_core._basics.errors import UsageError
+from durable_core._basics.delays import Duration, whole_seconds
+from durable_core._basics.errors import Suspend, UsageError
 from durable_core._engine.routine import Routine
+from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.records import Record
+from durable_core._history.ids import Kinds
+from durable_core._history.records import Outcome, Record, Update
+from durable_core._operations.child import ContextSlot
+from durable_core._operations.wait import wait_opening
+from durable_core.service import FINISHED, Status
 
 T = TypeVar("T")
 
@@ -53,3 +63,79 @@ class Future(ABC, Generic[T]):
     def __reduce__(self) -> Any:
         path = self.__durable__.slot.identity.path
         raise UsageError(f"{path} cannot leave its process; pass its id instead")
+
+
+# To cancel a wait that has just ended would fail the execution. To leave it costs one invocation.
+_CANCEL_MARGIN_SECONDS = 3
+
+
+def race(
+    scope: Scope, ids: Sequence[str], timeout: Duration | None, name: str | None
+) -> int | None:
+    """The index of the operation that ended first, or None at the timeout."""
+    if not ids:
+        raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
+    seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
+    slot = ContextSlot.reserve(scope, Kinds.RACE, name)
+    inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
+    timer = Slot.claim(slot.routine, inside._replace(closed=False))
+    if slot.record and slot.record.status in FINISHED:
+        winner = json.loads(slot.record.result or "null")
+        slot.routine.has_run_before = False
+    else:
+        winner = _decide(slot, ids, timer, seconds)
+    slot.hand_over()
+    if winner is None:
+        return None
+    if winner not in ids:
+        raise slot.mismatch("a winner that is not among these futures", "other futures")
+    return ids.index(winner)
+
+
+def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | None) -> str | None:
+    routine, timer_id = slot.routine, timer.identity.id
+    routine.store_pure_results()
+    unsent = slot.opening()
+    if seconds and timer.record is None:
+        timer_start = [wait_opening(timer, seconds)]
+    else:
+        timer_start = []
+    while True:
+        records = {id: routine.journal.get(id) for id in (*ids, timer_id)}
+        if winner := _first_to_end(records):
+            break
+        if not (unsent or timer_start):
+            # A step that is still running has no record yet.
+            awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
+            if records[timer_id] is None:
+                del awaits[timer_id]
+            raise routine.halt(Suspend(awaits))
+        routine.go_live()
+        routine.commit(*unsent, *timer_start)  # its reply may already show a winner
+        unsent, timer_start = [], []
+
+    routine.go_live()
+    stored = None if winner == timer_id else winner
+    if stored and (record := records[stored]):  # if the winner runs again, so must the race
+        routine.trail.add(record.operation["Id"])
+    closing = slot.closing(Outcome(json.dumps(stored), facts=routine.trail.starting()))
+    routine.commit(*unsent, *_cancelling(timer, records[timer_id]), *closing)
+    return stored
+
+
+def _first_to_end(records: dict[str, Record | None]) -> str | None:
+    """By the service's clock. Of those that ended together, the first given."""
+    ends = {
+        id: record.operation.get("EndTimestamp") or 0
+        for id, record in records.items()
+        if record and record.status in FINISHED
+    }
+    return min(ends, key=ends.__getitem__, default=None)
+
+
+def _cancelling(timer: Slot, record: Record | None) -> list[Update]:
+    if record is None or record.status != Status.STARTED or record.due is None:
+        return []
+    if record.due - timer.routine.invocation.now() < _CANCEL_MARGIN_SECONDS:
+        return []
+    return [timer.update("CANCEL")]

@@ -9,9 +9,8 @@ from durable_core._basics.failure import Failure
 from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.facts import Role
 from durable_core._history.ids import Kinds
-from durable_core._history.records import Outcome, Record, Update
+from durable_core._history.records import Outcome, Record, Role, Update
 from durable_core._operations.future import Future
 from durable_core._serde import Serde
 from durable_core._serde.plain import PLAIN

@@ -8,8 +8,7 @@ from typing import Any
 
 from durable_core._basics.classes import classes
 from durable_core._basics.errors import SerializationError
-from durable_core._serde.buffers import Buffers, BufferSerde, Fetch
-from durable_core._serde.default import DEFAULT
+from durable_core._serde.default import DEFAULT, Buffers, BufferSerde, Fetch
 
 _PREFIX = "pickle:"
 _PROTOCOL = 5

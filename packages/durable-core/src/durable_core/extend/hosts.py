@@ -1,18 +1,16 @@
 """For what runs a handler: serve an invocation, and read the history that it leaves."""
 
-from durable_core._api.host import Host
-from durable_core._api.serve import serve
+from durable_core._api.serve import Host, serve
 from durable_core._basics.calling import receiver, signature
-from durable_core._basics.durations import in_seconds, whole_seconds
+from durable_core._basics.delays import in_seconds, whole_seconds
+from durable_core._basics.errors import Suspend, is_debugger_quit, is_interruption
 from durable_core._basics.failure import Failure
-from durable_core._basics.signals import Suspend, is_debugger_quit, is_interruption
-from durable_core._engine.forks import Role
-from durable_core._history.facts import Facts
+from durable_core._engine.forks import ThisProcess
 from durable_core._history.ids import Identity, Kinds
 from durable_core._history.inferring import infer_facts
 from durable_core._history.journal import DirectJournal
 from durable_core._history.outcomes import Outcomes
-from durable_core._history.records import Record, Update, moment
+from durable_core._history.records import Facts, Record, Update, moment
 from durable_core._serde.default import DEFAULT as DEFAULT_SERDE
 from durable_core._serde.plain import PLAIN as PLAIN_JSON
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
@@ -30,9 +28,9 @@ __all__ = [
     "Kinds",
     "Outcomes",
     "Record",
-    "Role",
     "Storage",
     "Suspend",
+    "ThisProcess",
     "Update",
     "in_seconds",
     "infer_facts",

@@ -9,25 +9,22 @@ from durable_core._api import options
 from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.classes import classes
-from durable_core._basics.errors import sum_up
+from durable_core._basics.errors import Abort, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure
-from durable_core._basics.signals import Abort, Suspend, is_interruption
-from durable_core._engine.bridge import Bridge, Extensions
-from durable_core._engine.forks import Role, exit_at_once
-from durable_core._engine.invocation import Invocation
+from durable_core._engine.forks import ThisProcess, exit_at_once
+from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import USE_BLOBS
 from durable_core._history.digests import Digester
-from durable_core._history.facts import Facts, Trail
 from durable_core._history.ids import Identity, Kind, Kinds
 from durable_core._history.journal import DirectJournal
 from durable_core._history.outcomes import Outcomes
-from durable_core._history.records import Outcome, Record, Update
-from durable_core._operations.attempt import StepPlan, StepSlot, Verdict
+from durable_core._history.records import Facts, Outcome, Record, Trail, Update
 from durable_core._operations.child import ContextSlot
+from durable_core._operations.future import race
 from durable_core._operations.invoke import InvokeSlot
-from durable_core._operations.race import race
+from durable_core._operations.step import StepPlan, StepSlot, Verdict
 from durable_core._serde.storage import DEFAULT_STORAGE, needs_fetching
 
 __all__ = [
@@ -51,12 +48,12 @@ __all__ = [
     "Outcome",
     "Outcomes",
     "Record",
-    "Role",
     "Routine",
     "Scope",
     "StepPlan",
     "StepSlot",
     "Suspend",
+    "ThisProcess",
     "Trail",
     "Update",
     "Verdict",

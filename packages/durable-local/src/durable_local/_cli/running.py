@@ -1,4 +1,4 @@
-"""The commands that run a handler's code: run, resume, advance and replay."""
+"""The commands that run a handler's code: run, resume, retry, advance and replay."""
 
 import json
 import logging
@@ -11,12 +11,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from durable_core import SerializationError
-from durable_local._cli.concluding import conclude, run_on_aws
 from durable_local._cli.loading import absolute_target, load_handler
 from durable_local._cli.shared import (
     BadUsage,
@@ -27,6 +26,7 @@ from durable_local._cli.shared import (
     read_json_file,
     refuse_with_aws,
     say,
+    say_what_next,
     store_option,
 )
 from durable_local._retry.plan import Refusal, RetryRequest, plan_retry
@@ -35,12 +35,64 @@ from durable_local._runner.jobs import NOTHING_RAN, Job
 from durable_local._runner.replay import find_difference
 from durable_local._runner.source import Source
 from durable_local._runs.deployment import Deployment
-from durable_local._runs.hints import DEFAULT_STORE, command
+from durable_local._runs.hints import DEFAULT_STORE, Place, advise_retry, command
 from durable_local._runs.run import Run
 from durable_local._runs.saved import read_history
-from durable_local._service.execution import RunStatus
+from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.store import RunLog
-from durable_local._views.text import printable
+from durable_local._views.outline import Outline
+from durable_local._views.text import as_json, brief, printable
+
+
+def conclude(run: Run, place: Place) -> NoReturn:
+    if run.status == RunStatus.SUCCEEDED:
+        click.echo(as_json(run.result).encode())
+        sys.exit(0)
+    if run.status == RunStatus.RUNNING:
+        if run.__durable__.state() == "paused":
+            say(f"{run.name} is paused.")
+        say_what_next(place, run)
+        sys.exit(3)
+    if error := run.error:
+        say(error.stack_trace)
+    say(f"{run.name} {run.status.lower().replace('_', ' ')}: {error}")
+    say(f"For its operations:\n  {command(place, 'show', run.name)}")
+    if not isinstance(place, Deployment):
+        say(advise_retry(place, run.__durable__.read()))
+    sys.exit(1)
+
+
+def run_on_aws(deployment: Deployment, event: Any, name: str | None, detach: bool) -> NoReturn:
+    try:
+        name, source = deployment.start(event, name)
+    except SerializationError as error:
+        raise BadUsage(f"The input cannot be used: {error}") from None
+    run = Run(name, source)
+    look = f"To look at it:\n  {command(deployment, 'show', run.name)}"
+    if detach:
+        click.echo(run.name)
+        say(look)
+        sys.exit(0)
+    say(f"Run {run.name}")
+    told: dict[str, str] = {}
+
+    def tell(execution: Execution) -> None:
+        outline = Outline(execution)
+        for operation in outline.children[None]:
+            facts = [outline.status(operation)] if operation.ended else []
+            line = ", ".join(filter(None, (*facts, outline.tally(operation))))
+            if line and told.get(operation.id) != line:
+                told[operation.id] = line
+                say(f"{brief(operation.path)}: {line}")
+
+    try:
+        source.follow(tell)
+    except KeyboardInterrupt:
+        say(f"\nIt goes on running on AWS. {look}")
+        sys.exit(130)
+    source.hold()
+    conclude(run, deployment)
+
 
 Move = Callable[[Run], object]
 

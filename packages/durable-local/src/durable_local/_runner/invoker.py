@@ -2,31 +2,82 @@
 
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import time
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from durable_core import Observer
+from durable_core import Blobs, DirectoryBlobs, Observer
 from durable_core.extend.hosts import (
     Facts,
     Failure,
+    Host,
     Record,
     Storage,
     is_debugger_quit,
     is_interruption,
 )
-from durable_core.limits import EXECUTION_BYTES
+from durable_core.limits import EXECUTION_BYTES, PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Event
 from durable_local._errors import RunnerError
 from durable_local._runner.cautions import check_invoke, check_result
-from durable_local._runner.host import LambdaContext, LocalHost
 from durable_local._runner.waiting import ShowWait, time_to_sit_out
-from durable_local._service.connection import Connection
+from durable_local._service.connection import Connection, Faults
 from durable_local._service.execution import Execution, RunStatus, event, payload
-from durable_local._service.faults import Faults
-from durable_local._service.service import LocalService
+from durable_local._service.service import ARN_PREFIX, LocalService
 from durable_runtime import DurableHandler
+
+
+@dataclass(frozen=True)
+class LocalHost(Host):
+    is_local: bool = True
+    folder: Blobs | None = None
+    """The run's own."""
+    limits: str | None = None
+    awaited: list[str] = field(default_factory=list)
+    failure: Facts = field(default_factory=Facts)
+
+    def note_failure(self, facts: Facts) -> None:
+        self.failure.update(facts)
+
+    def note_suspension(self, awaits: Collection[str]) -> None:
+        self.awaited.extend(awaits)
+
+    def choose_storage(self, handlers: Storage) -> Storage:
+        if self.folder is None:
+            return handlers
+        if self.limits is None or (self.limits == "strict" and handlers.blobs is None):
+            return handlers._replace(also_read=(self.folder,))
+        if handlers.blobs is None:  # only what Lambda would refuse, so that it can be told apart
+            return handlers._replace(blobs=self.folder, threshold=PAYLOAD_BYTES)
+        # The folder stands in for the handler's store, which may be a real bucket.
+        earlier = (handlers.blobs,) if isinstance(handlers.blobs, DirectoryBlobs) else ()
+        return handlers._replace(blobs=self.folder, also_read=earlier)
+
+
+@dataclass
+class LambdaContext:
+    function_name: str
+    durable_host: Host | None = field(repr=False)
+    deadline: float = float("inf")
+    tenant_id: str | None = None
+    aws_request_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    function_version: str = "$LATEST"
+    memory_limit_in_mb: str = "10240"
+    log_group_name: str = "local"
+    log_stream_name: str = "local"
+    identity: None = None
+    client_context: None = None
+
+    @property
+    def invoked_function_arn(self) -> str:
+        return f"{ARN_PREFIX}{self.function_name}:{self.function_version}"
+
+    def get_remaining_time_in_millis(self) -> int:
+        return int(1000 * min(max(0, self.deadline - time.monotonic()), 2**31))
+
 
 Handler = Callable[[Any, Any], Any]
 

@@ -3,7 +3,10 @@
 import math
 import os
 import re
+import signal
+import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,15 +23,53 @@ from durable_core.limits import (
     PAYLOAD_BYTES,
     STORED_BYTES,
 )
+from durable_local._errors import RunnerError
 from durable_local._runner.invoker import Handler, storage_of
 from durable_local._runner.runner import LocalRunner
-from durable_local._runner.stopping import move_until_stopped
 from durable_local._runs.run import Run
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._views.operations import failed_items
-from durable_local._views.parts import progress_around
+from durable_local._views.outline import progress_around
 from durable_local._views.progress import ProgressDisplay
 from durable_local._views.text import brief, duration_text, printable
+
+_LOOK_EVERY = 0.5
+_SIGNAL = signal.SIGUSR2  # not SIGINT, which a job in the background ignores
+
+
+def move_until_stopped(run: Run, move: Callable[[Run], object]) -> None:
+    """Lets `durable stop`, from another terminal, end a runner in the middle of an item."""
+    if threading.current_thread() is not threading.main_thread():
+        move(run)  # only the main thread can be interrupted
+        return
+    is_over, was_stopped = threading.Event(), threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if not is_over.is_set():
+            raise KeyboardInterrupt
+
+    def watch(main_thread: int) -> None:
+        with suppress(RunnerError):  # the runner will meet that too
+            while not is_over.wait(_LOOK_EVERY):
+                if run.status == RunStatus.STOPPED:
+                    was_stopped.set()
+                    signal.pthread_kill(main_thread, _SIGNAL)
+                    return
+
+    watcher = threading.Thread(target=watch, args=(threading.get_ident(),), daemon=True)
+    before = signal.signal(_SIGNAL, interrupt)
+    try:
+        watcher.start()
+        move(run)
+        is_over.set()
+    except KeyboardInterrupt:
+        if not was_stopped.is_set():
+            raise
+    finally:
+        is_over.set()
+        watcher.join()
+        signal.signal(_SIGNAL, before)
+
 
 NOTHING_RAN = "It had already ended, so nothing ran. For a new run, give it another name."
 

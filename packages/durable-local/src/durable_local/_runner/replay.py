@@ -6,17 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from durable_core import Blobs, DurableError, Observer
-from durable_core.extend.hosts import (
-    DirectJournal,
-    Kinds,
-    Record,
-    Storage,
-    Suspend,
-)
+from durable_core.extend.hosts import DirectJournal, Kinds, Record, Storage, Suspend
 from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
 from durable_local._errors import RunnerError
-from durable_local._runner.host import LambdaContext, LocalHost
-from durable_local._runner.invoker import Handler
+from durable_local._runner.invoker import Handler, LambdaContext, LocalHost
 from durable_local._service.execution import Execution
 
 _BRANCHES = Kinds.MAP_ITEM.subtype, Kinds.PARALLEL_BRANCH.subtype, Kinds.NODE.subtype

@@ -14,7 +14,7 @@ from durable_local._errors import RunnerError
 from durable_local._runner.driver import Driver
 from durable_local._runner.invoker import Handler, Settings
 from durable_local._runs.run import Run
-from durable_local._service.faults import Faults
+from durable_local._service.connection import Faults
 from durable_local._service.service import LocalService, MemoryLog, execution_started
 from durable_local._service.store import Store
 

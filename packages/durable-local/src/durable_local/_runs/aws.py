@@ -7,9 +7,15 @@ from typing import Any, NoReturn
 from durable_core.service import FINISHED
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import RetryRequest
-from durable_local._runs.callbacks import OpenCallback, open_in, pick_callbacks
 from durable_local._runs.lambda_api import Denied, LambdaApi, NotFound
-from durable_local._runs.run import STOPPED, RunSource, check_running
+from durable_local._runs.run import (
+    STOPPED,
+    OpenCallback,
+    RunSource,
+    check_running,
+    open_in,
+    pick_callbacks,
+)
 from durable_local._runs.saved import read_history
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._views.operations import holds_item

@@ -4,8 +4,14 @@ from functools import partial
 from typing import Any
 
 from durable_local._errors import RunnerError
-from durable_local._runs.callbacks import OpenCallback, open_in, pick_callbacks
-from durable_local._runs.run import STOPPED, RunSource, check_running
+from durable_local._runs.run import (
+    STOPPED,
+    OpenCallback,
+    RunSource,
+    check_running,
+    open_in,
+    pick_callbacks,
+)
 from durable_local._service.execution import Execution, RunStatus, event
 from durable_local._service.service import LocalService, state_of
 

@@ -12,14 +12,7 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import Any
 
-from durable_core.extend.hosts import (
-    DEFAULT_STORAGE,
-    Facts,
-    Kinds,
-    Record,
-    Storage,
-    infer_facts,
-)
+from durable_core.extend.hosts import DEFAULT_STORAGE, Facts, Kinds, Record, Storage, infer_facts
 from durable_core.service import DETAILS, FINISHED, ErrorObject, Operation
 
 Entry = dict[str, Any]

@@ -29,11 +29,11 @@ from durable_parallel._batch.spec import (
 )
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody, call_branch
-from durable_parallel._values.completion import DEFAULT_COMPLETION, Completion
-from durable_parallel._values.deferred import load_now
-from durable_parallel._values.results import BatchResult
+from durable_parallel._values.results import BatchResult, load_now
 from durable_parallel._values.settings import (
+    DEFAULT_COMPLETION,
     DEFAULT_WORKERS,
+    Completion,
     Lambdas,
     Processes,
     Threads,

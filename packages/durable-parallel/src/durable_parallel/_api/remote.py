@@ -15,8 +15,8 @@ from durable_core.extend.operations import (
     Invocation,
     Kinds,
     Outcomes,
-    Role,
     StepPlan,
+    ThisProcess,
     require_callable,
     scope_of,
 )
@@ -64,7 +64,7 @@ def registered_name(fn: Callable[..., Any]) -> str:
         problem = "it is a lambda"
     elif "<locals>" in name and getattr(inner, "__closure__", None):
         problem = "it is a closure"
-    elif Role.is_worker and hasattr(fn, "_is_remote"):
+    elif ThisProcess.is_worker and hasattr(fn, "_is_remote"):
         return name
     elif marked is None:
         problem = "it is not marked with @dp.remote"

@@ -4,10 +4,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from durable_core.extend.loops import run_to_end
-from durable_core.extend.operations import (
-    DirectJournal,
-    Scope,
-)
+from durable_core.extend.operations import DirectJournal, Scope
 from durable_parallel._asyncio import fibers
 from durable_parallel._asyncio.context import make_async
 from durable_parallel._asyncio.dispatcher import Dispatcher

@@ -16,13 +16,7 @@ from durable_core import (
     StepInfo,
     UsageError,
 )
-from durable_core.extend.operations import (
-    BaseAsyncContext,
-    BaseContext,
-    Scope,
-    race,
-    scope_of,
-)
+from durable_core.extend.operations import BaseAsyncContext, BaseContext, Scope, race, scope_of
 from durable_core.extend.operations import options as kw
 
 if TYPE_CHECKING:

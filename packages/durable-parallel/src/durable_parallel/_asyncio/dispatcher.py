@@ -2,19 +2,51 @@
 
 import asyncio
 import time
+from collections.abc import Container
 from typing import Any, Protocol, cast
 
 from durable_core import NonDeterminismError, UsageError
-from durable_core.extend.operations import (
-    Abort,
-    Routine,
-    Suspend,
-)
+from durable_core.extend.operations import Abort, Routine, Suspend
 from durable_parallel._asyncio import fibers
 from durable_parallel._asyncio.fibers import EventLoop, FiberGate
-from durable_parallel._asyncio.idleness import is_idle
 from durable_parallel._asyncio.tasks import Numbering, Task
 from durable_parallel._journal.gate import Cancelled, SharedJournal, is_urgent
+
+
+class Waiter(asyncio.Future[None]):
+    """What a task awaits while it awaits an operation."""
+
+
+def is_idle(task: asyncio.Task[Any], tasks: Container[asyncio.Future[Any]]) -> bool:
+    """Whether it awaits nothing but operations and `tasks`.
+
+    asyncio has no public way to ask. If these private names change, every task seems busy, and an
+    invocation merely suspends a second later.
+    """
+    awaited = getattr(task, "_fut_waiter", None)
+    if awaited is None or awaited.done():
+        return False
+    if _is_ours(awaited, tasks):
+        return True
+    coroutine: Any = task.get_coro()
+    while hasattr(getattr(coroutine, "cr_await", None), "cr_frame"):
+        coroutine = coroutine.cr_await
+    if (frame := getattr(coroutine, "cr_frame", None)) is None:
+        return False
+    match frame.f_globals.get("__name__"), frame.f_code.co_name:
+        case "asyncio.taskgroups", _:
+            return True
+        case "asyncio.tasks", "_wait" if frame.f_locals.get("timeout") is None:
+            return all(each.done() or _is_ours(each, tasks) for each in frame.f_locals["fs"])
+    return False
+
+
+def _is_ours(future: asyncio.Future[Any], tasks: Container[asyncio.Future[Any]]) -> bool:
+    if isinstance(future, Waiter) or future in tasks:
+        return True
+    gathered = [each for each in getattr(future, "_children", ()) if not each.done()]
+    return bool(gathered) and all(_is_ours(each, tasks) for each in gathered)
+
 
 _QUIET_SECONDS = 1.0
 _QUIET_TURNS = 4  # of the loop: a result takes one to pass through each gather or task

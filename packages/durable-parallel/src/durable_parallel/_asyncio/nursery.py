@@ -6,9 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from durable_core import UsageError
-from durable_core.extend.operations import (
-    Scope,
-)
+from durable_core.extend.operations import Scope
 from durable_parallel._asyncio.dispatcher import Dispatcher
 from durable_parallel._asyncio.fibers import GRACE_SECONDS, Ending, FiberGate
 from durable_parallel._asyncio.operation import Operation

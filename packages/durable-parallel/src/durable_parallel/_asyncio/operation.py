@@ -9,9 +9,8 @@ from typing import Any, Protocol, TypeVar
 
 from durable_core import DurableError
 from durable_core.extend.operations import Kinds, Routine, Scope, Suspend
-from durable_parallel._asyncio.dispatcher import Dispatcher, Haltable
+from durable_parallel._asyncio.dispatcher import Dispatcher, Haltable, Waiter
 from durable_parallel._asyncio.fibers import Ending, Fiber
-from durable_parallel._asyncio.idleness import Waiter
 from durable_parallel._asyncio.tasks import StartsNothing, Task
 from durable_parallel._journal.gate import Cancelled
 

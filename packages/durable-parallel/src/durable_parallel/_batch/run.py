@@ -21,9 +21,14 @@ from durable_parallel._batch.running import run_branches, sitting_out, tell_prog
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._batch.spec import Job
 from durable_parallel._branches.base import Branch
-from durable_parallel._values.completion import reason_to_end
-from durable_parallel._values.deferred import defer
-from durable_parallel._values.results import BatchItem, BatchResult, CompletionReason, ItemStatus
+from durable_parallel._values.results import (
+    BatchItem,
+    BatchResult,
+    CompletionReason,
+    ItemStatus,
+    defer,
+)
+from durable_parallel._values.settings import reason_to_end
 
 _STATUSES = {
     "S": ItemStatus.SUCCEEDED,

@@ -6,13 +6,7 @@ from functools import partial
 from typing import TypeVar, cast
 
 from durable_core import Progress
-from durable_core.extend.operations import (
-    ContextSlot,
-    Facts,
-    Routine,
-    Scope,
-    Suspend,
-)
+from durable_core.extend.operations import ContextSlot, Facts, Routine, Scope, Suspend
 from durable_parallel._asyncio.bridge import current_fiber
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
@@ -116,7 +110,7 @@ def _prepare(scope: Scope, settings: Threads | Processes, body: Body, first: Bra
         count = settings.count or usable_cores()  # on threads, or nesting would multiply processes
     else:
         # Imported late, since a map on threads needs neither cloudpickle nor subprocess.
-        from durable_parallel._workers.processes.packing import Packer
+        from durable_parallel._workers.processes.pickling import Packer
         from durable_parallel._workers.processes.workers import ProcessWorkers
 
         packer = Packer(scope.identity, body, routine.invocation.storage, first.is_chunk)

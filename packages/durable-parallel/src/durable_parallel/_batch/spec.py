@@ -25,8 +25,7 @@ from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody
 from durable_parallel._branches.steps import StepsBody, StepsBranch
 from durable_parallel._tasks import Body
-from durable_parallel._values.completion import Completion
-from durable_parallel._values.settings import Processes, Threads, check_settings
+from durable_parallel._values.settings import Completion, Processes, Threads, check_settings
 
 X = TypeVar("X")
 

@@ -17,7 +17,7 @@ from durable_core.extend.operations import (
 )
 from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._flow.handles import Node
-from durable_parallel._values.deferred import Deferred, defer
+from durable_parallel._values.results import Deferred, defer
 
 T = TypeVar("T")
 

@@ -51,7 +51,7 @@ from durable_parallel._flow.results import (
 )
 from durable_parallel._part_event import compact_json
 from durable_parallel._tasks import Closing, Supervisor, Task
-from durable_parallel._values.deferred import load_now
+from durable_parallel._values.results import load_now
 from durable_parallel._values.settings import DEFAULT_WORKERS, Processes, Threads, check_settings
 
 Ends = dict[str, Outcome | None]

@@ -195,11 +195,11 @@ def _load(data: bytearray) -> Any:
         return pickle.loads(data)
     match marshal.loads(data):
         case kind, rest, (key, size, has_run_before, killed, inputs), item, pace:
-            identity = Identity(Kind(*kind), *rest)
+            identity = Identity._make((Kind._make(kind), *rest))
             task = Task(key, size, identity, None, True, has_run_before, killed, {}, inputs)
             return Start(task, Packed(*item), Pace(*pace), None)
         case (key, updates, outcome, *flags), times:
-            ended = Ended(key, [Update(*each) for each in updates], Outcome(*outcome), *flags)
+            ended = Ended(key, list(map(Update._make, updates)), Outcome._make(outcome), *flags)
             return Finished(ended, *times)
     raise ValueError("This is no message of ours.")
 

@@ -1,4 +1,7 @@
-"""The parent's end of one worker process."""
+"""One worker process: what is fixed when it starts, and the parent's end of it.
+
+A warm one serves only a batch that would start its like.
+"""
 
 import os
 import signal
@@ -6,13 +9,139 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from durable_parallel._workers.processes.launch import Launch
+from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes.messages import READ_SIZE, FrameReader
+from durable_parallel._workers.processes.surroundings import working_directory
+
+_OUR_PACKAGES = {f"durable_{each}" for each in ("aws", "core", "local", "parallel", "runtime")}
+_FLAGS = {
+    "optimize": "-O",
+    "dont_write_bytecode": "-B",
+    "no_user_site": "-s",
+    "no_site": "-S",
+    "ignore_environment": "-E",
+    "bytes_warning": "-b",
+    "isolated": "-I",
+    "safe_path": "-P",
+}
+
+# These libraries follow OMP_NUM_THREADS unless their own variable is set.
+_OPENMP_FOLLOWERS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    *_OPENMP_FOLLOWERS,
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "RAYON_NUM_THREADS",
+    "LOKY_MAX_CPU_COUNT",
+    "TF_NUM_INTRAOP_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+
+
+class Launch(NamedTuple):
+    options: list[str]
+    path: list[str]
+    thread_variables: dict[str, str]
+    outputs: list[tuple[int, int]]
+    """Which files its stdout and stderr are."""
+    code_version: int
+
+
+def plan_launch(workers: int) -> Launch:
+    return Launch(_options(), _path(), _thread_variables(workers), _outputs(), _code.version())
+
+
+def _options() -> list[str]:
+    options = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
+    options += [f"-W{option}" for option in sys.warnoptions]
+    for name, value in sys._xoptions.items():  # noqa: SLF001 (a documented name)
+        options.append(f"-X{name}" if value is True else f"-X{name}={value}")
+    return options
+
+
+def _path() -> list[str]:
+    entries = [entry for entry in sys.path if isinstance(entry, str)]
+    if working_directory() is None:
+        return [entry for entry in entries if os.path.isabs(entry)]
+    return [os.path.abspath(entry) for entry in entries]
+
+
+def _thread_variables(workers: int) -> dict[str, str]:
+    """Native libraries start a thread for each core, and so would every worker."""
+    share = str(max(1, usable_cores() // workers))
+    variables = dict.fromkeys(_THREAD_VARIABLES, share)
+    if "OMP_NUM_THREADS" in os.environ:
+        for name in _OPENMP_FOLLOWERS:
+            del variables[name]
+    return variables | {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}
+
+
+def _outputs() -> list[tuple[int, int]]:
+    found = []
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            found.append((status.st_dev, status.st_ino))
+    return found
+
+
+class _LoadedCode:
+    """Notices when a module that a warm worker may hold has been edited or reloaded."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._seen: dict[str, tuple[object, int]] = {}
+        self._version = time.time_ns()
+
+    def version(self) -> int:
+        with self._lock:
+            changes = [self._has_changed(name, each) for name, each in sys.modules.copy().items()]
+            if any(changes):
+                self._version = time.time_ns()
+            return self._version
+
+    def _has_changed(self, name: str, module: object) -> bool:
+        if name == "__main__" or not issubclass(type(module), ModuleType):
+            return False
+        attributes = object.__getattribute__(module, "__dict__")  # so a lazy module stays unloaded
+        spec = attributes.get("__spec__")  # a reload makes a new one
+        before = self._seen.get(name)
+        if before and before[0] is spec and not before[1]:
+            return False
+        edited = _time_of_edit(name, attributes.get("__file__"))
+        self._seen[name] = spec, edited
+        if before is None:  # a worker may have imported it before we did
+            return edited > self._version
+        return before[0] is not spec or before[1] != edited
+
+
+def is_standard_or_ours(module: str) -> bool:
+    """Every worker can import these, and users do not edit them."""
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package in _OUR_PACKAGES
+
+
+def _time_of_edit(name: str, file: object) -> int:
+    """Zero for installed modules, which are too many to look at for each batch."""
+    if isinstance(file, str) and not is_standard_or_ours(name) and "-packages" not in file:
+        with suppress(OSError):
+            return os.stat(file).st_mtime_ns
+    return 0
+
+
+_code = _LoadedCode()
+os.register_at_fork(after_in_child=_code.__init__)  # type: ignore[misc]
+
 
 # A fresh interpreter: a fork would share the parent's connections and random state, and
 # multiprocessing's spawn would run an unguarded __main__ again.

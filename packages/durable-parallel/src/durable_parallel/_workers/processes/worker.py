@@ -1,10 +1,12 @@
 """The program that a worker process runs: one task at a time, on its main thread."""
 
 import faulthandler
+import fcntl
 import gc
 import io
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
@@ -17,16 +19,47 @@ from importlib import invalidate_caches
 from typing import Any
 
 from durable_core import SerializationError
-from durable_core.extend.operations import DEFAULT_STORAGE, Abort, Role, classes, exit_at_once
+from durable_core.extend.operations import (
+    DEFAULT_STORAGE,
+    Abort,
+    ThisProcess,
+    classes,
+    exit_at_once,
+)
 from durable_parallel._journal.gate import Cancelled, Gate
 from durable_parallel._tasks import Body, Ended, Halted, Suspended, pace_of, run_task
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.buffers import unpack
 from durable_parallel._workers.processes.exceptions import send_error
-from durable_parallel._workers.processes.lifeline import die_with_parent
 from durable_parallel._workers.processes.pickling import loaded_caches
 from durable_parallel._workers.processes.pipe import Parent, PipeJournal, PipeSupervisor
 from durable_parallel._workers.processes.surroundings import follow
+
+
+def die_with_parent(lifeline: int) -> None:
+    """With all that we have started. The parent holds this pipe's other end, and never writes."""
+    try:
+        _have_kernel_kill(lifeline)
+    except (AttributeError, OSError):  # not Linux, or a sandbox
+        threading.Thread(
+            target=_kill_at_end, args=(lifeline,), name="durable-lifeline", daemon=True
+        ).start()
+    else:
+        with suppress(BlockingIOError):
+            _kill_at_end(lifeline)  # it may have closed before the signal was set up
+
+
+def _have_kernel_kill(lifeline: int) -> None:
+    """Unlike a thread, the kernel can act while C code holds the GIL."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+
+def _kill_at_end(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
 
 _ABANDONED_THREADS = ("durable-step", "durable-branch")
 
@@ -146,7 +179,7 @@ def _forward_warnings(parent: Parent) -> None:
 def main() -> None:
     connection, lifeline, crash_report = descriptors = list(map(int, sys.argv[1:4]))
     die_with_parent(lifeline)
-    Role.is_worker = True
+    ThisProcess.is_worker = True
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(crash_report, all_threads=False)

@@ -15,12 +15,10 @@ from durable_parallel._values.settings import Processes
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.exceptions import receive_error
-from durable_parallel._workers.processes.launch import plan_launch
 from durable_parallel._workers.processes.loop import Loop
-from durable_parallel._workers.processes.packing import Packer
-from durable_parallel._workers.processes.pool import Borrower, pool
-from durable_parallel._workers.processes.process import Process
-from durable_parallel._workers.processes.spares import Spares
+from durable_parallel._workers.processes.pickling import Packer
+from durable_parallel._workers.processes.pool import Borrower, Spares, pool
+from durable_parallel._workers.processes.process import Process, plan_launch
 from durable_parallel._workers.processes.surroundings import read_surroundings
 
 IDLE_SECONDS = 300.0
