@@ -65,6 +65,11 @@ def test_a_pages_examples_do_what_they_show(page, clone):
         assert doctest.OutputChecker().check_output(*timeless, doctest.ELLIPSIS), output
 
 
+def test_the_readmes_first_command_is_that_of_an_example():
+    first = blocks(README, "sh")[0].splitlines()[0].removeprefix("uv run --no-dev ")
+    assert f"    {first}\n" in (EXAMPLES / "code_stats.py").read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=name)
 def test_the_commands_at_the_top_of_an_example_work(example, clone):
     commands = re.findall(

@@ -1,14 +1,18 @@
 import json
+import os
 import runpy
+import shutil
+import sysconfig
 import threading
 import zlib
+from pathlib import Path
 
 import pytest
 
 from durable_local import Faults
 from support import EXAMPLES, PATIENCE
 from support.commands import cli
-from support.processes import started
+from support.processes import TESTS, started
 from support.servers import serving
 
 
@@ -36,6 +40,46 @@ def test_code_stats_counts_every_function_and_lists_what_will_not_parse(example,
     assert (result["files"], result["functions"]) == (5, 4)
     assert result["unreadable"] == ["binary.py", "broken.py"]
     assert result["most_complex"][0] == {"complexity": 3, "name": "f", "file": "a.py", "line": 1}
+
+
+# Each process notes the files that it opens to parse, and stops at one of them until it is told.
+SPY = """
+import os, sys
+def note(event, arguments):
+    if event == "open" and f"{os.sep}library{os.sep}" in (path := str(arguments[0])):
+        from support import Flag, Tally
+        Tally("tally")(os.path.basename(path))
+        if path.endswith("pdb.py"):
+            Flag("flag-0").set()
+            Flag("flag-1").wait()
+sys.addaudithook(note)
+"""
+
+
+def test_code_stats_is_killed_resumed_and_retried_for_one_file(tmp_path, new_flag, tally):
+    (library := tmp_path / "library").mkdir()
+    for file in Path(sysconfig.get_path("stdlib")).glob("[a-p]*.py"):
+        shutil.copy(file, library)
+    source = (library / "glob.py").read_bytes()
+    (library / "glob.py").write_text("def (")
+    (tmp_path / "sitecustomize.py").write_text(SPY)
+    reached, release = new_flag(), new_flag()
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": f"{tmp_path}{os.pathsep}{TESTS}"}}
+    event = json.dumps({"root": str(library)})
+    command = "run", EXAMPLES / "code_stats.py", "--name", "stats", "--input", event
+
+    with started("-m", "durable_local", *command, **options):
+        reached.wait()
+        assert any("✗" in cli("show", "stats", **options).stdout for _ in range(PATIENCE))
+    release.set()
+    first = json.loads(cli(*command, **options).stdout)
+    assert (first["unreadable"], tally["glob.py"], tally["pdb.py"]) == (["glob.py"], 1, 2)
+
+    (library / "glob.py").write_bytes(source)
+    before = len(tally.marks)
+    second = json.loads(cli("retry", "stats", "--failed", **options).stdout)
+    assert (second["unreadable"], tally.marks[before:]) == ([], ["glob.py"])
+    assert second["functions"] > first["functions"]
 
 
 def test_code_stats_refuses_a_missing_folder(example, tmp_path):

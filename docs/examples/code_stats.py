@@ -1,8 +1,10 @@
 """Parse every Python file under a folder, on all cores, and find the most complex functions.
 
-    durable run docs/examples/code_stats.py --input '{"root": "packages"}' --name stats
+    durable run docs/examples/code_stats.py --name stats
 
-Kill it halfway, and the same command carries on with the files that are left.
+That takes Python's standard library. For another folder, pass `--input '{"root": "packages"}'`.
+Kill it halfway, and the same command carries on with the files that are left. Mend a file that
+would not parse, and `durable retry stats --failed` parses only that one again.
 """
 
 import ast

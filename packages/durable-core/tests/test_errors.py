@@ -1,8 +1,10 @@
+import dataclasses
 import json
 import pickle
 
 import pytest
 
+import durable_parallel as dp
 from durable_core import ChildContextError, DurableError, Retry, StepError
 from support import NEVER, error_of, result_of, run, throw
 
@@ -107,3 +109,57 @@ def test_the_handlers_own_error_keeps_its_trace():
     error = error_of(lambda ctx: decline())
     assert error.caused_by(PaymentError)
     assert "in decline" in error.stack_trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    reason: str = "no"
+
+
+class Forgetful(DurableError):
+    def __init__(self):
+        pass
+
+
+def odd(name, **members):
+    return type(name, (Exception,), members)
+
+
+def refuse(*_):
+    raise KeyError("refused")
+
+
+ODD = [
+    Frozen,
+    Forgetful,
+    odd("Falsy", __len__=lambda self: 0),
+    odd("Nosy", __getattr__=refuse),
+    odd("Unprintable", __repr__=refuse, __str__=refuse),
+    odd("Incomparable", __eq__=refuse, __bool__=refuse),
+    odd("Noted", __notes__=5),
+    type("Syntax", (SyntaxError,), {"text": 5, "offset": "x", "lineno": 1}),
+]
+
+
+@pytest.mark.parametrize("kind", ODD, ids=lambda kind: kind.__name__)
+def test_an_odd_exception_is_recorded_and_every_undo_runs(kind, workers):
+    def branch(ctx):
+        with ctx.compensating() as undo:
+            undo.add(int, name="release")
+            undo.add(lambda: throw(kind()), name="refund", retry=Retry(max_attempts=2, on=kind))
+            raise kind()
+
+    finished = run(lambda ctx: dp.parallel(ctx, [branch], workers=workers).errors()[0].error_type)
+    assert finished.result == kind.__name__
+    refund, release = finished.operation("refund"), finished.operation("release")
+    assert (refund.error.error_type, refund.attempts) == (kind.__name__, 2)
+    assert release.status == "SUCCEEDED"
+    assert error_of(lambda ctx: throw(kind())).error_type == kind.__name__
+
+
+def test_caused_by_and_retry_look_inside_a_group():
+    group = ExceptionGroup("outer", [KeyError(), ExceptionGroup("inner", [ConnectionResetError()])])
+    retry = Retry(max_attempts=2, on=ConnectionError)
+    finished = run(lambda ctx: ctx.step(lambda: throw(group), retry=retry))
+    assert finished.operations[0].attempts == 2
+    assert [finished.error.caused_by(each) for each in (OSError, ValueError)] == [True, False]

@@ -16,7 +16,7 @@ from durable_core import (
 )
 from durable_local import LocalRunner
 from durable_runtime import durable
-from support import error_of, result_of, run, throw
+from support import answer_all, error_of, result_of, run, throw
 
 LOOKS_TAGGED = {"$t": "tuple", "v": [1]}
 
@@ -197,3 +197,37 @@ def test_a_recursion_that_cannot_work_is_refused(call, reason):
     finished = LocalRunner(durable(call)).run({"a": 1, "b": 2})
     assert reason in finished.error.message
     assert finished.operations == []
+
+
+@pytest.mark.parametrize(
+    ("ask", "kind"),
+    [
+        (lambda ctx: ctx.wait_for_callback(str, serde=Json(int)), CallbackError),
+        (lambda ctx: ctx.create_callback(serde=Json(int)).result(), CallbackError),
+        (lambda ctx: ctx.create_callback(serde=json).result(), CallbackError),
+        (lambda ctx: ctx.invoke("f", result_serde=Json(int)), InvokeError),
+    ],
+)
+def test_an_answer_that_fails_its_serde_can_be_caught_and_undone(ask, kind):
+    def body(ctx):
+        try:
+            with ctx.compensating() as undo:
+                undo.add(int, name="refund")
+                ask(ctx)
+        except kind as error:
+            return bool(error.path and error.message)
+
+    finished = answer_all(run(body, functions={"f": lambda event, context: "yes"}))
+    assert (finished.result, finished.operation("refund").status) == (True, "SUCCEEDED")
+
+
+@pytest.mark.parametrize(
+    "options", [{"function": "my function"}, {"function": "f:1:2"}, {"tenant_id": "größe"}], ids=str
+)
+def test_a_name_that_the_service_would_refuse_is_an_ordinary_error(options):
+    def body(ctx):
+        with pytest.raises(ValueError, match="ASCII"):
+            ctx.invoke(**{"function": "f"} | options)
+        return ctx.invoke("arn:aws:lambda:eu-west-1:210987654321:function:f:$LATEST")
+
+    assert result_of(body, functions={"f": lambda event, context: 1}) == 1

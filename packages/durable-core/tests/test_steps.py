@@ -9,7 +9,7 @@ import pytest
 
 from durable_core import Retry, StepError, StepInterruptedError, replay_safe
 from durable_local import Faults
-from support import NEVER, error_of, event_types, result_of, run, runner_for, throw
+from support import NEVER, error_of, event_types, mapped, result_of, run, runner_for, throw
 
 REPLAYING = {"faults": Faults(replay_always=True)}
 
@@ -229,3 +229,26 @@ def test_only_chosen_errors_are_retried(on):
 def test_a_bad_policy_is_refused_where_it_is_written(options):
     with pytest.raises(ValueError, match=r"must"):
         Retry(**options)
+
+
+def test_async_steps_on_one_thread_or_worker_share_a_loop():
+    async def uses(*_):
+        (seen := vars(asyncio.get_running_loop()).setdefault("uses", [])).append(1)
+        return len(seen)
+
+    first, second = result_of(lambda ctx: [ctx.step(uses), ctx.wait(1), ctx.step(uses)][::2])
+    assert second == first + 1
+    first, second = mapped(uses, range(2))
+    assert second == first + 1
+
+
+async def cancelled(*_):
+    (task := asyncio.ensure_future(asyncio.sleep(9))).cancel()
+    await task
+
+
+@pytest.mark.parametrize("fn", [cancelled, lambda: asyncio.run(cancelled())])
+def test_a_step_that_ends_cancelled_has_failed_by_itself(fn):
+    finished = run(lambda ctx: ctx.step(fn, retry=Retry(max_attempts=2)))
+    assert finished.error.caused_by(asyncio.CancelledError)
+    assert (finished.error.error_type, finished.operations[0].attempts) == ("CancelledError", 2)

@@ -8,8 +8,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from support import EXAMPLES
-from support.commands import HEADER, suggested
+from support import EXAMPLES, PATIENCE
+from support.commands import HEADER, cli, suggested
 from support.commands import cli as durable
 from support.processes import has_ended, started, write
 
@@ -21,7 +21,6 @@ HALFWAY_JOB = """
         if n >= 20:
             print("waiting", os.getpid(), flush=True)
             Flag("flag-0").wait()
-        time.sleep(0.2 if n < 20 else 0)  # the work
         return n
 
     @durable
@@ -100,6 +99,7 @@ def test_a_killed_run_leaves_no_worker_and_goes_on_where_it_was(job, new_flag, t
     with started("-m", "durable_local", *command) as process:
         workers = busy_workers(process)
         assert as_json("show", "j")["state"] == "running"
+        assert any("20/40 done" in durable("show", "j").stdout for _ in range(PATIENCE))
         assert "in use" in durable(*command, code=2).stderr
         process.kill()
         assert all(map(has_ended, workers))
@@ -250,3 +250,38 @@ def test_replay_checks_the_code_and_runs_no_step(job, tmp_path, tally, old, new,
     said = durable("replay", "h.json", today, code=1 if complaint else 0).stderr
     assert (complaint or "matches") in said
     assert len(tally.marks) == 4
+
+
+def test_a_bug_in_every_item_shows_once_and_the_map_does_not_look_well(job):
+    target = job("""
+    handler = durable(lambda e, ctx: dp.map_steps(ctx, lambda n: nope, range(200), name="m") and 1)
+    """)
+    output = cli("run", target, "--name", "r", "--skip-waits").stderr
+    assert len(output.splitlines()) < 40
+    assert output.count("Traceback") == 1
+    assert output.index("Traceback") < output.index("The same NameError was raised")
+    (last,) = (line for line in output.splitlines() if line.startswith("m: ended"))
+    assert "left" not in last
+    assert "! m  ended" in cli("show", "r").stdout
+    for again in (("run", target, "--name", "r"), ("resume", "r")):
+        assert "nothing ran" in cli(*again).stderr
+
+
+@pytest.mark.parametrize(
+    ("alter", "reason"),
+    [
+        (lambda events: {"Events": events[:3], "NextMarker": "3"}, "page of it is missing"),
+        (lambda events: events[:1] + events[3:], "page of it is missing"),
+        (
+            lambda events: json.loads(
+                json.dumps(events).replace("[1]", '{\\"t\\":\\"t\\",\\"v\\":[]}')
+            ),
+            "AWS's SDK wrote",
+        ),
+    ],
+)
+def test_replay_says_when_it_cannot_judge(job, tmp_path, alter, reason):
+    cli("run", job("\n    handler = durable(lambda e, c: len(c.step(lambda: [1])))"), "--name", "r")
+    events = json.loads(cli("history", "r", "--json").stdout)
+    (tmp_path / "history.json").write_text(json.dumps(alter(events)))
+    assert reason in cli("replay", "history.json", "job.py", code=2).stderr

@@ -2,6 +2,7 @@ import itertools
 import sys
 import threading
 import time
+import warnings
 from datetime import datetime, timedelta
 
 import pytest
@@ -171,3 +172,34 @@ def test_the_fixture_shows_the_tree_of_a_failed_test(pytester):
     report = pytester.runpytest_subprocess()
     report.assert_outcomes(failed=1)
     report.stdout.fnmatch_lines(["*divide  failed*6 attempts*ZeroDivisionError*"])
+
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+
+def test_of_two_callbacks_with_one_name_the_live_one_is_answered():
+    def body(ctx):
+        ask = lambda c: c.wait_for_callback(str, name="ok")  # noqa: E731
+        first = dp.Completion.first_successful()
+        dp.parallel(ctx, [ask, lambda c: 1], completion=first, workers=dp.Threads(1))
+        return ask(ctx)
+
+    (waiting := run(body)).callback("ok").succeed("x" * 1_000_000)
+    assert len(waiting.resume().result) == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("workflow", "reason"),
+    [
+        (lambda n, ctx: "x" * 1_100_000, "AWS allows 1 MB"),
+        (lambda n, ctx: ctx.invoke("other"), "unqualified"),
+        (lambda n, ctx: n == 15 or ctx.recurse(n + 1), "chain of 16"),
+    ],
+)
+def test_what_aws_would_refuse_gets_a_warning_and_still_runs(workflow, reason, caplog):
+    runner = LocalRunner(durable(workflow), functions={"other": durable(lambda event, ctx: 1)})
+    with pytest.warns(UserWarning, match=reason):
+        assert runner.run(0).result
+    with warnings.catch_warnings(action="error"):
+        assert runner.run(0).result
+    assert reason in caplog.text

@@ -10,6 +10,7 @@ import pytest
 from durable_local import RunnerError, StoreError
 from durable_local._service.store import FORMAT
 from support import runner_for
+from support.commands import cli
 from support.processes import python, started, write
 
 JOB = """
@@ -119,3 +120,30 @@ def test_the_clock_and_the_callbacks_outlive_their_runner(tmp_path):
 
     assert reopened().advance(60).callback("größe")
     assert reopened().advance(60).status == "FAILED"
+
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE log SET entries = '[{\"Event' WHERE run = 1",
+        "UPDATE log SET entries = '[{}]' WHERE run = 1",
+        "UPDATE log SET entries = CAST(x'fffe00' AS TEXT) WHERE run = 1",
+        "DELETE FROM log WHERE position = 1",
+        "UPDATE runs SET source = '{', started = 'x' WHERE id = 1",
+    ],
+)
+def test_a_damaged_run_is_named_and_harms_no_other(damage):
+    for name in ("bad", "good"):
+        runner_for(lambda ctx: ctx.create_callback().result(), store=".durable/runs.db").run(
+            {}, name
+        )
+    with closing(sqlite3.connect(".durable/runs.db")) as connection, connection:
+        connection.execute(damage)
+    (line,) = cli("resume", "bad", code=2).stderr.splitlines()
+    assert "'bad' is damaged" in line
+    assert "good" in cli("list").stdout
+    assert "waiting" in cli("show", "good").stdout
+    cli("rm", "bad")

@@ -1,5 +1,6 @@
 """map and parallel. A test that takes `workers` runs on threads and again in processes."""
 
+import enum
 import json
 import logging
 from dataclasses import dataclass
@@ -11,9 +12,8 @@ import durable_parallel as dp
 from durable_core import ChildContextError, Poll, Retry
 from durable_local import Faults
 from durable_local._service.connection import Connection
-from support import NEVER, answer_all, error_of, event_types, result_of, run, runner_for, throw
+from support import ALL, NEVER, answer_all, error_of, event_types, result_of, run, runner_for, throw
 
-ALL = dp.Completion.all_completed()
 FIRST = dp.Completion.first_successful()
 
 
@@ -326,3 +326,25 @@ def test_a_bad_call_is_explained_before_any_checkpoint(call, reason):
     finished = run(call)
     assert reason in finished.error.message
     assert finished.operations == []
+
+
+class Word(enum.StrEnum):
+    LOAD = "load"
+
+
+class Loud(str):
+    pass
+
+
+@pytest.mark.parametrize("text", [Word.LOAD, Loud("load")], ids=["enum", "subclass"])
+def test_a_subclass_of_str_serves_as_any_name(workers, text):
+    def branch(ctx):
+        ctx.step(int, name=text)
+        return ctx.invoke(text, tenant_id=text)
+
+    def body(ctx):
+        return dp.parallel(ctx, {text: branch}, name=text, workers=workers).results()
+
+    finished = run(body, functions={"load": lambda event, context: context.tenant_id})
+    assert finished.result == ["load"]
+    assert finished.operation("load/load/load").name == "load"

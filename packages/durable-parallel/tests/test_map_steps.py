@@ -2,14 +2,18 @@ import os
 import re
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, Offload, Retry, StepError
-from support import NEVER, error_of, result_of, run, runner_for, throw
-
-ALL = dp.Completion.all_completed()
+from durable_core._api import serve
+from durable_local._runner import invoker
+from durable_local._service import connection
+from durable_parallel import _tasks
+from durable_parallel._batch import scheduler
+from support import ALL, NEVER, ONE, error_of, result_of, run, runner_for, throw
 
 
 def test_each_item_is_one_step_directly_under_the_map(workers):
@@ -102,8 +106,15 @@ def test_workers_upload_large_results_themselves(tmp_path, tally):
     assert (len(tally.marks), tally[os.getpid()]) == (2, 0)
 
 
+@pytest.fixture
+def work_takes_time(monkeypatch, tally):
+    """For those who keep the deadline, each mark of the tally moves the clock by 100 seconds."""
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 100 * len(tally.marks))
+    for module in (serve, invoker, connection, _tasks, scheduler):
+        monkeypatch.setattr(module, "time", clock)
+
+
 def slow(tally, n):
-    time.sleep(0.25)  # the work itself, which has to outlast the deadline
     return tally(n) and n
 
 
@@ -112,25 +123,25 @@ def in_a_step(tally, ctx, n):
 
 
 @pytest.mark.parametrize("form", ["steps", "nested", "flat"])
-def test_a_map_outlives_its_invocations(workers, form, tally):
+def test_a_map_outlives_its_invocations(workers, form, tally, work_takes_time):
     def body(ctx):
         if form == "steps":
             return dp.map_steps(ctx, partial(slow, tally), range(24), workers=workers).results()
         item = partial(in_a_step, tally)
         return dp.map(ctx, item, range(24), workers=workers, flat=form == "flat").results()
 
-    finished = run(body, invocation_timeout=2.9)
+    finished = run(body, invocation_timeout=820)
     assert (finished.result, len(tally.marks)) == (list(range(24)), 24)
     assert finished.invocations > 1
     ends = [event.get("InvocationCompletedDetails", {}) for event in finished.history]
     assert not any("Error" in end for end in ends)
 
 
-def test_eight_seconds_of_items_finish_under_a_six_second_deadline(tally):
+def test_items_stay_in_order_across_invocations(tally, work_takes_time):
     def body(ctx):
         return dp.map_steps(ctx, partial(slow, tally), range(32), workers=dp.Processes(1)).results()
 
-    finished = run(body, invocation_timeout=6)
+    finished = run(body)
     assert finished.result == list(map(int, tally.marks)) == list(range(32))
     assert finished.invocations > 1
 
@@ -147,3 +158,15 @@ def test_the_deadline_changes_no_id_and_every_invocation_makes_progress():
     assert hurried.invocations == 6
     own = [each.id for each in hurried.operations if each.type != "WAIT"]
     assert own == [each.id for each in relaxed.operations]
+
+
+def test_a_quick_step_before_a_slow_one_does_not_fool_the_deadline(tally, work_takes_time):
+    def item(ctx, n):
+        ctx.step(int)
+        return ctx.step(partial(slow, tally, n), at_most_once=True, retry=NEVER)
+
+    finished = run(
+        lambda c: dp.map(c, item, range(8), workers=ONE).results(), invocation_timeout=750
+    )
+    assert (finished.result, finished.invocations > 1) == ([*range(8)], True)
+    assert not any("Error" in e.get("InvocationCompletedDetails", {}) for e in finished.history)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -11,10 +12,11 @@ import durable_parallel as dp
 from durable_local._service.connection import Connection
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes import pool as pool_module
+from durable_parallel._workers.processes import workers as process_workers
 from durable_parallel._workers.processes.pool import Borrower, Pool
 from durable_parallel._workers.processes.process import plan_launch
 from support import PATIENCE, mapped, result_of, run
-from support.processes import has_ended, output_of
+from support.processes import has_ended, output_of, write
 
 
 @pytest.fixture
@@ -127,3 +129,66 @@ def test_only_the_default_count_gets_spares(monkeypatch, count, has_spares):
     monkeypatch.setattr(pool_module, "_room_for", lambda pids: 9)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [0], raising=False)
     assert len(set(result_of(body))) == 1 + has_spares
+
+
+def test_a_worker_exits_cleanly_with_its_parent(tmp_path):
+    source = """
+        import atexit, pathlib, time
+        slow_hook = lambda: time.sleep(0.5) or pathlib.Path("hook ran").touch()
+        mapped(lambda _: atexit.register(slow_hook) and None)
+    """
+    output_of(tmp_path, source)
+    assert (tmp_path / "hook ran").exists()
+
+
+def test_an_idle_worker_exits_cleanly_and_another_takes_its_place(monkeypatch, tally):
+    def item(_):
+        __import__("atexit").register(tally, os.getpid())
+        return os.getpid()
+
+    monkeypatch.setattr(process_workers, "IDLE_SECONDS", 0.2)
+    (first,) = mapped(item)
+    assert has_ended(first)
+    assert tally[first] == 1
+    assert mapped(item) != [first]
+
+
+def test_on_lambda_a_worker_has_no_idle_limit(monkeypatch):
+    def idle_seconds(_):
+        frame = sys._getframe()  # noqa: SLF001
+        while "idle_seconds" not in frame.f_locals:
+            frame = frame.f_back
+        return frame.f_locals["idle_seconds"]
+
+    assert mapped(idle_seconds) == [300]
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "f")
+    assert mapped(idle_seconds) == [None]
+
+
+def test_a_worker_dies_with_its_parent_though_the_kernel_will_not_help(tmp_path):
+    write(
+        tmp_path / "sitecustomize.py",
+        """
+        import fcntl
+        real = fcntl.fcntl
+        def refuse(descriptor, command, *rest):
+            if command == getattr(fcntl, "F_SETSIG", None):
+                raise PermissionError
+            return real(descriptor, command, *rest)
+        fcntl.fcntl = refuse
+        """,
+    )
+    source = """
+        import signal, threading
+        os.environ["PYTHONPATH"] = "."
+        signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+
+        def outlive(_):
+            print(os.getpid(), threading.active_count())
+            os.kill(os.getppid(), signal.SIGUSR1)
+            signal.pause()
+
+        mapped(outlive)
+    """
+    pid, threads = output_of(tmp_path, source).split()
+    assert (has_ended(pid), threads) == (True, "2")

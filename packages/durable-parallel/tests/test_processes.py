@@ -1,6 +1,8 @@
 """What only worker processes can get wrong: pickling, dying, and outliving their parent."""
 
 import ctypes
+import errno
+import fcntl
 import json
 import logging
 import os
@@ -10,13 +12,15 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
 import durable_parallel as dp
 from durable_core import StepInterruptedError
 from durable_parallel._workers.machine import usable_cores
-from support import ALL, NEVER, result_of, run, throw
+from durable_parallel._workers.processes import workers as process_workers
+from support import ALL, NEVER, ONE, error_of, mapped, result_of, run, throw
 from support.processes import has_ended, python, script, started
 
 TWO = dp.Processes(2)
@@ -278,3 +282,72 @@ def test_200_maps_leak_nothing(tmp_path):
     """
     before, after = json.loads(python(script(tmp_path, source)).stdout)
     assert before == after
+
+
+def test_a_branch_may_hold_a_lock_across_a_step(tmp_path):
+    def item(ctx, n):
+        with (tmp_path / "lock").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return ctx.step(lambda: n)
+
+    assert result_of(lambda c: dp.map(c, item, range(20), workers=TWO).results()) == [*range(20)]
+
+
+def test_a_branch_has_its_process_and_the_main_thread_to_itself(tmp_path):
+    def item(ctx, n):
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        (tmp_path / str(n)).mkdir()
+        os.chdir(tmp_path / str(n))
+        ctx.step(int)
+        return [os.path.basename(os.getcwd()), threading.active_count()]
+
+    results = result_of(lambda ctx: dp.map(ctx, item, range(20), workers=TWO).results())
+    assert results == [[str(n), 1] for n in range(20)]
+
+
+def test_deaths_count_across_invocations(tally):
+    def die(_):
+        tally()
+        os._exit(1)
+
+    def body(ctx):
+        (error,) = dp.map_steps(ctx, die, [0], workers=ONE).errors()
+        return error.caused_by(dp.WorkerDiedError)
+
+    # So short that each invocation pauses after its first death.
+    finished = run(body, invocation_timeout=1.5)
+    assert (finished.result, tally["ran"], finished.invocations) == (True, 3, 3)
+    assert "0/1 done, 1 failed" in finished.tree()
+
+
+@pytest.mark.parametrize(
+    ("child", "code"), [(int, 0), (partial(sys.exit, 3), 3), (partial(throw, OSError()), 1)]
+)
+def test_a_child_that_an_item_forks_never_reports(child, code):
+    def item(_):
+        if (pid := os.fork()) == 0:
+            return child()
+        return ["parent", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]
+
+    assert mapped(item, range(2)) == [["parent", code]] * 2
+
+
+def test_a_crash_in_native_code_shows_the_python_stack():
+    def reckless(_):
+        ctypes.string_at(0)
+
+    error = error_of(lambda ctx: dp.map_steps(ctx, reckless, [0], workers=ONE).results())
+    assert "in reckless" in error.stack_trace
+    assert "durable_parallel/_workers" not in error.stack_trace
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "invocations"),
+    [(OSError(errno.EMFILE, "full"), "SUCCEEDED", 2), (ValueError("a bug"), "FAILED", 1)],
+)
+def test_only_a_shortage_is_tried_again(monkeypatch, error, status, invocations):
+    errors, plan = [error], process_workers.plan_launch
+    faulty = lambda count: throw(errors.pop()) if errors else plan(count)  # noqa: E731
+    monkeypatch.setattr(process_workers, "plan_launch", faulty)
+    finished = run(lambda ctx: dp.map_steps(ctx, abs, [1], workers=ONE, completion=ALL).results())
+    assert (finished.status, finished.invocations) == (status, invocations)

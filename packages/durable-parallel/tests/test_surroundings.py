@@ -1,12 +1,16 @@
 """A worker follows its parent's settings, and logs and warns as a thread would."""
 
+import importlib
 import json
 import logging
+import os
+import sys
 import warnings
 
 import pytest
 
 import durable_parallel as dp
+from durable_parallel._workers import machine
 from support import ONE, mapped, run
 from support.processes import output_of, write
 
@@ -127,3 +131,97 @@ def test_a_broken_filter_in_the_parent_fails_the_run_once(monkeypatch):
     monkeypatch.setattr(logging.getLogger("mine"), "filters", [lambda record: 1 / 0])
     finished = run(lambda ctx: dp.map_steps(ctx, log_things, [0], workers=ONE))
     assert (finished.error.error_type, finished.invocations) == ("ZeroDivisionError", 1)
+
+
+TWO = dp.Processes(2)
+
+
+@pytest.fixture
+def new_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = []
+
+    def make(name, source):
+        write(tmp_path / f"{name}.py", source)
+        names.append(name)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield make
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_context_variable_reaches_no_other_item(workers, batch_size, new_module):
+    job = new_module(
+        "tenants",
+        """
+        import contextvars
+        tenant = contextvars.ContextVar("tenant", default=None)
+        def swap(name):
+            before = tenant.get()
+            tenant.set(name)
+            return before
+        """,
+    )
+    for _ in range(2):
+        assert mapped(job.swap, "abcdef", workers, batch_size=batch_size) == [None] * 6
+
+
+def test_native_libraries_get_a_share_of_the_cores_unless_the_user_chose(monkeypatch):
+    def threads(_):
+        return [os.environ.get(f"{name}_THREADS") for name in ("OMP_NUM", "MKL_NUM", "POLARS_MAX")]
+
+    for name in [name for name in os.environ if name.endswith("_THREADS")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr(machine, "CGROUPS", os.devnull)
+    assert mapped(threads, workers=TWO) == [["4", "4", "4"]]
+    assert mapped(threads, workers=dp.Processes()) == [["1", "1", "1"]]
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert mapped(threads, workers=TWO) == [["3", None, "4"]]
+
+
+def test_blas_really_runs_with_that_share(tmp_path):
+    source = """
+        for name in [name for name in os.environ if name.endswith("_THREADS")]:
+            del os.environ[name]
+
+        def width(_):
+            import numpy, threadpoolctl
+            return max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+
+        print(mapped(width, workers=dp.Processes()))
+    """
+    assert output_of(tmp_path, source) == "[1]"
+
+
+def test_a_map_runs_though_the_working_directory_is_gone(tmp_path, monkeypatch):
+    (tmp_path / "doomed").mkdir()
+    monkeypatch.chdir(tmp_path / "doomed")
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    (tmp_path / "doomed").rmdir()
+    assert mapped(lambda _: os.path.exists("pyproject.toml") or os.listdir()) == [[]]
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "files", "cores"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "300", "cpu/cpu.cfs_period_us": "100"}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
+    ],
+)
+def test_the_default_count_follows_a_quota(monkeypatch, tmp_path, cgroup, files, cores):
+    for name, text in {"self/cgroup": cgroup, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    monkeypatch.setattr(machine, "PROC", tmp_path)
+    monkeypatch.setattr(machine, "CGROUPS", str(tmp_path))
+    assert machine.usable_cores() == cores
+    monkeypatch.setenv("AWS_LAMBDA_MAX_CONCURRENCY", "4")
+    assert machine.usable_cores() == -(-cores // 4)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -44,7 +45,7 @@ def test_a_timeout_is_raised_alike_on_replay_and_is_not_rounded():
 
     def body(ctx):
         try:
-            ctx.step(lambda: time.sleep(0.3), name="s", timeout=0.05, retry=NEVER)
+            ctx.step(partial(threading.Event().wait, PATIENCE), name="s", timeout=0.05, retry=NEVER)
         except StepError as error:
             caught.append(error)
         ctx.wait(1)
@@ -119,7 +120,7 @@ def test_the_clock_leaves_out_the_workers_start():
 
 def test_a_worker_with_an_abandoned_thread_is_replaced():
     def branch(ctx, _):
-        stuck = lambda _: time.sleep(PATIENCE)  # noqa: E731
+        stuck = lambda _: threading.Event().wait(PATIENCE)  # noqa: E731
         dp.map_steps(ctx, stuck, [0], timeout=0.05, retry=NEVER)
         return os.getpid()
 

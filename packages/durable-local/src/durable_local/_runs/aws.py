@@ -28,18 +28,22 @@ _SETTLE_SECONDS = 3.0  # how long the service may take to invoke again
 
 class CloudSource(RunSource):
     def __init__(self, arn: str, api: LambdaApi, is_new: bool = False) -> None:
-        self.arn = arn
+        self._arn = arn
         self._api = api
         self._answered: set[str] = set()
         self._kept: Execution | None = None
         self._appears_by = time.monotonic() + (_APPEAR_SECONDS if is_new else 0)
+
+    @property
+    def arn(self) -> str:
+        return self._arn
 
     def resume(self) -> None:
         self.follow(lambda execution: None)
 
     def stop(self) -> None:
         check_running(self.read())
-        self._api.call("stop_durable_execution", DurableExecutionArn=self.arn, Error=STOPPED)
+        self._api.call("stop_durable_execution", DurableExecutionArn=self._arn, Error=STOPPED)
 
     def find_callback(self, name: str) -> OpenCallback:
         """AWS cannot say which of two is awaited."""
@@ -81,7 +85,7 @@ class CloudSource(RunSource):
             return self._kept
         while True:
             try:
-                execution = self._read(self.arn)
+                execution = self._read(self._arn)
                 break
             except NotFound:
                 if time.monotonic() > self._appears_by:

@@ -86,6 +86,10 @@ class RunSource(ABC):
     def read(self, path: str | None = None) -> Execution:
         """As it is now, with the part that holds `path`."""
 
+    @property
+    def arn(self) -> str:
+        return self.read().arn
+
     def state(self) -> str:
         """Its status or, while that is RUNNING, what it is doing."""
         return self.read().status.lower()
@@ -167,6 +171,10 @@ class Run:
     def callbacks(self) -> list[OpenCallback]:
         """The open callbacks, oldest first."""
         return self._source.callbacks()
+
+    @property
+    def arn(self) -> str:
+        return self._source.arn
 
     @property
     def status(self) -> RunStatus:

@@ -1,0 +1,94 @@
+"""What scripts, notebooks and reloaded modules need to reach a worker."""
+
+import importlib
+import sys
+
+import pytest
+
+import durable_parallel as dp
+from support import ONE, error_of, mapped
+from support.processes import output_of, write
+
+
+@pytest.fixture
+def new_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = []
+
+    def make(name, source):
+        write(tmp_path / f"{name}.py", source)
+        names.append(name)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield make
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def test_a_scripts_functools_helpers_work_and_keep_their_caches(tmp_path):
+    source = """
+        import functools
+
+        @functools.cache
+        def fib(n):
+            return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+        @functools.singledispatch
+        def size(value):
+            return 1
+
+        @size.register
+        def _(value: list):
+            return sum(map(size, value))
+
+        class Box:
+            @functools.cached_property
+            def side(self):
+                return 3
+
+        def work(_):
+            return fib(10), fib.cache_info().misses, size([0, [0, 0]]), Box().side
+
+        print(mapped(work, range(2)))
+        branches = [lambda c: (fib.cache_info().currsize, fib(3))] * 2
+        print(result_of(lambda c: dp.parallel(c, branches, workers=ONE).results()))
+    """
+    lines = output_of(tmp_path, source).splitlines()
+    assert lines == ["[[55, 11, 3, 3], [55, 11, 3, 3]]", "[[0, 2], [4, 2]]"]
+
+
+def test_a_scripts_traceback_is_the_same_as_on_threads(tmp_path):
+    source = """
+        def work(n):
+            return 1 / n
+
+        def trace(workers):
+            body = lambda c: dp.map_steps(c, work, [0], workers=workers, retry=NEVER).errors()[0]
+            return result_of(lambda c: body(c).stack_trace)
+
+        assert trace(ONE) == trace(dp.Threads())
+        print(trace(ONE))
+    """
+    assert 'script.py", line 4, in work\n    return 1 / n' in output_of(tmp_path, source)
+
+
+def test_no_worker_runs_a_helper_as_it_was_before_a_reload(new_module, tmp_path):
+    rates = new_module("rates", "def rate(): return 1")
+    job = new_module("rated", "import rates\ndef work(n): return n * rates.rate()")
+    assert mapped(job.work, [10]) == [10]
+    write(tmp_path / "rates.py", "def rate(): return 200")
+    importlib.reload(rates)
+    assert mapped(job.work, [10]) == [2000]
+
+
+class Huge:
+    def __reduce__(self):
+        raise MemoryError
+
+
+def test_pickling_that_runs_out_of_memory_says_so():
+    message = error_of(lambda ctx: dp.map_steps(ctx, id, [Huge()], workers=ONE)).message
+    assert "memory ran out" in message
+    assert "top-level" not in message
