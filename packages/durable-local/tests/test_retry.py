@@ -255,6 +255,27 @@ def test_every_failed_task_runs_again_and_no_sibling_does(work):
     assert work.retry(failed, repeat=True) == "0 2 after*"
 
 
+def test_a_failure_that_ended_a_task_runs_again_though_another_was_raised(work):
+    async def body(ctx):
+        ends = await asyncio.gather(*(work.step(ctx, n) for n in range(2)), return_exceptions=True)
+        await ctx.step(int, pure=True)
+        return [throw(each) if isinstance(each, Exception) else each for each in ends]
+
+    work.breaks(0, 1)
+    assert work.retry(run(body)) == "0 1"
+
+
+@pytest.mark.parametrize("how", ["result", "race"])
+def test_what_has_seen_a_future_end_runs_again_with_it(work, how):
+    def body(ctx):
+        future = ctx.start_invoke("f", name="f")
+        work.step(ctx, "meanwhile")
+        future.result() if how == "result" else ctx.wait_any([future])
+        work.step(ctx, "after")
+
+    assert work.retry(run(body, functions={"f": lambda event, context: 1}), "f") == "after*"
+
+
 def test_a_task_that_was_under_way_has_not_seen_anothers_failure(work):
     async def body(ctx):
         failed = asyncio.Event()
@@ -354,12 +375,15 @@ def test_a_block_that_was_undone_starts_anew_as_a_whole(work):
     assert work.retry(failed, **advice) == "car* charge room*"
 
 
-def test_mended_code_never_builds_on_a_block_that_was_undone(work):
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_mended_code_never_builds_on_a_block_that_was_undone(work, goes_on):
     def branch(ctx, n):
         with ctx.compensating() as undo:
             work.step(ctx, f"reserve{n}")
             undo.add(partial(work, f"release{n}"))
             assert work.file.read_text() == "[]"
+            if goes_on:
+                ctx.step(int)  # where the undo step lies
 
     work.breaks("the branches")
     options = {"name": "m", "flat": True, "completion": ALL}

@@ -434,3 +434,19 @@ def test_a_batch_beside_other_tasks_outlives_its_invocations(workers):
     finished = run(body, invocation_timeout=1.4)
     assert finished.result == [list(range(6))]
     assert finished.invocations > 1
+
+
+def test_an_async_branch_that_has_lost_writes_nothing_more(workers):
+    async def branch(ctx, steps):
+        for _ in range(steps):
+            await ctx.step(int, pure=True)
+        return steps
+
+    async def race(ctx, _):
+        first = dp.Completion.first_successful(cancel_running=True)
+        return (await dp.map(ctx, branch, [3] + [200] * 20, completion=first)).results()
+
+    async def body(ctx):
+        return (await dp.map(ctx, race, range(4), workers=workers)).results()
+
+    assert result_of(body) == [[3]] * 4
