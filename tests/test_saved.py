@@ -116,7 +116,8 @@ def written(run):
     stored = {}
     for event in run.history:
         kind = event["EventType"]
-        if kind.startswith(("Execution", "Invocation")):
+        # Which markers there are depends on timing.
+        if kind.startswith(("Execution", "Invocation")) or event.get("SubType") == "Order":
             continue
         details = event[f"{kind}Details"]
         facts = {key: event.get(key) for key in ("EventType", "Name", "SubType", "ParentId")}

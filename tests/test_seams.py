@@ -75,6 +75,7 @@ def journal_contract(ctx):
     assert [journal.get(id).result for id in ids] == ids
     assert snapshot.status == "STARTED"
     assert journal.count() >= before + 200
+    assert [each.operation["Id"] for each in journal.children(scope.identity.id)][:200] == ids
     return " ".join(
         type(each).__name__ for each in (journal, getattr(journal, "shared", None)) if each
     )
@@ -85,7 +86,7 @@ async def in_an_async_handler(ctx):
 
 
 def test_journal_of_a_fiber():
-    assert result_of(in_an_async_handler) == ["FiberGate CombiningJournal"]
+    assert result_of(in_an_async_handler) == ["OperationGate CombiningJournal"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """mypy checks this. Each `type: ignore` marks a mistake that it must go on noticing."""
 
+# mypy: enable-error-code="unused-awaitable"
+
 import asyncio
 from dataclasses import dataclass
 from functools import partial
@@ -76,7 +78,7 @@ async def child(ctx: dp.AsyncContext) -> Order:
 @durable
 async def async_handler(order: Order, ctx: dp.AsyncContext) -> None:
     assert_type(await asyncio.gather(ctx.step(fetch), ctx.step(lambda: 3)), tuple[str, int])
-    assert_type(asyncio.create_task(ctx.step(partial(price, order))), asyncio.Task[float])
+    await assert_type(asyncio.create_task(ctx.step(partial(price, order))), asyncio.Task[float])
     callback = await ctx.create_callback(serde=Json(Order))
     assert_type(await callback.result(), Order | None)
     assert_type(await ctx.wait_for_callback(print), str | None)
@@ -98,5 +100,5 @@ async def async_handler(order: Order, ctx: dp.AsyncContext) -> None:
     load = graph.node("load", child)
     assert_type((await dp.flow(ctx, graph, outputs=[load])).value(load), Order)
 
-    ctx.wait(5)  # type: ignore[unused-coroutine]
+    ctx.wait(5)  # type: ignore[unused-awaitable]
     await ctx.step(3)  # type: ignore[call-overload]

@@ -20,7 +20,7 @@ from support.processes import output_of
 @pytest.fixture
 def no_patience_needed(monkeypatch):
     """Only the rule that suspends at once can end an invocation."""
-    monkeypatch.setattr(dispatcher, "_QUIET_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr(dispatcher, "IO_SECONDS", 10 * PATIENCE)
 
 
 async def echo(value):
@@ -293,27 +293,6 @@ def test_a_steps_timeout_cancels_its_coroutine():
             await ctx.step(asyncio.Event().wait, timeout=0.01, retry=NEVER)
 
     result_of(body)
-
-
-def test_cancelling_a_task_leaves_its_operation_to_end_before_the_context_does():
-    began, may_end = asyncio.Event(), asyncio.Event()
-
-    async def slow():
-        began.set()
-        await may_end.wait()
-        return "ended"
-
-    async def child(ctx):
-        task = asyncio.create_task(ctx.step(slow, name="slow"))
-        await began.wait()
-        task.cancel()
-        asyncio.get_running_loop().call_later(0.02, may_end.set)
-
-    async def body(ctx):
-        await ctx.run_in_child_context(child, name="child")
-
-    finished = run(body)
-    assert (finished.status, finished.operation("slow").result) == ("SUCCEEDED", "ended")
 
 
 def test_wait_any_takes_any_started_operation_and_replay_agrees():

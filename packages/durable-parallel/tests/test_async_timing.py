@@ -4,32 +4,10 @@ import asyncio
 from functools import partial
 
 import durable_parallel as dp
-from durable_parallel._asyncio import dispatcher
 from support import PATIENCE, result_of, run, runner_for
 
 
-def test_a_cancelled_block_runs_no_undo_step(tally):
-    is_inside = asyncio.Event()
-
-    async def book(ctx):
-        async with ctx.compensating() as undo:
-            undo.add(tally)
-            is_inside.set()
-            await asyncio.Event().wait()
-
-    async def body(ctx):
-        task = asyncio.create_task(book(ctx))
-        await is_inside.wait()
-        task.cancel()
-        await asyncio.wait([task])
-
-    result_of(body)
-    assert not tally.marks
-
-
-def test_a_loser_that_nobody_awaits_causes_no_suspension(monkeypatch):
-    monkeypatch.setattr(dispatcher, "_QUIET_SECONDS", 0)
-
+def test_a_loser_that_nobody_awaits_causes_no_suspension():
     async def body(ctx):
         await ctx.wait_any([ctx.wait_for_callback(int), ctx.step(int)])
         for _ in range(5):

@@ -45,6 +45,8 @@ class Branch:
 class Stage:
     """Both the workers and the journal. Each of `reports` is handed in by itself."""
 
+    is_stopping = False
+
     def __init__(self, branches, reports, room=2, places=None, seconds=math.inf, stop=None):
         self.log, self.running, self.reports, self.room, self.stop = [], set(), reports, room, stop
         invocation = Invocation("arn", "{}", None, deadline=time.monotonic() + seconds)

@@ -27,7 +27,7 @@ from durable_core._engine.invocation import Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import HANDLER, Identity, Kinds, operation_id
+from durable_core._history.ids import HANDLER, Identity, Kinds, deadline_id
 from durable_core._history.journal import DirectJournal
 from durable_core._history.observers import InvocationInfo, Notifier, Observer
 from durable_core._history.records import Facts, Record, Update, moment
@@ -53,6 +53,7 @@ class Host:
     trace_header: str | None = None
     """In place of the one in Lambda's environment."""
     reruns: Mapping[str, int] = field(default_factory=dict)
+    reopened: frozenset[str] = frozenset()
     take_facts: Callable[[list[Update]], None] | None = None
     """Given each call's updates, with their facts, just before the client is."""
     time_to_sit_out: Callable[[Mapping[str, str]], float | None] | None = None
@@ -126,6 +127,8 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         storage=host.storage,
         time_to_sit_out=host.time_to_sit_out,
         reruns=host.reruns,
+        reopened=host.reopened,
+        started=execution.get("StartTimestamp", 0) / 1000,
         trace=host.trace_of(info),
     )
     notifier.tell("invocation_started", info)
@@ -204,7 +207,7 @@ def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
 
 def _wait_out_deadline(routine: Routine) -> dict[str, str]:
     """Start a short wait, outside the program's own ids, whose end brings a new invocation."""
-    ids = (operation_id("deadline", number) for number in count(1))
+    ids = map(deadline_id, count(1))
     id = next(id for id in ids if routine.journal.get(id) is None)
     slot = Slot(routine, Identity(Kinds.WAIT, id, None, _DEADLINE_WAIT, _DEADLINE_WAIT))
     routine.trail.seen = {}  # it is no part of the program

@@ -107,6 +107,10 @@ class Invocation:
     """As in `Host`."""
     reruns: Mapping[str, int] = field(default_factory=dict)
     """By id, how often a step that had succeeded was made to run again."""
+    reopened: frozenset[str] = frozenset()
+    """The first 12 characters of each id that a retry has taken out, or opened again."""
+    started: float = 0
+    """When the execution did, in epoch seconds."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
     key_prefix: str | None = None

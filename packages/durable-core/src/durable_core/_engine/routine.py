@@ -98,7 +98,11 @@ class Routine:
         return ask(awaits) if ask and isinstance(self.journal, DirectJournal) else None
 
     def sit_out(self, awaits: Mapping[str, str]) -> bool:
-        """In a job, wait here for one of these records to change. Returns whether it did."""
+        """In a job or a fiber, wait here for one of these records to change. Says if one did."""
+        if park := getattr(self.journal, "sit_out", None):
+            if has_changed := park(awaits):
+                self.signal = None
+            return bool(has_changed)
         if not (self.invocation.time_to_sit_out and isinstance(self.journal, DirectJournal)):
             return False
         self.commit()

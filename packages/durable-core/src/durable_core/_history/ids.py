@@ -34,6 +34,11 @@ def operation_id(prefix: str, position: int | str) -> str:
     return blake2b(text.encode()).hexdigest()[:64]
 
 
+def deadline_id(number: int) -> str:
+    """Of a wait that only brings a new invocation. It lies outside the program's own ids."""
+    return operation_id("deadline", number)
+
+
 class Kind(NamedTuple):
     type: str
     """The service's type. A virtual context has none, and leaves no record of its own."""
@@ -62,10 +67,15 @@ class Kinds:
     NODE = Kind("CONTEXT", "FlowNode", "node")
     CHOICE = Kind("STEP", "FlowChoice", "choice")
     WORKER_DIED = Kind("STEP", "WorkerDied", "step")
+    ORDER = Kind("STEP", "Order", "order")
+    SLEEP = Kind("WAIT", "Sleep", "sleep")
+    TIMEOUT = Kind("WAIT", "Timeout", "timeout")
     VIRTUAL = Kind("", "", "context")
     STREAM = Kind("", "", "imap")
 
     BATCHES = (MAP.subtype, PARALLEL.subtype)
+    HIDDEN = (ORDER.subtype, SLEEP.subtype, TIMEOUT.subtype)
+    """The markers and timers of async code, which show in a history alone."""
 
 
 def inner_path(context: str, label: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from durable_core._history.ids import (
     Kind,
     Kinds,
+    deadline_id,
     inner_path,
     item_path,
     operation_id,
@@ -58,7 +59,7 @@ def infer_facts(
             if (items := found[id].get("Items")) and len(place) == 1 and size:
                 above.setdefault("FirstIndex", max(0, items[0] - place[0] * size))
     for number in range(1, len(operations)):
-        if (id := operation_id("deadline", number)) not in found:
+        if (id := deadline_id(number)) not in found:
             break
         found[id]["Role"] = "internal"
     return found
@@ -130,7 +131,7 @@ def _more_facts(
             facts["Items"] = place[0], 1
     if own_subtype in (Kinds.PARALLEL_BRANCH.subtype, Kinds.NODE.subtype):
         facts["Role"] = "item"
-    elif own_subtype in (Kinds.CHOICE.subtype, Kinds.WORKER_DIED.subtype):
+    elif own_subtype in (Kinds.CHOICE.subtype, Kinds.WORKER_DIED.subtype, Kinds.ORDER.subtype):
         facts["Role"] = "internal"
     elif own_subtype == Kinds.MAP.subtype and len(place) == 2 and subtype not in Kinds.BATCHES:
         stream = inner_path(above, own["Name"] or f"{Kinds.STREAM.label}#{place[0]}")

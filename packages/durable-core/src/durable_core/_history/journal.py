@@ -17,10 +17,11 @@ What must stay true:
 import json
 from collections import deque
 from collections.abc import Callable, Mapping
+from itertools import count, islice, takewhile
 from typing import Protocol
 
 from durable_core._basics.errors import Abort, ServiceError
-from durable_core._history.ids import Kinds
+from durable_core._history.ids import Kinds, deadline_id
 from durable_core._history.observers import Notifier
 from durable_core._history.records import Record, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES, ID_STEM
@@ -34,6 +35,9 @@ _as_json = json.JSONEncoder().encode
 class Journal(Protocol):
     def get(self, id: str) -> Record | None:
         """The stored record. A map's is also found by its id without the digest."""
+
+    def children(self, id: str) -> list[Record]:
+        """The records that a program has made in a context. The handler's has the id ""."""
 
     def count(self) -> int:
         """How many operations this invocation can see."""
@@ -70,6 +74,8 @@ class DirectJournal:
         self._token = event["CheckpointToken"]
         self._client = client
         self._before_call = before_call
+        self._children: dict[str, list[str]] = {}
+        self._indexed = 0
         self._maps: dict[str, str] = {}  # each map's id, by its stem
 
     def load(self, first: Page) -> None:
@@ -83,6 +89,14 @@ class DirectJournal:
         if operation is None and self._maps:
             operation = self.history.get(self._maps.get(id[:ID_STEM], ""))
         return None if operation is None else tuple.__new__(Record, (operation,))
+
+    def children(self, id: str) -> list[Record]:
+        for each in list(islice(self.history.values(), self._indexed, None)):
+            self._indexed += 1
+            if each["Type"] != "EXECUTION" and each.get("SubType") not in Kinds.HIDDEN:
+                self._children.setdefault(each.get("ParentId") or "", []).append(each["Id"])
+        ours = () if id else set(takewhile(self.history.__contains__, map(deadline_id, count(1))))
+        return [Record(self.history[e]) for e in self._children.get(id, ()) if e not in ours]
 
     def count(self) -> int:
         return len(self.history)

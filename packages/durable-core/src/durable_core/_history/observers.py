@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Protocol
 
 from durable_core._basics.errors import DurableError
+from durable_core._history.ids import Kinds
 from durable_core._history.records import Facts, Record, Update, moment
 from durable_core.service import FINISHED, ErrorObject, Operation
 
@@ -143,7 +144,7 @@ class Notifier:
         status: str | None = None,
         error: ErrorObject | None = None,
     ) -> None:
-        if not self.wants(event):
+        if not self.wants(event) or history[id].get("SubType") in Kinds.HIDDEN:
             return
         operation = history[id]
         record = Record(operation)

@@ -63,7 +63,7 @@ class UndoStack:
     def __init__(self, scope: Scope) -> None:
         self._undos: list[Callable[[Scope], object]] = []
         scope.blocks += 1
-        self._key = f"{scope.next_id[:16]}-{scope.blocks}"
+        self.key = f"{scope.next_id[:16]}-{scope.blocks}"
 
     def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
         self._undos.append(lambda scope: step(scope, StepPlan(fn, retry, _Discard()), name))
@@ -75,10 +75,10 @@ class UndoStack:
         self._undos.append(undo)
 
     def enter(self, trail: Trail) -> None:
-        trail.blocks += (self._key,)
+        trail.blocks += (self.key,)
 
     def leave(self, trail: Trail) -> None:
-        trail.blocks = tuple(key for key in trail.blocks if key != self._key)
+        trail.blocks = tuple(key for key in trail.blocks if key != self.key)
 
     def unwind(self, scope: Scope, error: BaseException | None) -> None:
         """Run the undos, newest first, if `error` is a failure of the block's own."""
@@ -87,7 +87,7 @@ class UndoStack:
         if error is None or isinstance(error, FatalError) or not _is_own_failure(error):
             return
         trail = scope.routine.trail
-        outer, trail.undoes = trail.undoes, self._key
+        outer, trail.undoes = trail.undoes, self.key
         try:
             for undo in reversed(self._undos):
                 try:
@@ -105,7 +105,7 @@ class UndoStack:
         if not (self._undos and routine.invocation.is_local):
             return
         record = routine.journal.get(scope.next_id)
-        if record and record.facts.get("Undoes") == self._key:
+        if record and record.facts.get("Undoes") == self.key:
             error = NonDeterminismError(
                 f"{record.facts['Path']} has undone a block that today's code runs to its end. "
                 "That block must start anew."

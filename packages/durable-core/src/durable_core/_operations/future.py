@@ -109,6 +109,8 @@ def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | N
             awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
             if records[timer_id] is None:
                 del awaits[timer_id]
+            if routine.sit_out(awaits):
+                continue
             raise routine.halt(Suspend(awaits))
         routine.go_live()
         routine.commit(*unsent, *timer_start)  # its reply may already show a winner

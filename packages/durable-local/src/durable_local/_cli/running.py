@@ -40,6 +40,7 @@ from durable_local._runs.run import Run
 from durable_local._runs.saved import read_history
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.store import RunLog
+from durable_local._views.operations import operations_of
 from durable_local._views.outline import Outline
 from durable_local._views.text import as_json, brief, printable
 
@@ -220,7 +221,7 @@ def replay(history: str, target: str, store: str | None) -> None:
     if difference:
         say(f"The code does not match the history.\n{difference}")
         sys.exit(1)
-    say(f"The code matches the history's {len(execution.operations) - 1} operations.")
+    say(f"The code matches the history's {len(operations_of(execution))} operations.")
 
 
 def _continue(name: str, store: str, move: Move, skip_waits: bool) -> None:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -229,6 +229,9 @@ def _write_plan(search: Search) -> Plan:
         is_item = is_item and node.subtype != Kinds.NODE.subtype
         if is_item and is_unsettled and removed.issuperset(node.children):
             removed.add(node)
+    for node in root.walk():
+        if node not in removed and (node is root or node in search.changed):
+            removed.update(_needless_order(node, removed))
     changes: defaultdict[Execution, dict[str, Any]] = defaultdict(
         lambda: {"Removed": [], "Reopened": [], "Carried": {}, "Rerun": [], "Ready": {}}
     )
@@ -249,6 +252,19 @@ def _write_plan(search: Search) -> Plan:
         elif node.has_record and (node in search.changed or _is_open_map(node, search)):
             _reopen(node, changes[node.execution], removed, search)
     return Plan(dict(changes), superseded)
+
+
+def _needless_order(context: Node, removed: set[Node]) -> Iterator[Node]:
+    """Async code sets its timeouts anew, and forgets an order on which nothing rests any longer."""
+    if not any(each.subtype in Kinds.HIDDEN for each in context.children):
+        return
+    places = {id: place for place, id in enumerate(context.execution.operations)}
+    kept = (e for e in context.walk() if e not in removed and e.subtype not in Kinds.HIDDEN)
+    last = max(places.get(each.id, 0) for each in kept if each.execution is context.execution)
+    for node in context.children:
+        is_late = node.subtype == Kinds.ORDER.subtype and places[node.id] > last
+        if is_late or node.subtype == Kinds.TIMEOUT.subtype:
+            yield node
 
 
 def _has_used_key(node: Node) -> bool:

@@ -138,6 +138,7 @@ class Invoker:
             clock_skew=service.skipped / 1000,
             take_facts=connection.take_facts,
             time_to_sit_out=sit_out,
+            reopened=frozenset(id[:12] for id in execution.reopened),
             reruns=dict(execution.reruns),
             folder=service.log.blobs,
             limits=service.limits,
@@ -225,6 +226,10 @@ class Invoker:
         local = {"Again": again, "Crashes": crashes, "Unseen": unseen}
         if callbacks := [id for id in awaited if _is_callback(execution, id)]:
             local["Awaited"] = callbacks
+        if awaited:
+            local["AwaitedTimers"] = sorted(
+                {id for id, _ in execution.timers}.intersection(awaited)
+            )
         self._service.record(execution, event("InvocationCompleted", {}, now, local, **details))
 
     def _obey(self, execution: Execution, response: Any, failure: Facts) -> None:

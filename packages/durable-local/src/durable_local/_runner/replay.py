@@ -100,6 +100,7 @@ def find_difference(execution: Execution, handler: Handler, folder: Blobs | None
     for id, operation in operations.items():
         parent = operations.get(operation.get("ParentId", ""))
         is_sdks_own = id == execution.id or execution.facts_of(id).get("Role") == "internal"
+        is_sdks_own |= operation.get("SubType") in Kinds.HIDDEN
         if id not in visited and not is_sdks_own and _was_entered(parent, visited):
             path = execution.path(id)
             return f"{path}: the history has this operation, but the code never reaches it."

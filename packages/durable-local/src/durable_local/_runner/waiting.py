@@ -28,7 +28,9 @@ def time_to_sit_out(
         return _SOON  # the change is on its way to the handler
     if any(each.is_due and each is not execution for each in service.executions):
         return None  # only one invocation runs at a time
-    if (timer := min(execution.awaited_timers(awaits), default=None)) is None:
+    # A timeout is sat out only if no answer from outside could come first.
+    is_alone = all(operations[id]["Type"] == "WAIT" for id in awaits if id in operations)
+    if (timer := min(execution.awaited_timers(awaits, is_alone), default=None)) is None:
         return None
     if time.monotonic() + (timer[0] - service.now()) / 1000 + _DEADLINE_MARGIN > deadline:
         return None

@@ -93,6 +93,9 @@ class Execution:
         """The ids whose changes the handler has yet to be shown."""
         self.awaited: set[str] = set()
         """The callbacks for which its last invocation suspended."""
+        self._awaited_timers: set[str] | None = None
+        self.reopened: set[str] = set()
+        """The ids that retries have taken out, or opened again."""
         self.invocation: Entry | None = None
         """The start of the invocation that is open."""
         self.invocations = self.crashes = self.counted = self.stored_bytes = 0
@@ -137,13 +140,15 @@ class Execution:
             return self._change(entry, *_MEANINGS[name], details, local)
         match name:
             case "InvocationStarted":
-                self.invocation, self.unseen = entry, {}
+                self.invocation, self.unseen, self._awaited_timers = entry, {}, None
                 self.invocations += 1
             case "InvocationCompleted":
                 self.invocation = None
                 self.unseen = dict.fromkeys(local.get("Unseen", ()))
                 self._needs_invocation = local.get("Again", False)
                 self.awaited = set(local.get("Awaited", ()))
+                if "AwaitedTimers" in local:
+                    self._awaited_timers = set(local["AwaitedTimers"])
                 self.crashes = local.get("Crashes", 0)
                 self.counted += "Error" in details
             case "StepReady":
@@ -191,15 +196,26 @@ class Execution:
             yield parent
             id = parent["Id"]
 
-    def awaited_timers(self, ids: Iterable[str] | None = None) -> Iterator[tuple[int, str]]:
+    def awaited_timers(
+        self, ids: Iterable[str] | None = None, with_timeouts: bool = False
+    ) -> Iterator[tuple[int, str]]:
         """When each wait and retry delay ends that the handler has not abandoned, with its id."""
         for id in [id for id, _ in self.timers] if ids is None else ids:
             due = self.timers.get((id, "wait")) or self.timers.get((id, "retry"))
-            if due and not (self.is_abandoned(id) or self._is_timeout(id)):
+            # That of a cancelled task is left open, since AWS cannot cancel it safely.
+            is_awaited = self._awaited_timers is None or id in self._awaited_timers
+            if (
+                due
+                and is_awaited
+                and not self.is_abandoned(id)
+                and (with_timeouts or not self._is_timeout(id))
+            ):
                 yield due, id
 
     def _is_timeout(self, id: str) -> bool:
-        """That of a race, which like a callback's is not skipped to."""
+        """That of a race or of asyncio, which like a callback's is not skipped to."""
+        if self.operations[id].get("SubType") == Kinds.TIMEOUT.subtype:
+            return True
         return any(each.get("SubType") == Kinds.RACE.subtype for each in self.ancestors(id))
 
     def is_abandoned(self, id: str) -> bool:
@@ -221,6 +237,9 @@ class Execution:
         timers = self.timers if self.status == RunStatus.RUNNING else self._stopped_timers
         kept = self.operations.keys() - changes["Carried"].keys()
         self.timers = {key: due for key, due in timers.items() if key[0] in kept}
+        for kind in ("Removed", "Reopened", "Carried", "Ready"):
+            self.reopened.update(changes.get(kind, ()))
+        self._awaited_timers = None
         self.reruns.update(changes["Rerun"])
         if self.error:
             self.earlier_errors.append(self.error)

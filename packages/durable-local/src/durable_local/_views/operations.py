@@ -45,7 +45,9 @@ class Operation(OperationInfo):
 
 
 def operations_of(execution: Execution) -> list[Operation]:
-    return [_view(execution, id) for id in list(execution.operations) if id != execution.id]
+    records = list(execution.operations.items())
+    shown = (id for id, each in records if each.get("SubType") not in Kinds.HIDDEN)
+    return [_view(execution, id) for id in shown if id != execution.id]
 
 
 def find_operation(execution: Execution, path: str) -> Operation:

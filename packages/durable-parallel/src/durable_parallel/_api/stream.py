@@ -146,7 +146,6 @@ class _Stream:
         self._make_job = make_job
         self._windows = self._drawn = 0
         self._window_id = ""
-        self._pending: Job | None = None
         self._results: deque[BatchItem[Any]] = deque()
         self._items_error: Exception | None = None
 
@@ -158,13 +157,9 @@ class _Stream:
         return self.next_on(self._scope.routine)
 
     def next_on(self, routine: Routine) -> Any:
-        if not self._results:
-            # In async code a window that has suspended is run again, with the same items.
-            if self._pending is None and (values := self._draw()):
-                job = self._make_job(values, len(values), self._drawn)
-                self._pending = replace(job, is_window=True)
-            if self._pending:
-                self._run_window(routine, self._pending)
+        if not self._results and (values := self._draw()):
+            job = self._make_job(values, len(values), self._drawn)
+            self._run_window(routine, replace(job, is_window=True))
         if not self._results:
             error, self._items_error = self._items_error, None
             raise StopIteration if error is None else error
@@ -190,7 +185,6 @@ class _Stream:
         self._window_id = batch.slot.identity.id
         self._windows += 1
         self._drawn += job.count
-        self._pending = None
 
 
 class _AsyncStream:
@@ -198,6 +192,8 @@ class _AsyncStream:
         self._nursery = scope_of(ctx).nursery
         self._numbering = self._nursery.current_task().numbering
         self._stream = stream
+        self._pending: Any = None
+        """A wait for the next result may be cancelled. The stream then goes on from there."""
 
     def __aiter__(self) -> "_AsyncStream":
         return self
@@ -205,7 +201,20 @@ class _AsyncStream:
     def __anext__(self) -> Awaitable[Any]:
         if self._nursery.current_task().numbering is not self._numbering:
             raise UsageError("Only the task that called imap may take its results.")
-        return self._nursery.start(self._next, "The next result of an imap", None)  # type: ignore[no-any-return]
+        if self._pending is None:
+            self._pending = self._nursery.start(
+                self._next, "The next result of an imap", record=None
+            )
+            self._pending.is_awaited = True
+        return self._take(self._pending)
+
+    async def _take(self, operation: Any) -> Any:
+        import asyncio
+
+        if not operation.done():
+            await asyncio.wait([operation])
+        self._pending = None
+        return operation.result()
 
     def _next(self, scope: Scope) -> Any:
         try:

@@ -13,7 +13,6 @@ from durable_parallel._asyncio.nursery import Body, Nursery
 from durable_parallel._asyncio.operation import OperationFiber
 from durable_parallel._asyncio.tasks import make_task
 from durable_parallel._journal.combining import shared_journal
-from durable_parallel._journal.gate import Cancelled
 
 T = TypeVar("T")
 
@@ -27,49 +26,53 @@ def run_body(scope: Scope, body: Coroutine[Any, Any, T]) -> T:
     if isinstance(routine.journal, DirectJournal):
         home = None  # one that is inherited belongs to another run, as in an async test
     with shared_journal(routine) as journal:
-        dispatcher = Dispatcher(routine, journal)
+        dispatcher = Dispatcher(scope, journal)
         try:
             if home and not home.is_closed:
                 ending = fibers.wait_on_loop(_run_top(home, dispatcher, scope, body))
             else:
                 ending = run_to_end(_on_new_loop(dispatcher, scope, body), keeps_tasks=True)
+            # How it has ended rests on the order too.
+            is_open = not (scope.identity.closed or dispatcher.journal.failure)
+            if is_open and dispatcher.order.must_store:
+                dispatcher.journal.post(*dispatcher.order.store())
+                routine.note_unstored()
         finally:
             dispatcher.abandon()
     return ending.unwrap()  # type: ignore[no-any-return]
 
 
 def _run_child(fiber: OperationFiber, scope: Scope, body: Body) -> Ending:
-    operation = fiber.operation
-    if operation.is_dropped:
-        body.close()
-        return Ending(error=Cancelled())
-    dispatcher = operation.dispatcher
+    operation, dispatcher = fiber.operation, fiber.operation.dispatcher
     if scope.routine.has_unstored:
         dispatcher.pure_results += 1
-    operation.body = nursery = Nursery(dispatcher, scope)
+    nursery = Nursery(dispatcher, scope, body, operation)
     make_async(scope.context(), nursery)
+    if scope.identity.kind.type:
+        dispatcher.expect_records(scope)
+    operation.enter_body(nursery)
     try:
-        return fiber.wait(fiber.home.start_task(nursery.run(body))).unwrap()  # type: ignore[no-any-return]
+        return fiber.wait(fiber.home.start_task(nursery.wait())).unwrap()  # type: ignore[no-any-return]
     finally:
-        operation.body = None
+        operation.leave_body()
 
 
 async def _on_new_loop(dispatcher: Dispatcher, scope: Scope, body: Body) -> Ending:
     event_loop.set(home := EventLoop())
-    factory = home.loop.get_task_factory()
-    home.loop.set_task_factory(make_task)
-    try:
-        return await _run_top(home, dispatcher, scope, body)
-    finally:
-        home.loop.set_task_factory(factory)
-        await home.close()
+    with home.taken_over(make_task):
+        try:
+            return await _run_top(home, dispatcher, scope, body)
+        finally:
+            await home.close()
 
 
 async def _run_top(home: EventLoop, dispatcher: Dispatcher, scope: Scope, body: Body) -> Ending:
-    nursery = Nursery(dispatcher, scope)
+    fibers.scheduler.set(None)  # this task only waits for the others
+    nursery = Nursery(dispatcher, scope, body)
     make_async(scope.context(), nursery)
     dispatcher.begin(home, nursery)
+    nursery.deliver()
     try:
-        return await nursery.run(body)
+        return await nursery.wait()
     finally:
         dispatcher.end()

@@ -6,6 +6,7 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from durable_core.extend.operations import Bridge
+from durable_parallel._journal.gate import Cancelled
 
 if TYPE_CHECKING:
     from durable_parallel._asyncio.fibers import Fiber
@@ -30,7 +31,15 @@ class AsyncBridge(Bridge):
 
     def call(self, fn: Callable[[], T]) -> T:
         is_async: bool = iscoroutinefunction(fn)
-        return fn() if is_async else self.block(fn)
+        if is_async or (fiber := current_fiber()) is None:
+            return fn()
+
+        def call_unless_cancelled() -> T:
+            if fiber.is_cancelled:  # while it queued for a thread
+                raise Cancelled
+            return fn()
+
+        return fiber.wait_on_thread(call_unless_cancelled)
 
     def wait_for(self, awaitable: Awaitable[T], timeout: float | None = None) -> T:
         from durable_parallel._asyncio.fibers import wait_on_loop

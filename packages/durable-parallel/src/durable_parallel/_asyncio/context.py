@@ -1,8 +1,6 @@
 """The context of async code. Each method starts the operation of the same name in `Context`."""
 
-import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
 
@@ -25,8 +23,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 F = TypeVar("F", bound=Awaitable[Any])
 
-Started = Coroutine[Any, Any, T]
-"""An operation that is under way. Await it for its result."""
+if TYPE_CHECKING:
+    from asyncio import Future as AsyncioFuture
+
+    class Started(AsyncioFuture[T], Coroutine[Any, Any, T]):
+        """An operation that is under way. It is a future, and `create_task` takes it too."""
+
+else:
+    Started = Awaitable
+
+_CONTEXTS = ("run_in_child_context", "with_retry")
+_ENDS_OUTSIDE = ("wait", "wait_for_callback", "invoke", "recurse", "wait_any")
 
 
 _twins: dict[type, type] = {}
@@ -44,7 +51,9 @@ class AsyncFuture(Awaitable[T | None], Generic[T]):
         (pending, dispatcher), title = self.__durable__, "The result() of a future"
         nursery = cast("Nursery", dispatcher.current_task(title).numbering.owner)
         id = pending.slot.identity.id
-        return nursery.start(lambda scope: pending.result_on(scope.routine), title, id)
+        return nursery.start(
+            lambda scope: pending.result_on(scope.routine), title, record=id, ends_outside=True
+        )  # type: ignore[return-value]
 
     def __await__(self) -> Generator[Any, None, T | None]:
         return self.result().__await__()
@@ -261,7 +270,12 @@ class AsyncContext(BaseAsyncContext):
     def is_replaying(self) -> bool:
         """Whether an earlier invocation has already run this line. Never branch on it."""
         try:
-            return self._nursery.current_task().numbering.scope.is_replaying
+            scope, dispatcher = (
+                self._nursery.current_task().numbering.scope,
+                self._nursery.dispatcher,
+            )
+            is_ahead = dispatcher.unvisited or dispatcher.order.listed or dispatcher.is_at_listed
+            return dispatcher.is_replaying and bool(is_ahead or scope.is_replaying)
         except UsageError:  # as inside a step, which never replays
             return False
 
@@ -269,19 +283,18 @@ class AsyncContext(BaseAsyncContext):
         def act(scope: Scope) -> T:
             return method(Context(scope), *arguments, **options)
 
-        has_record = not options.get("virtual")
-        return _start(self._scope, act, method.__name__, options.get("name"), has_record)
+        has_record, is_pure = not options.get("virtual"), bool(options.get("pure"))
+        return _start(self._scope, act, method.__name__, options.get("name"), has_record, is_pure)
 
     def _id_in_race(self, contender: object) -> str:
         from durable_parallel._asyncio.operation import Operation
 
-        if isinstance(contender, sys.modules["asyncio"].Task):
-            contender = contender.get_coro()
+        contender = getattr(contender, "operation", None) or contender  # a task of one
         dispatcher = self._nursery.dispatcher
         if isinstance(contender, AsyncFuture) and contender.__durable__[1] is dispatcher:
             return contender.__durable__[0].slot.identity.id
         if isinstance(contender, Operation) and contender.dispatcher is dispatcher:
-            contender.note_awaited()
+            contender.is_awaited = True
             if (ending := contender.ending) and isinstance(ending.error, TypeError | ValueError):
                 raise ending.error  # its arguments were refused, so it will never have a record
             if contender.id:
@@ -319,24 +332,38 @@ class AsyncCompensation(Compensation):
         raise UsageError("In async code, write: async with ctx.compensating() as undo.")
 
     async def __aenter__(self) -> Self:
-        self._earlier = set(self._nursery.operations)
-        self._trail = self._nursery.current_task().trail
-        self._undos.enter(self._trail)
+        self._task = self._nursery.current_task()
+        self._undos.enter(self._task.trail)
         return self
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._undos.leave(self._trail)
+        import asyncio
+
+        from durable_parallel._asyncio import fibers
+
+        nursery, task = self._nursery, self._task
+        self._undos.leave(task.trail)
         if error is None:
             self._undos.unwind(self._scope, None)
-        elif isinstance(error, Exception):  # where a cancellation strikes cannot be replayed
-            for operation in self._nursery.operations - self._earlier:
-                if operation.numbering.descends_from(
-                    self._numbering
-                ):  # or its undo might overtake it
-                    await self._nursery.settle(operation)
-            await self._nursery.start(partial(self._undos.unwind, error=error), "An undo", None)
+        if nursery.is_over or not isinstance(error, Exception | asyncio.CancelledError):
+            return
+
+        def undo(scope: Scope) -> None:
+            if still_running:  # or the undo might overtake it
+                fibers.wait_on_loop(nursery.wait_for_fibers(still_running))
+            self._undos.unwind(scope, error)
+
+        task.is_undoing = True
+        try:
+            await nursery.finish(nursery.settle(self._undos.key))
+            still_running = [e for e in nursery.operations if self._undos.key in e.trail.blocks]
+            undoing = nursery.start(undo, "An undo", record=None, is_undo=True)
+            await nursery.finish([undoing])
+            undoing.result()
+        finally:
+            task.is_undoing = False
 
 
 def make_async(ctx: object, nursery: "Nursery") -> None:
@@ -350,14 +377,21 @@ def make_async(ctx: object, nursery: "Nursery") -> None:
 
 
 def perform(ctx: BaseContext, act: Callable[[Scope], Any], what: str, name: str | None) -> Any:
-    """Do an operation of ours, or in async code start it. `act` may then run more than once."""
+    """Do an operation of ours, or in async code start it."""
     if isinstance(ctx, AsyncContext):
         return _start(scope_of(ctx), act, what, name)
     return act(scope_of(ctx))
 
 
 def _start(
-    scope: Scope, act: Callable[[Scope], T], what: str, name: str | None, has_record: bool = True
+    scope: Scope,
+    act: Callable[[Scope], T],
+    what: str,
+    name: str | None,
+    has_record: bool = True,
+    is_pure: bool = False,
 ) -> Started[T]:
     title = f"The {what} {name!r} in {scope}" if name else f"The {what} in {scope}"
-    return cast("Nursery", scope.nursery).start(act, title, "next" if has_record else None)
+    kind = {"is_context": what in _CONTEXTS, "ends_outside": what in _ENDS_OUTSIDE}
+    record = "next" if has_record else None
+    return scope.nursery.start(act, title, record=record, is_pure=is_pure, **kind)  # type: ignore[no-any-return]

@@ -4,19 +4,19 @@ import asyncio
 import os
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from inspect import iscoroutine
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from greenlet import getcurrent, greenlet
 
 from durable_core.extend.loops import run_to_end, within
 from durable_core.extend.operations import Record, Update, exit_at_once
-from durable_parallel._journal.gate import Gate
+from durable_parallel._journal.gate import Cancelled, Gate
 
 T = TypeVar("T")
 
@@ -50,17 +50,81 @@ class Ending(NamedTuple):
         return self.value
 
 
+class Scheduler(Protocol):
+    """A dispatcher, which takes the loop's place for the tasks of a handler or a branch."""
+
+    home: "EventLoop"
+    is_ending: bool
+
+    def call_soon(self, callback: Any, arguments: tuple[Any, ...], context: Context) -> Any: ...
+    def call_at(
+        self, when: float, callback: Any, arguments: tuple[Any, ...], context: Any
+    ) -> Any: ...
+    def time(self) -> float: ...
+
+
+scheduler: ContextVar[Scheduler | None] = ContextVar("scheduler", default=None)
+"""That of the running code. A step has none."""
+
+
 class EventLoop:
     """The running loop, with the threads and the tasks that we have started beside it."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.get_running_loop()
+        self.loop = loop = asyncio.get_running_loop()
         self.is_closed = False
+        self._call_soon, self._call_at, self._time = loop.call_soon, loop.call_at, loop.time
+        self._plain = Context()
         self._tasks: set[asyncio.Task[Ending]] = set()
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posted: deque[Callable[[], object]] = deque()
         self._is_woken = False
         self._threads = self._unfinished_jobs = 0
+
+    @contextmanager
+    def taken_over(self, task_factory: Any) -> Iterator[None]:
+        """Route callbacks, timers and the clock to the scheduler of the code that asks."""
+
+        def find(context: Context | None) -> Scheduler | None:
+            found = scheduler.get() if context is None else context.get(scheduler)
+            return found if found and found.home is self else None
+
+        def call_soon(callback: Any, *arguments: Any, context: Context | None = None) -> Any:
+            if own := find(context):
+                return own.call_soon(
+                    callback, arguments, copy_context() if context is None else context
+                )
+            return self._call_soon(callback, *arguments, context=context)
+
+        def time() -> float:
+            return own.time() if (own := find(None)) and not own.is_ending else self._time()
+
+        def call_at(when: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
+            if (own := find(None)) and not own.is_ending:
+                return own.call_at(
+                    when, callback, arguments, copy_context() if context is None else context
+                )
+            return self._call_at(when, callback, *arguments, context=context)
+
+        def call_later(delay: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
+            return call_at(time() + delay, callback, *arguments, context=context)
+
+        methods = {each.__name__: each for each in (call_soon, call_at, call_later, time)}
+        factory = self.loop.get_task_factory()
+        self.loop.set_task_factory(task_factory)
+        vars(self.loop).update(methods)
+        try:
+            yield
+        finally:
+            self.loop.set_task_factory(factory)
+            for name in methods:
+                del vars(self.loop)[name]
+
+    def later(self, seconds: float, fn: Callable[..., object], *arguments: Any) -> asyncio.Handle:
+        """By the real clock, and past every scheduler."""
+        if seconds <= 0:
+            return self._call_soon(fn, *arguments, context=self._plain)
+        return self._call_at(self._time() + seconds, fn, *arguments, context=self._plain)
 
     def start_task(self, awaitable: Awaitable[Any]) -> asyncio.Task[Ending]:
         # Not create_task, which would count it among the tasks of the user's.
@@ -101,7 +165,7 @@ class EventLoop:
         if not self._is_woken:
             self._is_woken = True
             with suppress(RuntimeError):  # the loop has gone with its thread
-                self.loop.call_soon_threadsafe(self._run_posted)
+                self.loop.call_soon_threadsafe(self._run_posted, context=self._plain)
 
     async def close(self) -> None:
         self.is_closed = True
@@ -149,8 +213,12 @@ class Fiber(greenlet):
         super().__init__(partial(Ending.of_call, fn))
         self.gr_context = variables
         self.home = home
+        self.is_cancelled = False
         self._ended = ended
         self._interruptible: asyncio.Future[Any] | None = None
+
+    def __bool__(self) -> bool:
+        return True  # a greenlet that has not begun is false
 
     def resume(self, *_: object) -> None:
         self.parent = getcurrent()
@@ -160,6 +228,7 @@ class Fiber(greenlet):
 
     def cancel(self) -> None:
         """Cancel the coroutine that it waits for, if any. A thread cannot be stopped."""
+        self.is_cancelled = True
         if self._interruptible:
             self._interruptible.cancel()
 
@@ -188,6 +257,11 @@ class FiberGate(Gate):
         if self.is_in_worker and (fiber := current()):
             return fiber.wait_on_thread(partial(self.shared.get, id))
         return self.shared.get(id)
+
+    def children(self, id: str) -> list[Record]:
+        if self.is_in_worker and (fiber := current()):
+            return fiber.wait_on_thread(partial(self.shared.children, id))
+        return self.shared.children(id)
 
     def count(self) -> int:
         if self.is_in_worker and (fiber := current()):
@@ -219,7 +293,10 @@ def wait_on_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
     if timeout is not None:
         awaitable = within(timeout, awaitable)
     if fiber := current():
-        ending = fiber.wait(home.start_task(awaitable), is_interruptible=True)
+        ending = Ending.of_call(partial(fiber.wait, home.start_task(awaitable), True))
+        ending = ending.value or ending
+        if fiber.is_cancelled and isinstance(ending.error, asyncio.CancelledError):
+            raise Cancelled  # no failure of the step's own, so it is neither stored nor retried
     else:
         tasks: SimpleQueue[asyncio.Future[Ending]] = SimpleQueue()
         variables = copy_context()

@@ -1,186 +1,343 @@
-"""One call of an `AsyncContext`. It starts at once, and may be awaited any number of times."""
+"""One call of an `AsyncContext`: a future, whose operation starts at once in a fiber.
+
+    running --> ended --(the dispatcher hands it out)--> done
+     |  ^
+     v  |
+    held, until it may act; parked, until a record changes; or in its async function
+
+Cancelling interrupts an async step, and nothing more of the operation starts. A plain step that is
+running is still stored. A child context is done only once its own function has ended.
+"""
 
 import asyncio
+import inspect
 import sys
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Mapping
 from contextvars import copy_context
-from functools import cached_property, partial
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 from durable_core import DurableError
-from durable_core.extend.operations import Kinds, Routine, Scope, Suspend
-from durable_parallel._asyncio.dispatcher import Dispatcher, Haltable, Waiter
-from durable_parallel._asyncio.fibers import Ending, Fiber
-from durable_parallel._asyncio.tasks import StartsNothing, Task
+from durable_core.extend.operations import Record, Scope, Suspend, Update
+from durable_parallel._asyncio import fibers
+from durable_parallel._asyncio.dispatcher import KEY, Dispatcher
+from durable_parallel._asyncio.fibers import Ending, Fiber, FiberGate
+from durable_parallel._asyncio.order import OUTSIDE, OWN, Event
+from durable_parallel._asyncio.tasks import Task, Tracked, short_key
 from durable_parallel._journal.gate import Cancelled
 
-T = TypeVar("T")
+
+class Call(NamedTuple):
+    act: Callable[[Scope], Any]
+    title: str
+    record: str | None = "next"
+    """The id of the one that shows its end: "next" for its own position, or None."""
+    is_context: bool = False
+    ends_outside: bool = False
+    """Whether it waits for the service. That only saves markers, and so may be a guess."""
+    is_pure: bool = False
+
+
+class Body(Event, Protocol):
+    """A nursery, as the operation sees it whose function runs there."""
+
+    def cancel(self) -> None: ...
+    def halt(self, signal: BaseException) -> None: ...
+    def spare_steps(self) -> None: ...
+    def cancel_steps(self) -> None: ...
 
 
 class Holder(Protocol):
-    """The nursery, as its operations see it."""
+    """A nursery, as the operations see it that its tasks have called."""
 
     dispatcher: Dispatcher
+    journal: FiberGate
+    around: tuple[Event, ...]
+    is_closing: bool
+    is_over: bool
 
-    def note_stop(self, operation: "Operation[Any]") -> None:
-        """It has ended or parked."""
-
-    def note_awaited(self, operation: "Operation[Any]") -> None: ...
+    def note_end(self, operation: "Operation") -> None: ...
 
 
 class OperationFiber(Fiber):
-    operation: "Operation[Any]"
+    operation: "Operation"
 
 
-class Operation(StartsNothing, Coroutine[Any, Any, T]):
-    """It counts as a coroutine, since `create_task` accepts nothing else.
+class OperationGate(FiberGate):
+    """Holds its operation back until that may act, and parks it in place."""
 
-    `record` is the id of the one that shows its end: "next" for its own position, or None.
-    """
+    operation: "Operation"
 
-    def __init__(
-        self, holder: Holder, task: Task, act: Callable[[Scope], T], title: str, record: str | None
-    ) -> None:
+    def get(self, id: str) -> Record | None:
+        self.operation.note_visit(id)
+        return super().get(id)
+
+    def check(self) -> None:
+        if not self.is_sealed:
+            self.operation.await_turn(is_start=True)
+        super().check()
+
+    def post(self, *updates: Update) -> None:
+        self.operation.await_turn(is_start=not updates)
+        super().post(*updates)
+
+    def commit(self, *updates: Update) -> None:
+        if updates:
+            self.operation.await_turn(is_start=False)
+        super().commit(*updates)
+
+    def sit_out(self, awaits: Mapping[str, str]) -> bool:
+        return self.operation.park(awaits)
+
+
+class Operation(Tracked):
+    def __init__(self, holder: Holder, task: Task, call: Call) -> None:
+        self.dispatcher = dispatcher = holder.dispatcher
         self.numbering = numbering = task.numbering
-        self._trail = task.trail.fork()  # every run starts from there
-        self._handling = sys.exception()  # its fiber will not see that
-        self.title = title
-        self._record = record
+        dispatcher.calls += 1
+        numbering.calls += 1
+        own = numbering.scope
+        self.id = own.next_id if call.record == "next" else call.record
+        """That of the record which shows its end, if there is one."""
+        self.key = self.id[:KEY] if self.id and call.record == "next" else self._own_key()
+        self.number, self.around = dispatcher.calls, holder.around
+        self.source = OUTSIDE if call.ends_outside else OWN
+        self.title, self.errors_before = call.title, numbering.errors_seen
+        self.trail, self.base = task.trail.fork(), task.trail.seen
+        self.awaited_by, self.follows_retry = [], task.follows_retry
+        self.is_awaited = self.is_dropped = self.is_spared = self.runs_apart = False
         self.ending: Ending | None = None
         self.suspension: Suspend | None = None
-        """Set while it is parked."""
-        self.fiber: OperationFiber | None = None
-        """Set while it runs."""
-        self.body: Haltable | None = None
-        """Set while it runs an async function, as a child context does."""
-        self.is_dropped = False
-        self.errors_before = numbering.errors_seen
-        self.routine: Routine
-        self._act = act
-        self._variables = copy_context()  # its caller's, for every run
-        self._holder = holder
-        self.dispatcher = holder.dispatcher
-        self._waiters: list[Waiter] = []
-        self._count = numbering.scope.count
-
-    @property
-    def id(self) -> str | None:
-        """That of the record which shows its end, if there is one."""
-        if self._record != "next":
-            return self._record
-        return self.numbering.scope.identity.child(Kinds.VIRTUAL, self._count + 1).id
-
-    @property
-    def has_waiters(self) -> bool:
-        return not all(each.done() for each in self._waiters)
-
-    def run(self) -> None:
-        dispatcher = self.dispatcher
-        self.suspension = None
-        dispatcher.parked.discard(self)
-        dispatcher.note_start()
-        own = self.numbering.scope
-        journal, trail = self.numbering.owner.journal, self._trail.fork()
-        self.routine = own.routine.fork(journal, trail, dispatcher.has_unstored)
-        identity = own.identity
-        if identity.closed:  # the sealed journal stands in for that
-            identity = identity._replace(closed=False)
-        scope = own.fork(self.routine, identity, self._count)
-        ended = partial(self._ended, scope, dispatcher.pure_results)
-        self.fiber = fiber = OperationFiber(
-            dispatcher.home, partial(self._act, scope), ended, self._variables.copy()
+        self.body: Body | None = None
+        super().__init__(loop=dispatcher.home.loop)
+        self._call, self._holder, self.is_context = call, holder, call.is_context
+        self._first_count = own.count
+        self._handling = sys.exception()  # its fiber will not see that
+        self._is_running = self._may_act = self._has_had_body = self.is_cancelling = False
+        self._resumption: asyncio.Future[None] | None = None
+        self._gate = OperationGate(holder.journal)
+        self._gate.operation = self
+        self.routine = own.routine.fork(self._gate, self.trail, dispatcher.has_unstored)
+        # In a context that has finished, the sealed journal refuses what is new.
+        identity = own.identity._replace(closed=False) if own.identity.closed else own.identity
+        self._scope = own.fork(self.routine, identity, own.count)
+        ended, variables = partial(self._ended, dispatcher.pure_results), copy_context()
+        variables.run(fibers.scheduler.set, None)  # a step's own timers and tasks are no events
+        self.fiber: OperationFiber | None = OperationFiber(
+            dispatcher.home, partial(call.act, self._scope), ended, variables
         )
-        fiber.operation = self
-        fiber.resume()
-        own.catch_up(scope)  # it takes its position before it first yields
-        own.routine.join(scope.routine)
+        self.fiber.operation = self
 
-    def drop(self) -> None:
-        """Its context is closing. It may finish the run that it is in, but gets no other."""
-        self.is_dropped = True
-        if self.body:
-            self.body.halt(Cancelled())
-        if not self.fiber:
-            self._end(Ending(error=asyncio.CancelledError()))
+    def start(self) -> None:
+        assert self.fiber
+        own = self.numbering.scope
+        self.dispatcher.order.expect(self)
+        self.set_running(True)
+        self.fiber.resume()
+        own.catch_up(self._scope)  # it takes its position before it first yields
+        own.routine.join(self.routine)
 
-    def note_awaited(self) -> None:
-        self._holder.note_awaited(self)
+    def set_running(self, is_running: bool) -> None:
+        self.dispatcher.running += is_running - self._is_running
+        self._is_running = is_running
+        if not is_running:
+            self.dispatcher.wake()
 
-    def _ended(self, scope: Scope, pure_results: int, ending: Ending) -> None:
-        dispatcher, error = self.dispatcher, ending.error
+    # In its fiber.
+
+    def note_visit(self, id: str) -> None:
+        if self.dispatcher.is_replaying:
+            self.dispatcher.unvisited.pop(id[:KEY], None)
+            self.follows_retry |= id[:KEY] in self.routine.invocation.reopened
+
+    def await_turn(self, is_start: bool) -> None:
+        """What it does next may rest on the order so far, which must be stored first."""
+        if self._may_act or fibers.current() is not self.fiber or not self.fiber:
+            return
+        # A child whose function has ended is still closed, even if it has been stopped.
+        can_stop = is_start or not self._has_had_body
+        while not (self._may_act or self.dispatcher.may_act):
+            if self.is_dropped or (self.is_cancelling and can_stop):
+                raise Cancelled
+            self.dispatcher.held[self] = None
+            self._rest()
+        if self.is_dropped or (self.is_cancelling and can_stop):
+            raise Cancelled
+        self._may_act = True
+
+    def park(self, awaits: Mapping[str, str]) -> bool:
+        """Returns False if it is to unwind instead."""
+        if (
+            self.is_dropped
+            or self.is_cancelling
+            or not awaits
+            or fibers.current() is not self.fiber
+        ):
+            return False
+        dispatcher = self.dispatcher
+        self.suspension = Suspend(awaits)
+        dispatcher.parked[self] = None
+        self._gate.watch(awaits, partial(dispatcher.home.soon, self._resume))
+        self._rest()
+        return not (self.is_dropped or self.is_cancelling)
+
+    def enter_body(self, body: Body) -> None:
+        self.body = body
+        self.set_running(False)
+        if self.is_dropped:
+            body.halt(Cancelled())
+        elif self.is_cancelling:
+            body.cancel()
+        else:
+            self.dispatcher.order.note_ready(body)
+
+    def leave_body(self) -> None:
+        self.body, self._has_had_body, self._may_act = None, True, False
+
+    def _rest(self) -> None:
+        assert self.fiber
+        self.set_running(False)
+        self._resumption = self.get_loop().create_future()
+        self.fiber.wait(self._resumption)
+
+    def _ended(self, pure_results: int, ending: Ending) -> None:
+        dispatcher, error, routine = self.dispatcher, ending.error, self.routine
         self.fiber = None
-        self.numbering.scope.catch_up(scope)
-        dispatcher.note_stop(scope.routine, pure_results)
+        self.numbering.scope.catch_up(self._scope)
+        if routine.has_unstored:
+            dispatcher.pure_results += 1
+        else:  # it began with unstored results, if at all, and has stored them
+            dispatcher.stored_results = max(dispatcher.stored_results, pure_results)
+        self.set_running(False)
+        has_stopped = self.is_dropped or self.is_cancelling
         if error is None or isinstance(error, Exception):
-            self.numbering.scope.routine.join(scope.routine)
+            if self._handling is not None and self.trail.seen is not self.base:
+                self.trail.note_handling(self._handling)
             if isinstance(error, DurableError):  # its own trace is a note, and these are our frames
                 error.__traceback__ = None
-            if self._handling is not None and scope.routine.trail.seen is not self._trail.seen:
-                scope.routine.trail.note_handling(self._handling)
-            self._handling = None
-            self._end(ending)
-        elif isinstance(error, Suspend) and not self.is_dropped:
-            self._park(error)
+        elif isinstance(error, Suspend) and not has_stopped:  # only a new invocation can help
+            self.suspension, dispatcher.parked[self] = error, None
+            return
         else:
-            if not (self.is_dropped and isinstance(error, Suspend | Cancelled)):
+            if not (has_stopped and isinstance(error, Suspend | Cancelled)):
                 dispatcher.halt(error)
-            self._end(Ending(error=asyncio.CancelledError()))
+            ending = Ending(error=asyncio.CancelledError())
+        self._end(ending)
 
-    def _park(self, suspension: Suspend) -> None:
-        dispatcher = self.dispatcher
-        self.suspension = suspension
-        dispatcher.parked.add(self)
-        self._holder.note_stop(self)
-        if suspension.awaits and not suspension.out_of_time:
-            wake = partial(dispatcher.home.soon, partial(self._wake, suspension))
-            try:
-                dispatcher.journal.watch(suspension.awaits, wake)
-            except BaseException as signal:
-                dispatcher.halt(signal)
+    # On the loop.
 
-    def _wake(self, suspension: Suspend) -> None:
-        if self.suspension is suspension and not self.dispatcher.is_ending:
-            self.run()
+    def release(self) -> None:
+        if self in self.dispatcher.held:
+            self._may_act = True
+            self._resume()
 
-    def _end(self, ending: Ending) -> None:
-        self.ending, self.suspension = ending, None
-        self.dispatcher.parked.discard(self)
-        self._holder.note_stop(self)
-        for waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_result(None)
+    def ended_at(self) -> float:
+        record = self._gate.shared.get(self.id) if self.id else None
+        return record.operation.get("EndTimestamp", 0) if record else 0
 
-    async def _wait(self) -> T:
-        task = self.dispatcher.current_task(self.title)
-        self.note_awaited()
-        if self.ending is None:
-            # Cancelling the task cancels this, and not the operation.
-            self._waiters.append(waiter := Waiter())
-            self.dispatcher.check_soon()
-            await waiter
+    def deliver(self) -> None:
         assert self.ending
-        if not self.is_dropped:
-            task.trail.absorb(self.routine.trail.seen, self._trail.seen)
-        if self.ending.error is not None:
-            task.numbering.errors_seen += 1
-        return self.ending.unwrap()  # type: ignore[no-any-return]
+        self.numbering.scope.routine.join(self.routine)
+        if self.id and not self._call.is_pure:  # a pure step may have no record yet
+            self.dispatcher.timers.note_end(self.id)
+        value, error = self.ending
+        if self.done():
+            return
+        if self.is_cancelling or isinstance(error, asyncio.CancelledError):
+            asyncio.Future.cancel(self)
+        elif error is None:
+            self.set_result(value)
+        else:
+            self.set_exception(RuntimeError(error) if isinstance(error, StopIteration) else error)
+            asyncio.Future.exception(self)  # nobody need ask: `Nursery` sees to what is forgotten
+        self.hand_to_all()
 
-    def __await__(self) -> Generator[Any, None, T]:
-        return self._wait().__await__()
+    def cancel(self, msg: Any = None) -> bool:
+        if self.done():
+            return False
+        if self._holder.is_over or (self._holder.is_closing and not self.is_context):
+            self.drop()
+            return True
+        if not self.is_cancelling:
+            self.is_cancelling = self._gate.latch.is_stopping = True
+            self._stop()
+            if self.is_context:  # like a task, it first cleans up
+                return True
+            self.dispatcher.order.forget(self)
+        return asyncio.Future.cancel(self, msg)
 
-    @cached_property
-    def _as_task(self) -> Coroutine[Any, Any, T]:
-        self.note_awaited()
-        return self._wait()
-
-    def send(self, value: Any) -> Any:
-        return self._as_task.send(value)
-
-    def throw(self, *error: Any) -> Any:
-        return self._as_task.throw(*error)
+    def drop(self) -> None:
+        """Its context is closing. What is running goes on to its end, and nothing else does."""
+        self.is_dropped = True
+        self.dispatcher.order.forget(self)
+        if self.body:
+            self.body.halt(Cancelled())
+        elif not self._is_running:
+            self._stop()
+        asyncio.Future.cancel(self)
 
     def close(self) -> None:
-        self._as_task.close()
+        """As a coroutine's, which a task group calls on what it refuses."""
+        self.cancel()
+
+    def note_caller(self) -> None:
+        self.is_awaited = True
+        super().note_caller()
+
+    def hand_to(self, task: Task) -> None:
+        if not self.cancelled() or self.is_context:
+            super().hand_to(task)
+        if self.ending and self.ending.error is not None:
+            task.numbering.errors_seen += 1
+
+    def _stop(self) -> None:
+        if self.body:
+            self.body.cancel()
+        elif self.fiber:
+            if not self.is_spared:
+                self.fiber.cancel()
+            self._resume()
+        elif self.ending is None:
+            self.dispatcher.parked.pop(self, None)
+            self._end(Ending(error=asyncio.CancelledError()))
+
+    def _resume(self) -> None:
+        if self._resumption and not self._resumption.done():
+            self.dispatcher.held.pop(self, None)
+            self.dispatcher.parked.pop(self, None)
+            self.set_running(True)
+            self._resumption.set_result(None)
+
+    def _end(self, ending: Ending) -> None:
+        self.ending, self._handling = ending, None
+        self._holder.note_end(self)
+        if self.is_dropped or (self.is_cancelling and not self.is_context):
+            return
+        if self._call.record == "next" and self._scope.count == self._first_count:
+            self._rekey()  # its arguments were refused, so the next call gets its position
+        self.dispatcher.order.note_ready(self)
+        self.dispatcher.wake()
+
+    def _own_key(self) -> str:
+        return short_key(self.numbering.key, self.numbering.calls)
+
+    def _rekey(self) -> None:
+        self.dispatcher.order.forget(self)
+        self.id, self.key = None, self._own_key()
+        self.dispatcher.order.expect(self)
+
+    def __await__(self) -> Any:
+        self.dispatcher.current_task(self.title)
+        return super().__await__()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """anyio starts only coroutines, while `asyncio.wait` refuses them. Each gets its way."""
+        frame = inspect.currentframe()
+        for _ in range(2):  # past isinstance, which is partly Python
+            frame = frame and frame.f_back
+        is_anyio = frame is not None and str(frame.f_globals.get("__name__")).startswith("anyio.")
+        return Coroutine if is_anyio else type(self)
 
     def __repr__(self) -> str:
         return f"<{self.title}>"

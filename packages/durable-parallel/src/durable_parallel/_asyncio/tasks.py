@@ -1,11 +1,11 @@
-"""Each task numbers its own operations, so that timing cannot change an id."""
+"""Tasks: how each numbers its own operations, what it has been handed, and what it awaits."""
 
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import Coroutine, Generator
+from collections.abc import Container, Coroutine, Generator, Mapping
 from functools import cached_property
-from types import FrameType
+from hashlib import blake2b
 from typing import Any, Protocol
 
 from durable_core import UsageError
@@ -13,10 +13,11 @@ from durable_core.extend.operations import Kinds, Scope, Trail
 from durable_parallel._asyncio.fibers import FiberGate
 
 _UNORDERED = ("as_completed", "_AsCompletedIterator")
+_WAITS_FOR_TASKS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups")
 
 
-class StartsNothing:
-    """A coroutine whose task needs no numbering of its own."""
+def short_key(*parts: object) -> str:
+    return blake2b(repr(parts).encode(), digest_size=6).hexdigest()
 
 
 class Owner(Protocol):
@@ -26,7 +27,7 @@ class Owner(Protocol):
     journal: FiberGate
     first_count: int
 
-    def adopt(self, task: "Task") -> None: ...
+    def start_task(self, coroutine: Any, creator: "Task", **options: Any) -> "Task": ...
     def release(self, task: "Task") -> None: ...
 
 
@@ -37,26 +38,27 @@ class Numbering:
         self, owner: Owner, creator: "Numbering | None" = None, name: str = "", number: int = 0
     ) -> None:
         self.owner = owner
-        self.errors_seen = 0
-        self.was_cancelled = False
         self.creator = creator
-        self._name = name
-        self._number = number
+        self.calls = self.errors_seen = 0
+        self.was_cancelled = False
+        above = creator.key if creator else (owner.scope.identity.id, owner.first_count)
+        self.key: str = short_key(above, name, number)
         self.is_ordered: bool = creator is None or (
             creator.is_ordered and not _is_in_as_completed()
         )
-        self._started: Counter[str] = Counter()
+        self._name = name
+        self._number = number
+        self._started: Counter[object] = Counter()
 
     def branch_off(self, coroutine: Coroutine[Any, Any, Any]) -> "Numbering":
         """Tasks are counted by name, so one that is only started when cold shifts no other."""
-        if isinstance(coroutine, StartsNothing):
-            return self
         name = getattr(coroutine, "__qualname__", type(coroutine).__qualname__)
         self._started[name] += 1
         return Numbering(self.owner, self, name, self._started[name])
 
-    def descends_from(self, other: "Numbering") -> bool:
-        return self is other or (self.creator is not None and self.creator.descends_from(other))
+    def next_timer_key(self, delay: float) -> str:
+        self._started[kind := (self.calls, float(delay))] += 1
+        return short_key(self.key, kind, self._started[kind])
 
     @cached_property
     def scope(self) -> Scope:
@@ -67,7 +69,7 @@ class Numbering:
         if not self.is_ordered:
             raise UsageError(
                 f"asyncio.as_completed started {self._name}, and starts its coroutines in an order "
-                "that differs between invocations. Start them with create_task, or use gather."
+                "that differs between invocations. Start them with create_task, and pass the tasks."
             )
         above = self.creator.scope.identity
         label = f"{self._name.rpartition('.')[2]}#{self._number}"
@@ -77,72 +79,142 @@ class Numbering:
         return owner.scope.fork(routine, identity, 0)
 
 
-class Task(asyncio.Task[Any]):
-    """A task that may start operations. Whoever awaits it is handed all that it has seen."""
+class Tracked(asyncio.Future[Any]):
+    """A task or an operation. Whoever awaits it is handed all that it has seen."""
 
-    def __init__(self, coroutine: Any, numbering: Numbering, trail: Trail, **options: Any) -> None:
-        super().__init__(coroutine, **options)
-        self.numbering = numbering
-        self.trail = trail
-        self.awaited_by: list[Task] = []
-        self._base = trail.seen
-        super().add_done_callback(self._end)
+    key: str
+    trail: Trail
+    base: Mapping[str, int]
+    """What it had seen as it began."""
+    awaited_by: "list[Task]"
+    is_cancelling: bool
+    is_undoing = False
+    runs_apart = True
+    """Whether it is a task, or is gathered like one. Its error may then reach nobody."""
+    follows_retry = False
+    """Whether it is, or has awaited, an operation that a retry has opened again."""
+
+    def __hash__(self) -> int:
+        """So that a set of them, as `asyncio.wait` and a `TaskGroup` keep, has one order."""
+        return int(self.key, 16)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        self._note_caller()
+        self.note_caller()
         return super().__await__()
 
-    def add_done_callback(self, *arguments: Any, **options: Any) -> None:
+    def add_done_callback(self, fn: Any, /, **options: Any) -> None:
         """That is how `gather`, `wait` and a `TaskGroup` await it."""
-        self._note_caller()
-        super().add_done_callback(*arguments, **options)
+        self.runs_apart |= not isinstance(getattr(fn, "__self__", None), Task)
+        self.note_caller()
+        super().add_done_callback(fn, **options)
 
     def result(self) -> Any:
-        self._note_caller()
+        self.note_caller()
         return super().result()
 
     def exception(self) -> BaseException | None:
-        self._note_caller()
+        self.note_caller()
         return super().exception()
 
-    def _note_caller(self) -> None:
+    def note_caller(self) -> None:
         if isinstance(caller := asyncio.current_task(self.get_loop()), Task):
             if self.done():
-                caller.trail.absorb(self.trail.seen, self._base)
+                self.hand_to(caller)
             else:
                 self.awaited_by.append(caller)
 
-    def _end(self, _: object) -> None:
-        waiting, told = list(self.awaited_by), {self}
+    def hand_to(self, task: "Task") -> None:
+        task.trail.absorb(self.trail.seen, self.base)
+        task.follows_retry |= self.follows_retry
+
+    def hand_to_all(self) -> None:
+        waiting, told = list(self.awaited_by), {id(self)}
         while waiting:
-            if (task := waiting.pop()) not in told:
-                told.add(task)
-                task.trail.absorb(self.trail.seen, self._base)
-                if task.done():  # it only started us, in a group that another awaits
+            if id(task := waiting.pop()) not in told:
+                told.add(id(task))
+                self.hand_to(task)
+                if task.done():  # it only started this one, in a group that another awaits
                     waiting += task.awaited_by
+
+
+class Task(Tracked, asyncio.Task[Any]):
+    """A task that may start operations."""
+
+    operation: Tracked | None = None
+    """The one that it does nothing but await, if `create_task` was given that."""
+
+    def __init__(
+        self, coroutine: Any, numbering: Numbering, key: str, trail: Trail, **options: Any
+    ) -> None:
+        self.key, self.numbering, self.awaited_by = key, numbering, []
+        self.trail, self.base = trail, trail.seen
+        super().__init__(coroutine, **options)
+        asyncio.Task.add_done_callback(self, self._end, context=options["context"])
+
+    @property
+    def is_cancelling(self) -> bool:  # type: ignore[override]
+        return self.cancelling() > 0
+
+    def _end(self, _: object) -> None:
+        self.hand_to_all()
         self.numbering.owner.release(self)
 
 
 def make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
     """The loop's task factory. A task that a step starts is a plain one."""
     options.pop("eager_start", None)  # it would run before it has been adopted
-    creator = asyncio.current_task(loop)
-    if not isinstance(creator, Task):
-        return asyncio.Task(coroutine, loop=loop, **options)
-    numbering = creator.numbering.branch_off(coroutine)
-    task = Task(coroutine, numbering, creator.trail.fork(), loop=loop, **options)
-    numbering.owner.adopt(task)
-    return task
+    if isinstance(creator := asyncio.current_task(loop), Task):
+        return creator.numbering.owner.start_task(coroutine, creator, **options)
+    return asyncio.Task(coroutine, loop=loop, **options)
 
 
 def _is_in_as_completed() -> bool:
-    frame: FrameType | None = inspect.currentframe()
-    while frame and frame.f_globals is globals():  # up to the caller of the task factory
-        frame = frame.f_back
-    while frame and str(frame.f_globals.get("__name__")).startswith("asyncio."):
+    frame = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith((__package__, "asyncio.")):
         if frame.f_code.co_qualname.startswith(_UNORDERED):
             return True
-        if frame.f_code.co_name == "_run":  # the loop itself
+        if frame.f_code.co_name == "_pump":  # the dispatcher, which runs the tasks
             break
         frame = frame.f_back
     return False
+
+
+def awaits_io(task: Task, tasks: Container[asyncio.Future[Any]]) -> bool:
+    """Whether it awaits something that no operation, timer or one of `tasks` will bring about.
+
+    asyncio has no public way to ask. If these private names change, tasks seem to await I/O, and
+    an invocation merely suspends later.
+    """
+    awaited = getattr(task, "_fut_waiter", None)
+    if awaited is None or _is_ours(awaited, tasks):
+        return False
+    coroutine: Any = task.get_coro()
+    while hasattr(getattr(coroutine, "cr_await", None), "cr_frame"):
+        coroutine = coroutine.cr_await
+    if (frame := getattr(coroutine, "cr_frame", None)) is None:
+        return True
+    match frame.f_globals.get("__name__"), frame.f_code.co_name:
+        case "asyncio.tasks", "_wait":
+            return not all(_is_ours(each, tasks) for each in frame.f_locals["fs"])
+        case "asyncio.tasks", "wait_for" | "_cancel_and_wait":
+            return not _is_ours(frame.f_locals["fut"], tasks)
+        case ("asyncio.tasks", "sleep") | (
+            "anyio._backends._asyncio",
+            "__aexit__" | "acquire" | "start",
+        ):
+            return False
+        case module, _:
+            return module not in _WAITS_FOR_TASKS
+
+
+def _is_ours(future: Any, tasks: Container[asyncio.Future[Any]]) -> bool:
+    if (
+        future.done()
+        or future in tasks
+        or (isinstance(future, Tracked) and not isinstance(future, Task))
+    ):
+        return True
+    if gathered := getattr(future, "_children", ()):
+        return all(_is_ours(each, tasks) for each in gathered)
+    callbacks = getattr(future, "_callbacks", None) or ()
+    return any(getattr(each, "__qualname__", "").startswith("shield.") for each, _ in callbacks)

@@ -71,6 +71,8 @@ def run_branches(
         prepare = partial(_prepare, scope, settings, body, first)
         make_workers = routine.call(scope, partial(routine.invocation.bridge.block, prepare))
     slot.open(facts=facts)
+    if not slot.only_rebuilds:
+        routine.journal.post()  # in async code, this is where it waits until it may act
     routine.store_pure_results()
     # The call makes the parent's context unusable, and latches signals.
     run = partial(_run, routine, scheduler, make_workers)

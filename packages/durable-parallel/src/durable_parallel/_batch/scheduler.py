@@ -28,7 +28,7 @@ from functools import partial
 
 from durable_core.extend.operations import Invocation, Outcome, Suspend, Update
 from durable_parallel._branches.base import Branch
-from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._journal.gate import Cancelled, SharedJournal
 from durable_parallel._tasks import (
     Declined,
     Died,
@@ -94,6 +94,8 @@ class Scheduler:
         """Return once every branch has ended or been stopped. Otherwise suspend."""
         self._workers, self._journal = workers, journal
         workers.drive(self._advance)
+        if journal.is_stopping:
+            raise Cancelled
         if self.next_branch or self._parked:
             for branch in self._ready:
                 for updates in branch.record_deaths():
@@ -108,6 +110,12 @@ class Scheduler:
         return self._joins and branch.runs_elsewhere and branch.has_begun
 
     def _advance(self, reports: Sequence[Report]) -> bool:
+        if self._journal.is_stopping:  # its task was cancelled: store what is running, and no more
+            for report in reports:
+                running = self._running.pop(report.key, None)
+                if running and isinstance(report, Ended) and report.updates:
+                    self._journal.post(*report.updates)
+            return not self._running
         for report in reports:
             self._take(report)
         if self._is_cancelling:

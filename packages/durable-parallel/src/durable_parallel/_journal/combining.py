@@ -91,7 +91,7 @@ _MOST_QUEUED_BYTES = 4 * CALL_BYTES
 
 
 class CombiningJournal:
-    is_in_worker = False
+    is_in_worker = is_stopping = False
 
     def __init__(self, direct: DirectJournal, clock: Callable[[], float]) -> None:
         self._direct = direct
@@ -115,6 +115,10 @@ class CombiningJournal:
 
     def get(self, id: str) -> Record | None:
         return self._direct.get(id)
+
+    def children(self, id: str) -> list[Record]:
+        with self._lock:
+            return self._direct.children(id)
 
     def count(self) -> int:
         return self._direct.count()

@@ -11,9 +11,10 @@ from durable_core.extend.operations import Record, Suspend, Update, is_interrupt
 
 
 class SharedJournal(Protocol):
-    """It extends core's `Journal`, whose five methods come first, and posts send themselves."""
+    """It extends core's `Journal`, whose six methods come first, and posts send themselves."""
 
     def get(self, id: str) -> Record | None: ...
+    def children(self, id: str) -> list[Record]: ...
     def count(self) -> int: ...
     def check(self) -> None: ...
     def post(self, *updates: Update) -> None: ...
@@ -31,6 +32,10 @@ class SharedJournal(Protocol):
     @property
     def failure(self) -> BaseException | None:
         """What a write would raise."""
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the operation that writes here has been cancelled."""
 
     @property
     def may_block_posts(self) -> bool:
@@ -56,10 +61,12 @@ def is_urgent(signal: BaseException) -> bool:
 class Latch:
     """The state of one gate."""
 
-    __slots__ = ("drained", "has_written", "refusal", "writers")
+    __slots__ = ("drained", "has_written", "is_stopping", "refusal", "writers")
 
     def __init__(self) -> None:
         self.refusal: BaseException | None = None
+        self.is_stopping = False
+        """Whether nothing new may start, though what is running may still be stored."""
         self.writers = 0
         self.has_written = False
         self.drained: threading.Event | None = None
@@ -98,6 +105,10 @@ class Gate:
         return None
 
     @property
+    def is_stopping(self) -> bool:
+        return any([latch.is_stopping for latch in self.latches])  # noqa: C419 (twice as fast)
+
+    @property
     def failure(self) -> BaseException | None:
         return self.refusal or self.shared.failure
 
@@ -112,12 +123,17 @@ class Gate:
     def get(self, id: str) -> Record | None:
         return self.shared.get(id)
 
+    def children(self, id: str) -> list[Record]:
+        return self.shared.children(id)
+
     def count(self) -> int:
         return self.shared.count()
 
     def check(self) -> None:
         if refusal := self.refusal:
             raise refusal
+        if self.is_stopping:
+            raise Cancelled
         if self.is_sealed:
             raise Suspend({})
         self.shared.check()
@@ -140,7 +156,9 @@ class Gate:
         self._write(False, self.shared.watch, awaits, wake)
 
     def poison(self, signal: BaseException) -> None:
-        if not self.refusal:  # whatever a cancelled branch meets is nobody else's concern
+        if not (
+            self.refusal or self.is_stopping
+        ):  # whatever a cancelled branch meets is nobody else's concern
             self.shared.poison(signal)
 
     def _write(self, has_updates: bool, method: Callable[..., None], *arguments: Any) -> None:

@@ -11,15 +11,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from durable_core.extend.operations import (
-    Identity,
-    Invocation,
-    Kind,
-    Outcome,
-    Suspend,
-    Update,
-    Verdict,
-)
+from durable_core.extend.operations import Identity, Invocation, Kind, Outcome, Update, Verdict
 from durable_parallel._tasks import Ended, Pace, Suspended, Task
 from durable_parallel._workers.processes.buffers import Packed
 from durable_parallel._workers.processes.exceptions import SentError
@@ -46,7 +38,7 @@ class Start(NamedTuple):
     task: Task
     item: Packed
     pace: Pace
-    refusal: Suspend | None
+    refusal: BaseException | None
     """What to raise instead of doing anything new, when a history is only being checked."""
 
 
@@ -72,6 +64,10 @@ class Get(NamedTuple):
     id: str
 
 
+class Children(NamedTuple):
+    id: str
+
+
 class Count(NamedTuple):
     pass
 
@@ -84,7 +80,7 @@ class FindClass(NamedTuple):
     name: str
 
 
-Question = Commit | Get | Count | Watch | FindClass
+Question = Commit | Get | Children | Count | Watch | FindClass
 
 
 class Ask(NamedTuple):

@@ -139,7 +139,7 @@ class Parent:
 class PipeJournal:
     """The journal of one task. It holds no history, and asks for records by id."""
 
-    is_in_worker = True
+    is_in_worker, is_stopping = True, False
     may_block_posts = True  # the socket may be full
 
     def __init__(self, parent: Parent, start: Start) -> None:
@@ -154,6 +154,9 @@ class PipeJournal:
             return None
         record: Record | None = self._parent.ask(messages.Get(id))
         return record
+
+    def children(self, id: str) -> list[Record]:
+        return [] if self._start.task.is_fresh else self._parent.ask(messages.Children(id))
 
     def count(self) -> int:
         return int(self._parent.ask(messages.Count()))

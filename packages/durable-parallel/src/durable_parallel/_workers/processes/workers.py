@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from durable_core.extend.operations import Abort, Invocation, Suspend, Verdict, classes
-from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._journal.gate import Cancelled, SharedJournal
 from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
@@ -83,11 +83,11 @@ class ProcessWorkers:
 
     def start(self, task: Task, item: Any) -> None:
         packed, files = self._packer.pack(task.identity, item)
-        refusal = None
+        refusal: BaseException | None = None
         try:
             self._journal.check()
-        except Suspend as suspend:
-            refusal = suspend
+        except (Suspend, Cancelled) as signal:
+            refusal = signal
         lease = self._free.pop() if self._free else self._borrow()
         lease.key = task.key
         lease.process.items_run += task.size
@@ -255,12 +255,14 @@ class ProcessWorkers:
         journal, soon = self._journal, self._loop.soon
         match question:
             case messages.Commit(updates):
-                done = partial(soon, lambda: answer(journal.failure is None))
+                done = partial(soon, lambda: answer(not (journal.failure or journal.is_stopping)))
                 journal.commit_then(tuple(updates), done)
             case messages.Watch(awaits):
                 journal.watch(awaits, partial(soon, lambda: answer(None)))
             case messages.Get(id):
                 answer(journal.get(id))
+            case messages.Children(id):
+                answer(journal.children(id))
             case messages.Count():
                 answer(journal.count())
             case messages.FindClass(name):

@@ -1,0 +1,55 @@
+"""However its invocations end, an async program never contradicts what it has acted on."""
+
+import itertools
+import random
+from functools import partial
+from unittest.mock import patch
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from durable_local import Faults
+from durable_local._service.execution import Execution
+from support import runner_for, tangled
+
+MOST_TURNS = 200
+CLOCKS = {"true": None, "tied": lambda n: 10**12, "backwards": lambda n: 10**12 - n}
+
+faults = st.one_of(
+    st.just(Faults(replay_always=True)),
+    st.builds(Faults, fail_before_write=st.integers(1, 12)),
+    st.builds(Faults, fail_after_write=st.integers(1, 12)),
+)
+
+
+def watched_service(witness, clock):
+    change, ends = Execution._change, itertools.count()
+
+    def watched(self, entry, kind, status, *rest):
+        timers = change(self, entry, kind, status, *rest)
+        operation = self.operations[entry.get("Id") or self.id]
+        if "EndTimestamp" in operation:
+            if kind == "STEP":
+                witness.stored_steps.add(operation.get("Name"))
+            if clock:
+                operation["EndTimestamp"] = clock(next(ends))
+        return timers
+
+    return patch.object(Execution, "_change", watched)
+
+
+@given(tangled.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
+def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, seed):
+    witness, chance = tangled.Witness(seed), random.Random(seed)
+    with watched_service(witness, CLOCKS[clock]):
+        runner = runner_for(partial(tangled.run, program, witness), faults=faults)
+        run = runner.start()
+        for _ in range(MOST_TURNS):
+            if run.status != "RUNNING":
+                break
+            for callback in run.callbacks:
+                if chance.random() < 0.5:
+                    callback.succeed("yes")
+            run.advance(chance.choice([1, 25, 100, tangled.DEADLINE]))
+        assert not witness.faults, f"{witness.faults[0]}\n{run.tree()}"
+        assert run.status == "SUCCEEDED", f"{run.tree()}\n{run.error and run.error.stack_trace}"
