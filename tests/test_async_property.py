@@ -23,7 +23,7 @@ faults = st.one_of(
 
 
 def watched_service(witness, clock):
-    change, ends = Execution._change, itertools.count()
+    change, ends = vars(Execution)["_change"], itertools.count()
 
     def watched(self, entry, kind, status, *rest):
         timers = change(self, entry, kind, status, *rest)

@@ -8,10 +8,12 @@ from hashlib import blake2b
 
 from hypothesis import strategies as st
 
+import durable_parallel as dp
 from durable_core import Retry, StepError
 
 DEADLINE = 10_000  # seconds, after which a program that is stuck gives up
 STEPS = "plain", "async", "pure", "failing", "retried"
+CHILDREN = "plain", "large", "virtual", "with_retry", "map", "flat map"
 
 
 def _blocks(inner):
@@ -19,7 +21,8 @@ def _blocks(inner):
     bodies = st.lists(body, min_size=2, max_size=3)
     return (
         st.tuples(st.sampled_from(["gather", "group", "race", "as_completed", "cancel"]), bodies)
-        | st.tuples(st.sampled_from(["lock", "semaphore", "child", "compensating"]), body)
+        | st.tuples(st.sampled_from(["lock", "semaphore", "compensating"]), body)
+        | st.tuples(st.just("child"), body, st.sampled_from(CHILDREN))
         | st.tuples(st.just("timeout"), body, st.sampled_from([0.002, 30]))
     )
 
@@ -159,15 +162,20 @@ class World:
         async with self.guards["semaphore"]:
             await self.run(place, body)
 
-    async def child(self, place, body):
+    async def child(self, place, body, kind):
         logs = self.logs()
 
-        async def inside(ctx):
-            world = World(self.witness, ctx, place, logs)
-            await world.shrug(place, body)
-            return digest(world.log)
+        async def inside(ctx, path=place):
+            world = World(self.witness, ctx, path, logs)
+            await world.shrug(path, body)
+            return [digest(world.log), "x" * 300_000 * (kind == "large")]
 
-        return await self.ctx.run_in_child_context(inside)
+        if kind.endswith("map"):
+            batch = await dp.map(self.ctx, inside, [f"{place}a", f"{place}b"], flat=kind != "map")
+            return batch.results()
+        if kind == "with_retry":
+            return await self.ctx.with_retry(lambda ctx: inside(ctx))
+        return (await self.ctx.run_in_child_context(inside, virtual=kind == "virtual"))[0]
 
     async def compensating(self, place, body):
         name, logs = f"{place} undo", self.logs()
@@ -186,6 +194,10 @@ class World:
         return await asyncio.gather(*self.tasks(place, bodies))
 
     async def group(self, place, bodies):
+        # In a task, since before Python 3.13 a group that fails leaves its own marked as cancelled.
+        return await asyncio.create_task(self._group(place, bodies))
+
+    async def _group(self, place, bodies):
         try:
             async with asyncio.TaskGroup() as group:
                 for n, body in enumerate(bodies):

@@ -1,0 +1,179 @@
+"""`sleep`, `wait_for` and `timeout` in a handler's own code count across suspensions."""
+
+import asyncio
+
+import pytest
+
+import durable_parallel as dp
+from durable_local import Faults
+from support import event_types, result_of, run, runner_for
+
+
+def test_a_long_sleep_suspends_and_resume_skips_it(tally):
+    async def body(ctx):
+        await asyncio.sleep(3600)
+        await ctx.step(tally)
+        await asyncio.sleep(3600)
+
+    waiting = runner_for(body).start()
+    assert (waiting.advance(3500).status, tally.marks) == ("RUNNING", [])
+    assert (waiting.advance(101).status, tally.marks) == ("RUNNING", ["ran"])
+    assert waiting.resume().status == "SUCCEEDED"
+    assert [each.type for each in waiting.operations] == ["STEP"]
+
+
+def test_a_sleep_of_under_a_second_never_suspends():
+    async def body(ctx):
+        answer = ctx.wait_for_callback(int)
+        await asyncio.sleep(0.05)
+        await ctx.step(int, name="slept")
+        await answer
+
+    waiting = runner_for(body).start()
+    assert waiting.operation("slept").status == "SUCCEEDED"
+    assert "WaitStarted" not in event_types(waiting)
+
+
+def test_a_short_sleep_keeps_its_place_in_the_order():
+    async def body(ctx):
+        seen, has_slept = [], asyncio.Event()
+
+        async def sleep():
+            await asyncio.sleep(0.01)
+            seen.append("sleep")
+            has_slept.set()
+
+        async def work():
+            await ctx.step(has_slept.wait)
+            seen.append("step")
+
+        await asyncio.gather(work(), sleep())
+        await ctx.wait(1)
+        return seen
+
+    assert result_of(body) == ["sleep", "step"]
+
+
+async def by_wait_for(awaitable, seconds):
+    return await asyncio.wait_for(awaitable, seconds)
+
+
+async def by_timeout(awaitable, seconds):
+    async with asyncio.timeout(seconds):
+        return await awaitable
+
+
+async def by_deadline(awaitable, seconds):
+    async with asyncio.timeout_at(asyncio.get_running_loop().time() + seconds):
+        return await awaitable
+
+
+limits = pytest.mark.parametrize("limit", [by_wait_for, by_timeout, by_deadline])
+
+
+@limits
+@pytest.mark.parametrize("faults", [Faults(), Faults(replay_always=True)])
+def test_only_advance_fires_a_timeout_and_a_late_answer_changes_nothing(limit, faults):
+    async def body(ctx):
+        callback = await ctx.create_callback(name="answer")
+        try:
+            verdict = await limit(callback.result(), 600)
+        except TimeoutError:
+            verdict = "expired"
+        await ctx.wait_for_callback(int, name="last")
+        return verdict
+
+    waiting = run(body, faults=faults).resume()
+    assert [each.name for each in waiting.advance(590).callbacks] == ["answer"]
+    waiting.advance(11).callback("answer").succeed("late")
+    waiting.callback("last").succeed()
+    assert waiting.resume().result == "expired"
+
+
+@limits
+def test_an_answer_in_time_stays_in_time(limit):
+    async def body(ctx):
+        verdict = await limit(ctx.wait_for_callback(int), 600)
+        await ctx.wait(3600)
+        return verdict
+
+    waiting = run(body)
+    waiting.callbacks[0].succeed("yes")
+    assert waiting.advance(10_000).result == "yes"
+
+
+@limits
+def test_a_timeout_that_never_expires_stores_nothing(limit):
+    async def body(ctx):
+        await limit(ctx.step(int), 600)
+
+    assert len({each.get("Id") for each in run(body).history if "SubType" in each}) == 1
+
+
+def test_a_timeout_counts_across_several_suspensions():
+    async def body(ctx):
+        rounds = 0
+        try:
+            async with asyncio.timeout(250):
+                while True:
+                    await ctx.wait(100)
+                    rounds += 1
+        except TimeoutError:
+            return rounds
+
+    assert runner_for(body).start().advance(1000).result == 2
+
+
+def test_a_timer_that_is_set_only_when_cold_shifts_nothing(tally):
+    is_cold = iter([True])
+
+    async def body(ctx):
+        if next(is_cold, False):
+            await asyncio.sleep(0.001)
+        await ctx.step(tally)
+        await asyncio.sleep(100)
+
+    assert run(body).status == "SUCCEEDED"
+    assert tally.marks == ["ran"]
+
+
+def test_a_sleep_in_a_branch_suspends(workers):
+    async def branch(ctx, seconds):
+        await asyncio.sleep(seconds)
+        return await ctx.step(lambda: seconds)
+
+    async def body(ctx):
+        return (await dp.map(ctx, branch, [100, 200], workers=workers)).results()
+
+    waiting = runner_for(body).start()
+    assert waiting.advance(150).status == "RUNNING"
+    assert waiting.advance(51).result == [100, 200]
+
+
+def test_a_steps_own_timers_are_not_stored():
+    async def body(ctx):
+        await ctx.step(lambda: asyncio.wait_for(asyncio.sleep(0.001), 5))
+
+    assert len({each.get("Id") for each in run(body).history if "SubType" in each}) == 1
+
+
+def test_a_stream_goes_on_after_a_wait_for_its_next_result_times_out(tally, new_flag):
+    may_end = new_flag()
+
+    def work(n):
+        may_end.wait()
+        tally(n)
+        return n
+
+    async def body(ctx):
+        stream = dp.imap(ctx, work, range(3))
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01):
+                await anext(stream)
+        may_end.set()
+        results = [each async for each in stream]
+        await ctx.wait(1)
+        return len(results)
+
+    assert result_of(body) == 3
+    assert sorted(tally.marks) == ["0", "1", "2"]
