@@ -5,7 +5,7 @@ import random
 from functools import partial
 from unittest.mock import patch
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durable_local import Faults
@@ -38,6 +38,7 @@ def watched_service(witness, clock):
     return patch.object(Execution, "_change", watched)
 
 
+@settings(max_examples=2 * settings.default.max_examples)
 @given(tangled.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
 def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, seed):
     witness, chance = tangled.Witness(seed), random.Random(seed)

@@ -79,6 +79,7 @@ DATA_JOBS = {
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
+    "Replay of gathered steps": {"shape": "gather", "replay": True},
     "`map` on 64 threads": {"shape": "threads"},
     "`map` on processes": {"shape": "cores"},
     "`map_steps` on processes": {"shape": "map_steps"},
@@ -99,6 +100,8 @@ AGAINST_RELEASE = {
     ),
     "An item of 100,000 in chunks": (partial(WARM, shape="chunks", count=100_000), 100_000),
     "A gathered step": (partial(WARM, shape="gather", count=1000, latency=LATENCY), 1000),
+    "A gathered step, with a free service": (partial(WARM, shape="gather", count=1000), 1000),
+    "A gathered step, replayed": (partial(WARM, shape="gather", count=1000, replay=True), 1000),
     "A worker's start, to its first result": (partial(in_memory, shape="map_steps", count=1), 1),
 }
 
@@ -185,9 +188,11 @@ def release(rounds, only):
             sides = {"now": partial(measure, "ours"), "then": partial(measure, "ours", old)}
             samples = take_turns([*sides], lambda side, sides=sides: sides[side](), 3 * rounds)
             each = duration(middle(samples["now"], "seconds") / count)
-            rows.append(shown([title, each, f"{ratio(samples['now'], samples['then']):.2f}"]))
+            share = f"{ratio(samples['now'], samples['then']):.2f}"
+            calls = " / ".join(f"{middle(samples[side], 'calls'):,.0f}" for side in sides)
+            rows.append(shown([title, each, share, calls]))
     shares = python("-m", "benchmarks.digests")
-    return table(["What", "Time", "Share of the last release's"], *rows) + (
+    return table(["What", "Time", "Share of the last release's", "Calls, now / then"], *rows) + (
         f"\nDigests add {shares['aws']:.1%} to that map of 100,000 in chunks, and "
         f"{shares['local']:.1%} to it as a local job. For 100 items that share one 200 MB array, "
         f"they take {shares['shared']:.2f} times as long as hashing the array once.\n"

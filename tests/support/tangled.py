@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 import time
+from contextlib import suppress
 from hashlib import blake2b
 
 from hypothesis import strategies as st
@@ -167,7 +168,8 @@ class World:
 
         async def inside(ctx, path=place):
             world = World(self.witness, ctx, path, logs)
-            await world.shrug(path, body)
+            with suppress(StepError):
+                await world.timeout(path, body, DEADLINE)
             return [digest(world.log), "x" * 300_000 * (kind == "large")]
 
         if kind.endswith("map"):

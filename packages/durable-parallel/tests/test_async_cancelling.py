@@ -177,6 +177,31 @@ def test_a_cancelled_batch_starts_no_more_items(tally, new_flag):
     assert tally.marks == ["0"]
 
 
+def test_cancelling_reaches_the_async_branches_of_a_batch(tally, new_flag):
+    began, may_end = new_flag(), new_flag()
+
+    def slow():
+        began.set()
+        may_end.wait()
+        return "ended"
+
+    async def branch(ctx, n):
+        try:
+            await (ctx.step(slow, name="slow") if n else asyncio.Event().wait())
+            await ctx.step(partial(tally, "too far"))
+        finally:
+            may_end.set()
+
+    async def body(ctx):
+        batch = dp.map(ctx, branch, range(2))
+        await ctx.step(lambda: began.wait())
+        await cancel(batch)
+
+    finished = run(body)
+    assert (finished.status, finished.operation("slow").result) == ("SUCCEEDED", "ended")
+    assert not tally.marks
+
+
 def test_a_cancelled_handler_fails_its_run():
     async def body(ctx):
         step = ctx.wait(5)

@@ -109,8 +109,10 @@ class Dispatcher:
         """End with `signal`, unless there is one already."""
         assert self._top
         self.is_ending = True
-        self.is_urgent |= is_urgent(signal)
-        self.journal.shut(signal, waits=False)  # the nursery waits for its operations
+        # In a batch that a task has cancelled, the plain steps that are running are still stored.
+        if not (isinstance(signal, Cancelled) and self.journal.is_stopping) or self.journal.failure:
+            self.is_urgent |= is_urgent(signal)
+            self.journal.shut(signal, waits=False)  # the nursery waits for its operations
         self._top.halt(signal)
         self._top.cancel_steps()
 

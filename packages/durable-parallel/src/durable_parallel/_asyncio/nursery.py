@@ -60,16 +60,19 @@ class Nursery:
         self._main.follows_retry = self._child is not None and self._child.follows_retry
 
     async def wait(self) -> Ending:
-        try:
-            await self._has_finished.wait()
-            await self._close()
-        except asyncio.CancelledError:
-            self.dispatcher.halt(Cancelled())
-            await self._close()
-            raise
-        finally:
-            if self._main is None or self._main.done():
-                self._body.close()  # it may have been cancelled before it began
+        cancellation = None
+        while True:  # to leave sooner would strand its tasks, half cancelled
+            try:
+                await self._has_finished.wait()
+                await self._close()
+                break
+            except asyncio.CancelledError as error:
+                cancellation = error
+                self.dispatcher.halt(Cancelled())
+        if self._main is None or self._main.done():
+            self._body.close()  # it may have been cancelled before it began
+        if cancellation:
+            raise cancellation
         if main := self._main:
             self.scope.catch_up(main.numbering.scope)
             self.scope.routine.join(main.numbering.scope.routine)

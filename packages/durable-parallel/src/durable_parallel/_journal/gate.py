@@ -156,9 +156,8 @@ class Gate:
         self._write(False, self.shared.watch, awaits, wake)
 
     def poison(self, signal: BaseException) -> None:
-        if not (
-            self.refusal or self.is_stopping
-        ):  # whatever a cancelled branch meets is nobody else's concern
+        # Whatever a cancelled branch meets is nobody else's concern.
+        if not (self.refusal or self.is_stopping):
             self.shared.poison(signal)
 
     def _write(self, has_updates: bool, method: Callable[..., None], *arguments: Any) -> None:

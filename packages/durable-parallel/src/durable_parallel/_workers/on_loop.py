@@ -51,7 +51,13 @@ class LoopWorkers:
                 return
             if not self._reports:
                 self._news = self._own.home.loop.create_future()
-                self._own.wait(self._news, is_interruptible=True)
+                try:
+                    self._own.wait(self._news, is_interruptible=True)
+                except asyncio.CancelledError:
+                    if self._journal.failure or not self._journal.is_stopping:
+                        raise
+                    for fiber, _ in self._running.values():  # their plain steps are still stored
+                        fiber.cancel()
 
     def close(self, at_once: bool) -> None:
         for key in list(self._running):
