@@ -52,7 +52,7 @@ def _run_child(fiber: OperationFiber, scope: Scope, body: Body) -> Ending:
         dispatcher.expect_records(scope)
     operation.enter_body(nursery)
     try:
-        return fiber.wait(fiber.home.start_task(nursery.wait())).unwrap()  # type: ignore[no-any-return]
+        return fiber.wait_on_task(nursery.wait()).unwrap()  # type: ignore[no-any-return]
     finally:
         operation.leave_body()
 

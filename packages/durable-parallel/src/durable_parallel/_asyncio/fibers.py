@@ -85,22 +85,22 @@ class EventLoop:
     def taken_over(self, task_factory: Any) -> Iterator[None]:
         """Route callbacks, timers and the clock to the scheduler of the code that asks."""
 
-        def find(context: Context | None) -> Scheduler | None:
-            found = scheduler.get() if context is None else context.get(scheduler)
-            return found if found and found.home is self else None
+        def find_clock() -> Scheduler | None:
+            own = scheduler.get()
+            return own if own and own.home is self and not own.is_ending else None
 
         def call_soon(callback: Any, *arguments: Any, context: Context | None = None) -> Any:
-            if own := find(context):
-                return own.call_soon(
-                    callback, arguments, copy_context() if context is None else context
-                )
+            own = scheduler.get() if context is None else context.get(scheduler)
+            if own and own.home is self:
+                variables = copy_context() if context is None else context
+                return own.call_soon(callback, arguments, variables)
             return self._call_soon(callback, *arguments, context=context)
 
         def time() -> float:
-            return own.time() if (own := find(None)) and not own.is_ending else self._time()
+            return own.time() if (own := find_clock()) else self._time()
 
         def call_at(when: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
-            if (own := find(None)) and not own.is_ending:
+            if own := find_clock():
                 return own.call_at(
                     when, callback, arguments, copy_context() if context is None else context
                 )
@@ -126,11 +126,13 @@ class EventLoop:
             return self._call_soon(fn, *arguments, context=self._plain)
         return self._call_at(self._time() + seconds, fn, *arguments, context=self._plain)
 
-    def start_task(self, awaitable: Awaitable[Any]) -> asyncio.Task[Ending]:
+    def start_task(
+        self, awaitable: Awaitable[Any], ended: Callable[[Any], object]
+    ) -> asyncio.Task[Ending]:
         # Not create_task, which would count it among the tasks of the user's.
         task = asyncio.Task(Ending.of(awaitable), loop=self.loop)
         self._tasks.add(task)
-        task.add_done_callback(partial(self._forget, awaitable))
+        task.add_done_callback(partial(self._forget, awaitable, ended))
         return task
 
     def start_job(self, fn: Callable[[], Any], is_lasting: bool) -> asyncio.Future[Ending]:
@@ -176,10 +178,13 @@ class EventLoop:
                 task.cancel()
             await asyncio.wait(tasks, timeout=GRACE_SECONDS)
 
-    def _forget(self, awaitable: Awaitable[Any], task: asyncio.Task[Ending]) -> None:
+    def _forget(
+        self, awaitable: Awaitable[Any], ended: Callable[[Any], object], task: asyncio.Task[Ending]
+    ) -> None:
         self._tasks.discard(task)
         if task.cancelled() and iscoroutine(awaitable):  # it never began, and would warn of that
             awaitable.close()
+        ended(task)
 
     def _run_posted(self) -> None:
         self._is_woken = False  # first, so that what is posted from now on is not missed
@@ -226,6 +231,11 @@ class Fiber(greenlet):
         if self.dead:
             self._ended(ending)
 
+    def pause(self) -> None:
+        """Until something calls `resume`."""
+        assert self.parent is not None
+        self.parent.switch()
+
     def cancel(self) -> None:
         """Cancel the coroutine that it waits for, if any. A thread cannot be stopped."""
         self.is_cancelled = True
@@ -236,10 +246,16 @@ class Fiber(greenlet):
         if not future.done():
             self._interruptible = future if is_interruptible else None
             future.add_done_callback(self.resume)
-            assert self.parent is not None
-            self.parent.switch()
+            self.pause()
             self._interruptible = None
         return future.result()
+
+    def wait_on_task(self, awaitable: Awaitable[Any], is_interruptible: bool = False) -> Ending:
+        task = self.home.start_task(awaitable, self.resume)
+        self._interruptible = task if is_interruptible else None
+        self.pause()
+        self._interruptible = None
+        return Ending(error=asyncio.CancelledError()) if task.cancelled() else task.result()
 
     def wait_on_thread(self, fn: Callable[[], T], is_lasting: bool = False) -> T:
         return self.wait(self.home.start_job(fn, is_lasting)).unwrap()  # type: ignore[no-any-return]
@@ -278,9 +294,8 @@ class FiberGate(Gate):
         if (fiber := current()) is None or self.refusal:
             super().commit(*updates)
             return
-        stored = fiber.home.loop.create_future()
-        self.commit_then(updates, partial(fiber.home.soon, partial(stored.set_result, None)))
-        fiber.wait(stored)
+        self.commit_then(updates, partial(fiber.home.soon, fiber.resume))
+        fiber.pause()
         if failure := self.failure:
             raise failure
 
@@ -293,13 +308,12 @@ def wait_on_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
     if timeout is not None:
         awaitable = within(timeout, awaitable)
     if fiber := current():
-        ending = Ending.of_call(partial(fiber.wait, home.start_task(awaitable), True))
-        ending = ending.value or ending
+        ending = fiber.wait_on_task(awaitable, is_interruptible=True)
         if fiber.is_cancelled and isinstance(ending.error, asyncio.CancelledError):
             raise Cancelled  # no failure of the step's own, so it is neither stored nor retried
     else:
         tasks: SimpleQueue[asyncio.Future[Ending]] = SimpleQueue()
         variables = copy_context()
-        home.soon(lambda: variables.run(home.start_task, awaitable).add_done_callback(tasks.put))
+        home.soon(partial(variables.run, home.start_task, awaitable, tasks.put))
         ending = tasks.get().result()
     return ending.unwrap()  # type: ignore[no-any-return]

@@ -257,7 +257,8 @@ class Nursery:
             if task is not asyncio.current_task(self.dispatcher.home.loop):
                 task.cancel()
         for operation in list(self._called):
-            operation.drop()
+            if not (operation.ending and operation.done()):
+                operation.drop()
 
     async def _close(self) -> None:
         for _ in range(_CANCELLINGS):  # after that, a task that will not end is left to itself

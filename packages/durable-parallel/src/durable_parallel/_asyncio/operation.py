@@ -91,6 +91,25 @@ class OperationGate(FiberGate):
 
 
 class Operation(Tracked):
+    # A gather makes thousands, and a future's own dict is slow.
+    __slots__ = (
+        *("dispatcher", "numbering", "id", "key", "hash", "number", "around", "source", "title"),
+        *("trail", "base", "awaited_by", "errors_before", "follows_retry", "runs_apart"),
+        *("is_awaited", "is_dropped", "is_spared", "is_undoing", "is_context", "is_cancelling"),
+        *(
+            "ending",
+            "suspension",
+            "body",
+            "routine",
+            "fiber",
+            "_call",
+            "_holder",
+            "_gate",
+            "_scope",
+        ),
+        *("_first_count", "_handling", "_is_running", "_may_act", "_has_had_body", "_resumption"),
+    )
+
     def __init__(self, holder: Holder, task: Task, call: Call) -> None:
         self.dispatcher = dispatcher = holder.dispatcher
         self.numbering = numbering = task.numbering
@@ -100,12 +119,14 @@ class Operation(Tracked):
         self.id = own.next_id if call.record == "next" else call.record
         """That of the record which shows its end, if there is one."""
         self.key = self.id[:KEY] if self.id and call.record == "next" else self._own_key()
+        self.hash = int(self.key, 16)
         self.number, self.around = dispatcher.calls, holder.around
         self.source = OUTSIDE if call.ends_outside else OWN
         self.title, self.errors_before = call.title, numbering.errors_seen
         self.trail, self.base = task.trail.fork(), task.trail.seen
         self.awaited_by, self.follows_retry = [], task.follows_retry
         self.is_awaited = self.is_dropped = self.is_spared = self.runs_apart = False
+        self.is_undoing = False
         self.ending: Ending | None = None
         self.suspension: Suspend | None = None
         self.body: Body | None = None
@@ -279,10 +300,6 @@ class Operation(Tracked):
     def close(self) -> None:
         """As a coroutine's, which a task group calls on what it refuses."""
         self.cancel()
-
-    def note_caller(self) -> None:
-        self.is_awaited = True
-        super().note_caller()
 
     def hand_to(self, task: Task) -> None:
         if not self.cancelled() or self.is_context:

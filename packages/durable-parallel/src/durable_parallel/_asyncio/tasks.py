@@ -82,21 +82,22 @@ class Numbering:
 class Tracked(asyncio.Future[Any]):
     """A task or an operation. Whoever awaits it is handed all that it has seen."""
 
-    key: str
+    hash: int
     trail: Trail
     base: Mapping[str, int]
     """What it had seen as it began."""
     awaited_by: "list[Task]"
     is_cancelling: bool
-    is_undoing = False
-    runs_apart = True
+    is_undoing: bool
+    is_awaited: bool
+    runs_apart: bool
     """Whether it is a task, or is gathered like one. Its error may then reach nobody."""
-    follows_retry = False
+    follows_retry: bool
     """Whether it is, or has awaited, an operation that a retry has opened again."""
 
     def __hash__(self) -> int:
         """So that a set of them, as `asyncio.wait` and a `TaskGroup` keep, has one order."""
-        return int(self.key, 16)
+        return self.hash
 
     def __await__(self) -> Generator[Any, None, Any]:
         self.note_caller()
@@ -117,7 +118,8 @@ class Tracked(asyncio.Future[Any]):
         return super().exception()
 
     def note_caller(self) -> None:
-        if isinstance(caller := asyncio.current_task(self.get_loop()), Task):
+        self.is_awaited = True
+        if type(caller := asyncio.current_task(self.get_loop())) is Task:
             if self.done():
                 self.hand_to(caller)
             else:
@@ -128,6 +130,9 @@ class Tracked(asyncio.Future[Any]):
         task.follows_retry |= self.follows_retry
 
     def hand_to_all(self) -> None:
+        if len(self.awaited_by) == 1 and not self.awaited_by[0].done():  # as nearly always
+            self.hand_to(self.awaited_by[0])
+            return
         waiting, told = list(self.awaited_by), {id(self)}
         while waiting:
             if id(task := waiting.pop()) not in told:
@@ -140,13 +145,14 @@ class Tracked(asyncio.Future[Any]):
 class Task(Tracked, asyncio.Task[Any]):
     """A task that may start operations."""
 
+    is_undoing, runs_apart, follows_retry = False, True, False
     operation: Tracked | None = None
     """The one that it does nothing but await, if `create_task` was given that."""
 
     def __init__(
         self, coroutine: Any, numbering: Numbering, key: str, trail: Trail, **options: Any
     ) -> None:
-        self.key, self.numbering, self.awaited_by = key, numbering, []
+        self.hash, self.numbering, self.awaited_by = int(key, 16), numbering, []
         self.trail, self.base = trail, trail.seen
         super().__init__(coroutine, **options)
         asyncio.Task.add_done_callback(self, self._end, context=options["context"])

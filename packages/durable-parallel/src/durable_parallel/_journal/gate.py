@@ -78,14 +78,14 @@ class Gate:
     def __init__(self, journal: SharedJournal, is_sealed: bool = False) -> None:
         """If it `is_sealed`, anything new suspends, as when a history is only checked."""
         self.latch = Latch()
-        self.shared: SharedJournal = journal
-        self.latches: tuple[Latch, ...] = (self.latch,)
-        self.lock: threading.Lock = threading.Lock()
-        self.is_sealed: bool = is_sealed
         if isinstance(journal, Gate):
-            self.shared, self.lock = journal.shared, journal.lock
-            self.latches += journal.latches
-            self.is_sealed |= journal.is_sealed
+            self.shared: SharedJournal = journal.shared
+            self.lock: threading.Lock = journal.lock
+            self.latches: tuple[Latch, ...] = (self.latch, *journal.latches)
+            self.is_sealed: bool = is_sealed or journal.is_sealed
+        else:
+            self.shared, self.lock = journal, threading.Lock()
+            self.latches, self.is_sealed = (self.latch,), is_sealed
 
     def shut(self, signal: BaseException, waits: bool = True) -> None:
         """Raise `signal` at every later write. If it `waits`, none is still under way either."""
@@ -106,7 +106,10 @@ class Gate:
 
     @property
     def is_stopping(self) -> bool:
-        return any([latch.is_stopping for latch in self.latches])  # noqa: C419 (twice as fast)
+        for latch in self.latches:  # noqa: SIM110 (any() takes three times as long)
+            if latch.is_stopping:
+                return True
+        return False
 
     @property
     def failure(self) -> BaseException | None:
