@@ -216,7 +216,7 @@ def test_a_new_run_writes_what_the_saved_one_holds(name, tmp_path, saved_format)
         assert but_for_format_2(written(new)) == but_for_format_2(written(saved))
     else:
         assert written(new) == written(saved)
-        facts = [{op.id: op.facts for op in each.operations} for each in runs]
+        facts = [{op.id: op.facts | {"Given": None} for op in each.operations} for each in runs]
         assert json.loads(json.dumps(facts[0])) == facts[1]
     paths = [{op.id[:STEM]: op.path for op in each.operations} for each in runs]
     assert paths[0] == paths[1]

@@ -2,10 +2,11 @@
 
     uv run tools/save_runs.py formats tests/saved/NEW-FOLDER
     uv run tools/save_runs.py retried tests/saved/NEW-FOLDER
+    uv run tools/save_runs.py ordered tests/saved/NEW-FOLDER
 
 `formats` saves each workflow of support/formats.py and additions.py twice: finished, and as its
 first invocation left it. It adds those of everything.py, finished. `retried` saves each of
-support/retried.py, failed and then retried.
+support/retried.py, failed and then retried. `ordered` saves that of support/ordered.py.
 """
 
 import json
@@ -25,7 +26,7 @@ import durable_local  # noqa: E402
 from durable_core import DurableError  # noqa: E402
 from durable_local import LocalRunner  # noqa: E402
 from durable_local._runner.source import Source  # noqa: E402
-from support import additions, answer_all, everything, formats, retried  # noqa: E402
+from support import additions, answer_all, everything, formats, ordered, retried  # noqa: E402
 
 
 def save_formats(store):
@@ -53,6 +54,11 @@ def save_retried(store):
     return retried.WORKFLOWS
 
 
+def save_ordered(store):
+    assert LocalRunner(ordered.handler, store=store).start({}, "ordered").advance(1000).result
+    return ["ordered"]
+
+
 def hide_checkout():
     """Tracebacks name the place of this checkout, also inside blobs."""
     format_exception = traceback.format_exception
@@ -67,7 +73,7 @@ def main(kind, folder):
     Path(folder).mkdir()
     store = Path(folder, "runs.db")
     hide_checkout()
-    names = {"formats": save_formats, "retried": save_retried}[kind](store)
+    names = {"formats": save_formats, "retried": save_retried, "ordered": save_ordered}[kind](store)
     with closing(sqlite3.connect(store, isolation_level=None)) as connection:
         connection.execute("UPDATE runs SET source = NULL WHERE name != 'handler'")
         connection.execute("VACUUM")

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 import socket
 from contextlib import suppress
 from functools import partial
@@ -264,6 +265,43 @@ def test_a_retried_step_runs_though_records_wait_behind_its_lock(tally):
     broken.clear()
     assert failed.retry().result == list("abc")
     assert tally.marks == list("abca")
+
+
+@pytest.mark.parametrize("bind", ["partial", "closure"])
+def test_a_retry_does_not_give_one_orders_receipt_to_another(bind, tally):
+    broken, third_has_failed = {"A", "C"}, asyncio.Event()
+
+    async def charge(order):
+        if order in broken:
+            if order == "C":
+                third_has_failed.set()
+            raise OSError(order)
+        await third_has_failed.wait()
+        tally(order)
+        return order.lower()
+
+    async def body(ctx):
+        orders, receipts = list("ABCD"), {}
+
+        async def work(most):
+            for _ in range(most):
+                order = orders.pop(0)
+                fn = partial(charge, order) if bind == "partial" else lambda: charge(order)  # noqa: B023
+                try:
+                    receipts[order] = await ctx.step(fn, retry=NEVER)
+                except StepError as error:
+                    receipts[order] = error
+
+        await asyncio.gather(work(2), work(2))
+        return {k: throw(v) if isinstance(v, Exception) else v for k, v in receipts.items()}
+
+    failed = run(body)
+    broken.clear()
+    error = failed.retry().error
+    assert error.caused_by(NonDeterminismError)
+    assert tally.marks == ["B", "D"]
+    retried = failed.retry(shlex.split(error.message)[-1])
+    assert retried.result == {order: order.lower() for order in "ABCD"}
 
 
 def test_a_task_in_io_holds_up_a_suspension(tally):

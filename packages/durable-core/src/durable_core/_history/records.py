@@ -37,6 +37,8 @@ class Facts(TypedDict, total=False):
     """The keys of the compensating blocks that it lies in."""
     Undoes: str
     """The key of the block that it undoes."""
+    Given: str
+    """A digest of the values that one of several asyncio tasks gave it."""
 
     # As a map starts.
     Seed: str

@@ -1,5 +1,6 @@
 """The context of async code. Each method starts the operation of the same name in `Context`."""
 
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
@@ -16,6 +17,7 @@ from durable_core import (
 )
 from durable_core.extend.operations import BaseAsyncContext, BaseContext, Scope, race, scope_of
 from durable_core.extend.operations import options as kw
+from durable_parallel._asyncio.given import digest_given
 
 if TYPE_CHECKING:
     from durable_parallel._asyncio.nursery import Nursery
@@ -98,7 +100,7 @@ class AsyncContext(BaseAsyncContext):
     ) -> Started[T]: ...
     def step(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
         """As `Context.step`. An async `fn` runs on this loop, and a plain one on a thread."""
-        return self._forward(Context.step, fn, **options)
+        return self._forward(Context.step, fn, _given=self._digest(fn), **options)
 
     def wait(self, duration: Duration, *, name: str | None = None) -> Started[None]:
         """As `Context.wait`. Other tasks go on, and the invocation suspends once they all wait."""
@@ -152,7 +154,9 @@ class AsyncContext(BaseAsyncContext):
     ) -> Started[T | None]: ...
     def invoke(self, function: str, payload: Any = None, **options: Any) -> Started[Any]:
         """As `Context.invoke`."""
-        return self._forward(Context.invoke, function, payload, **options)
+        return self._forward(
+            Context.invoke, function, payload, _given=self._digest(payload), **options
+        )
 
     @overload
     def start_invoke(
@@ -190,7 +194,7 @@ class AsyncContext(BaseAsyncContext):
         with_level: bool = False,
     ) -> Started[Any]:
         """As `Context.recurse`."""
-        options = {"function": function, "tenant_id": tenant_id, "with_level": with_level}
+        options: Any = {"function": function, "tenant_id": tenant_id, "with_level": with_level}
         return self._forward(Context.recurse, payload, name=name, **options)
 
     def wait_any(
@@ -279,12 +283,21 @@ class AsyncContext(BaseAsyncContext):
         except UsageError:  # as inside a step, which never replays
             return False
 
-    def _forward(self, method: Callable[..., T], /, *arguments: Any, **options: Any) -> Started[T]:
+    def _forward(
+        self, method: Callable[..., T], /, *arguments: Any, _given: str = "", **options: Any
+    ) -> Started[T]:
         def act(scope: Scope) -> T:
             return method(Context(scope), *arguments, **options)
 
-        has_record, is_pure = not options.get("virtual"), bool(options.get("pure"))
-        return _start(self._scope, act, method.__name__, options.get("name"), has_record, is_pure)
+        record = None if options.get("virtual") else "next"
+        kind = {"record": record, "is_pure": bool(options.get("pure")), "given": _given}
+        return _start(self._scope, act, method.__name__, options.get("name"), **kind)
+
+    def _digest(self, argument: object) -> str:
+        """Only the local service retries, and keeps facts."""
+        if not (self._scope.routine.invocation.is_local and self._nursery.dispatcher.is_shared):
+            return ""
+        return digest_given(argument, sys._getframe(2).f_code)  # noqa: SLF001
 
     def _id_in_race(self, contender: object) -> str:
         from durable_parallel._asyncio.operation import Operation
@@ -384,14 +397,8 @@ def perform(ctx: BaseContext, act: Callable[[Scope], Any], what: str, name: str 
 
 
 def _start(
-    scope: Scope,
-    act: Callable[[Scope], T],
-    what: str,
-    name: str | None,
-    has_record: bool = True,
-    is_pure: bool = False,
+    scope: Scope, act: Callable[[Scope], T], what: str, name: str | None, **kind: Any
 ) -> Started[T]:
     title = f"The {what} {name!r} in {scope}" if name else f"The {what} in {scope}"
-    kind = {"is_context": what in _CONTEXTS, "ends_outside": what in _ENDS_OUTSIDE}
-    record = "next" if has_record else None
-    return scope.nursery.start(act, title, record=record, is_pure=is_pure, **kind)  # type: ignore[no-any-return]
+    kind |= {"is_context": what in _CONTEXTS, "ends_outside": what in _ENDS_OUTSIDE}
+    return scope.nursery.start(act, title, **kind)  # type: ignore[no-any-return]

@@ -64,7 +64,11 @@ class Dispatcher:
         self.running = 0
         """How many operations are at work, and neither parked, held, nor in an async function."""
         self.calls = 0
-        self.is_ending = self.is_urgent = False
+        self.is_ending = self.is_urgent = self.has_met_retry = False
+        self.has_passed_retry = False
+        """Whether an event has been handed out since it met an operation that a retry reopened."""
+        self.is_shared = False
+        """Whether an event has been handed out while there were several tasks."""
         # The pure results that tasks may have seen, and how many of them are known to be stored.
         self.pure_results, self.stored_results = int(routine.has_unstored), 0
         self.unvisited: dict[str, Record] = {}
@@ -237,6 +241,8 @@ class Dispatcher:
 
     def _deliver(self, event: Event, is_listed: bool) -> None:
         self._last_event, self.is_at_listed = time.monotonic(), is_listed
+        self.has_passed_retry = self.has_met_retry
+        self.is_shared |= len(self.tasks) > 1
         event.deliver()
 
     def _follow_markers(self) -> bool | None:

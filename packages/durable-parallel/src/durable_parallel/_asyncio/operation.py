@@ -11,14 +11,16 @@ running is still stored. A child context is done only once its own function has 
 
 import asyncio
 import inspect
+import shlex
 import sys
 from collections.abc import Callable, Coroutine, Mapping
 from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from durable_core import DurableError
-from durable_core.extend.operations import Record, Scope, Suspend, Update
+from durable_core import DurableError, NonDeterminismError
+from durable_core.extend.operations import Record, Scope, StepSlot, Suspend, Update
+from durable_core.service import Status
 from durable_parallel._asyncio import fibers
 from durable_parallel._asyncio.dispatcher import KEY, Dispatcher
 from durable_parallel._asyncio.fibers import Ending, Fiber, FiberGate
@@ -36,6 +38,8 @@ class Call(NamedTuple):
     ends_outside: bool = False
     """Whether it waits for the service. That only saves markers, and so may be a guess."""
     is_pure: bool = False
+    given: str = ""
+    """As in `Facts`."""
 
 
 class Body(Event, Protocol):
@@ -67,10 +71,14 @@ class OperationGate(FiberGate):
     """Holds its operation back until that may act, and parks it in place."""
 
     operation: "Operation"
+    given: str
 
     def get(self, id: str) -> Record | None:
         self.operation.note_visit(id)
-        return super().get(id)
+        record = super().get(id)
+        if record and self.given and id == self.operation.id:
+            self.operation.check_given(record, self.given)
+        return record
 
     def check(self) -> None:
         if not self.is_sealed:
@@ -79,36 +87,32 @@ class OperationGate(FiberGate):
 
     def post(self, *updates: Update) -> None:
         self.operation.await_turn(is_start=not updates)
-        super().post(*updates)
+        super().post(*self._with_given(updates))
 
     def commit(self, *updates: Update) -> None:
         if updates:
             self.operation.await_turn(is_start=False)
-        super().commit(*updates)
+        super().commit(*self._with_given(updates))
 
     def sit_out(self, awaits: Mapping[str, str]) -> bool:
         return self.operation.park(awaits)
 
+    def _with_given(self, updates: tuple[Update, ...]) -> tuple[Update, ...]:
+        if self.given and updates:
+            updates[0].facts["Given"] = self.given
+        return updates
+
 
 class Operation(Tracked):
     # A gather makes thousands, and a future's own dict is slow.
-    __slots__ = (
-        *("dispatcher", "numbering", "id", "key", "hash", "number", "around", "source", "title"),
-        *("trail", "base", "awaited_by", "errors_before", "follows_retry", "runs_apart"),
-        *("is_awaited", "is_dropped", "is_spared", "is_undoing", "is_context", "is_cancelling"),
-        *(
-            "ending",
-            "suspension",
-            "body",
-            "routine",
-            "fiber",
-            "_call",
-            "_holder",
-            "_gate",
-            "_scope",
-        ),
-        *("_first_count", "_handling", "_is_running", "_may_act", "_has_had_body", "_resumption"),
-    )
+    __slots__ = (  # noqa: RUF023
+        "dispatcher", "numbering", "id", "key", "hash", "number", "around", "source", "title",
+        "trail", "base", "awaited_by", "errors_before", "follows_retry", "runs_apart",
+        "is_awaited", "is_dropped", "is_spared", "is_undoing", "is_context", "is_cancelling",
+        "ending", "suspension", "body", "routine", "fiber", "_call", "_holder", "_gate", "_scope",
+        "_first_count", "_is_pure", "_handling", "_is_running", "_may_act", "_has_had_body",
+        "_resumption",
+    )  # fmt: skip
 
     def __init__(self, holder: Holder, task: Task, call: Call) -> None:
         self.dispatcher = dispatcher = holder.dispatcher
@@ -132,12 +136,12 @@ class Operation(Tracked):
         self.body: Body | None = None
         super().__init__(loop=dispatcher.home.loop)
         self._call, self._holder, self.is_context = call, holder, call.is_context
-        self._first_count = own.count
+        self._first_count, self._is_pure = own.count, call.is_pure
         self._handling = sys.exception()  # its fiber will not see that
         self._is_running = self._may_act = self._has_had_body = self.is_cancelling = False
         self._resumption: asyncio.Future[None] | None = None
         self._gate = OperationGate(holder.journal)
-        self._gate.operation = self
+        self._gate.operation, self._gate.given = self, call.given
         self.routine = own.routine.fork(self._gate, self.trail, dispatcher.has_unstored)
         # In a context that has finished, the sealed journal refuses what is new.
         identity = own.identity._replace(closed=False) if own.identity.closed else own.identity
@@ -151,11 +155,11 @@ class Operation(Tracked):
 
     def start(self) -> None:
         assert self.fiber
-        own = self.numbering.scope
+        own, scope = self.numbering.scope, self._scope
         self.dispatcher.order.expect(self)
         self.set_running(True)
         self.fiber.resume()
-        own.catch_up(self._scope)  # it takes its position before it first yields
+        own.catch_up(scope)  # it takes its position before it first yields
         own.routine.join(self.routine)
 
     def set_running(self, is_running: bool) -> None:
@@ -169,7 +173,20 @@ class Operation(Tracked):
     def note_visit(self, id: str) -> None:
         if self.dispatcher.is_replaying:
             self.dispatcher.unvisited.pop(id[:KEY], None)
-            self.follows_retry |= id[:KEY] in self.routine.invocation.reopened
+            if id[:KEY] in self.routine.invocation.reopened:
+                self.follows_retry = self.dispatcher.has_met_retry = True
+
+    def check_given(self, record: Record, given: str) -> None:
+        is_stale = record.facts.get("Given", given) != given and record.status == Status.SUCCEEDED
+        if is_stale and self.dispatcher.has_passed_retry:
+            path = record.facts["Path"]
+            error = NonDeterminismError(
+                f"{path} is stored for other values than its task now gives it. They may have come "
+                "through a queue or a variable, from a task that the retry has changed. To run it "
+                f"again, retry with --from {shlex.quote(path)}"
+            )
+            identity = self._scope.identity._replace(id=record.operation["Id"])
+            raise self.routine.abort(StepSlot(self.routine, identity).blame(error))
 
     def await_turn(self, is_start: bool) -> None:
         """What it does next may rest on the order so far, which must be stored first."""
@@ -253,13 +270,13 @@ class Operation(Tracked):
             self._resume()
 
     def ended_at(self) -> float:
-        record = self._gate.shared.get(self.id) if self.id else None
+        record = self.dispatcher.journal.shared.get(self.id) if self.id else None
         return record.operation.get("EndTimestamp", 0) if record else 0
 
     def deliver(self) -> None:
         assert self.ending
         self.numbering.scope.routine.join(self.routine)
-        if self.id and not self._call.is_pure:  # a pure step may have no record yet
+        if self.id and not self._is_pure:  # a pure step may have no record yet
             self.dispatcher.timers.note_end(self.id)
         value, error = self.ending
         if self.done():
@@ -280,8 +297,10 @@ class Operation(Tracked):
             self.drop()
             return True
         if not self.is_cancelling:
-            self.is_cancelling = self._gate.latch.is_stopping = True
-            self._stop()
+            self.is_cancelling = True
+            if self.ending is None:
+                self._gate.latch.is_stopping = True
+                self._stop()
             if self.is_context:  # like a task, it first cleans up
                 return True
             self.dispatcher.order.forget(self)
@@ -334,6 +353,9 @@ class Operation(Tracked):
             self._rekey()  # its arguments were refused, so the next call gets its position
         self.dispatcher.order.note_ready(self)
         self.dispatcher.wake()
+        # A gather keeps thousands, and the garbage collector walks all that they hold.
+        self.routine.journal, self.routine.active = self._holder.journal, None
+        del self._call, self._gate, self._scope
 
     def _own_key(self) -> str:
         return short_key(self.numbering.key, self.numbering.calls)

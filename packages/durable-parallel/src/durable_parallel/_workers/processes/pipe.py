@@ -156,7 +156,9 @@ class PipeJournal:
         return record
 
     def children(self, id: str) -> list[Record]:
-        return [] if self._start.task.is_fresh else self._parent.ask(messages.Children(id))
+        if self._start.task.is_fresh and not self._written:
+            return []
+        return list(self._parent.ask(messages.Children(id)))
 
     def count(self) -> int:
         return int(self._parent.ask(messages.Count()))

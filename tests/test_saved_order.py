@@ -1,0 +1,43 @@
+"""A saved async run must finish from any point, in the order that it has stored."""
+
+import json
+import shutil
+import time
+
+import pytest
+
+from durable_local import LocalRunner
+from support import ROOT, ordered
+from support.stores import query
+
+SAVED = ROOT / "tests" / "saved" / "format-2-ordered"
+
+
+@pytest.fixture(autouse=True)
+def at_the_time(monkeypatch, tmp_path):
+    """Or it would time out in a year."""
+    ((then,),) = query(shutil.copy(SAVED / "runs.db", tmp_path), "SELECT started FROM runs")
+    monkeypatch.setattr(time, "time", lambda: then / 1000)
+
+
+def test_it_finishes_from_any_point(tmp_path, monkeypatch):
+    expected = LocalRunner(ordered.handler, store=tmp_path / "runs.db").open({}, "ordered").result
+    for (position,) in query(tmp_path / "runs.db", "SELECT position FROM log"):
+        store = shutil.copy(SAVED / "runs.db", tmp_path / f"{position}.db")
+        query(store, "DELETE FROM log WHERE position > ?", position)
+        monkeypatch.setattr(ordered, "ran", [])
+        run = LocalRunner(ordered.handler, store=store).open({}, "ordered")
+        stored = [each.name for each in run.operations if each.type == "STEP" and each.ended]
+        has_acted_on_all = len(timers(run.history)) >= 2  # each pool ends in a sleep
+        assert sorted(run.advance(1000).result) == sorted(expected), f"from {position}"
+        assert sorted(stored + ordered.ran) == list("ABCDEFG"), f"from {position}"
+        assert run.result == expected or not has_acted_on_all, f"from {position}"
+        assert timers(run.history) == timers(saved_history()), f"from {position}"
+
+
+def saved_history():
+    return json.loads((SAVED / "ordered.json").read_text(encoding="utf-8"))
+
+
+def timers(history):
+    return {each["Id"] for each in history if each.get("SubType") in ("Sleep", "Timeout")}
