@@ -315,6 +315,26 @@ def test_a_task_in_io_holds_up_a_suspension(tally):
     assert (runner_for(body).start().status, tally.marks) == ("RUNNING", ["ran"])
 
 
+def test_a_read_from_a_socket_of_anyios_is_io(tally):
+    async def echo(stream):
+        async with stream:
+            await stream.send(await stream.receive())
+
+    async def body(ctx):
+        async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener:
+            address = listener.extra(anyio.abc.SocketAttribute.local_address)
+            async with await anyio.connect_tcp(*address) as stream:
+                served = await listener.listeners[0].accept()
+                await stream.send(b"!")
+                await echo(served)
+                with anyio.fail_after(5):
+                    tally(await stream.receive())
+        await ctx.wait(1)
+
+    finished = run(body)
+    assert (finished.status, tally.marks) == ("SUCCEEDED", ["b'!'"] * 2)
+
+
 def test_an_idle_socket_does_not_keep_an_invocation_alive(monkeypatch):
     monkeypatch.setattr(dispatcher, "IO_SECONDS", 0.01)
 

@@ -74,7 +74,7 @@ class EventLoop:
         self.loop = loop = asyncio.get_running_loop()
         self.is_closed = False
         self._call_soon, self._call_at, self._time = loop.call_soon, loop.call_at, loop.time
-        self._plain = Context()
+        self._call_later, self._plain = loop.call_later, Context()
         self._tasks: set[asyncio.Task[Ending]] = set()
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._posted: deque[Callable[[], object]] = deque()
@@ -107,7 +107,9 @@ class EventLoop:
             return self._call_at(when, callback, *arguments, context=context)
 
         def call_later(delay: float, callback: Any, *arguments: Any, context: Any = None) -> Any:
-            return call_at(time() + delay, callback, *arguments, context=context)
+            if own := find_clock():
+                return call_at(own.time() + delay, callback, *arguments, context=context)
+            return self._call_later(delay, callback, *arguments, context=context)
 
         methods = {each.__name__: each for each in (call_soon, call_at, call_later, time)}
         factory = self.loop.get_task_factory()
@@ -124,7 +126,8 @@ class EventLoop:
         """By the real clock, and past every scheduler."""
         if seconds <= 0:
             return self._call_soon(fn, *arguments, context=self._plain)
-        return self._call_at(self._time() + seconds, fn, *arguments, context=self._plain)
+        # A loop's timer methods call each other, and must find no scheduler then.
+        return Context().run(self._call_later, seconds, fn, *arguments, context=self._plain)
 
     def start_task(
         self, awaitable: Awaitable[Any], ended: Callable[[Any], object]

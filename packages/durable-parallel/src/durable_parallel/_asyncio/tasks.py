@@ -14,6 +14,8 @@ from durable_parallel._asyncio.fibers import FiberGate
 
 _UNORDERED = ("as_completed", "_AsCompletedIterator")
 _WAITS_FOR_TASKS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups")
+_ANYIO = "anyio._backends._asyncio"
+_ANYIO_IO = ("receive", "send")  # its sockets, and so httpx's, wait on an asyncio.Event
 
 
 def short_key(*parts: object) -> str:
@@ -196,6 +198,9 @@ def awaits_io(task: Task, tasks: Container[asyncio.Future[Any]]) -> bool:
         return False
     coroutine: Any = task.get_coro()
     while hasattr(getattr(coroutine, "cr_await", None), "cr_frame"):
+        frame = coroutine.cr_frame
+        if frame.f_globals.get("__name__") == _ANYIO and frame.f_code.co_name in _ANYIO_IO:
+            return True
         coroutine = coroutine.cr_await
     if (frame := getattr(coroutine, "cr_frame", None)) is None:
         return True
@@ -204,10 +209,9 @@ def awaits_io(task: Task, tasks: Container[asyncio.Future[Any]]) -> bool:
             return not all(_is_ours(each, tasks) for each in frame.f_locals["fs"])
         case "asyncio.tasks", "wait_for" | "_cancel_and_wait":
             return not _is_ours(frame.f_locals["fut"], tasks)
-        case ("asyncio.tasks", "sleep") | (
-            "anyio._backends._asyncio",
-            "__aexit__" | "acquire" | "start",
-        ):
+        case "asyncio.tasks", "sleep":
+            return False
+        case module, "__aexit__" | "acquire" | "start" if module == _ANYIO:
             return False
         case module, _:
             return module not in _WAITS_FOR_TASKS
