@@ -7,7 +7,7 @@ import time
 import pytest
 
 from durable_local import LocalRunner
-from support import ROOT, ordered
+from support import ROOT, answer_all, ordered, revived
 from support.stores import query
 
 SAVED = ROOT / "tests" / "saved" / "format-2-ordered"
@@ -33,6 +33,13 @@ def test_it_finishes_from_any_point(tmp_path, monkeypatch):
         assert sorted(stored + ordered.ran) == list("ABCDEFG"), f"from {position}"
         assert run.result == expected or not has_acted_on_all, f"from {position}"
         assert timers(run.history) == timers(saved_history()), f"from {position}"
+
+
+def test_a_run_finishes_in_which_format_1_revived_a_cancelled_task(tmp_path):
+    store = shutil.copy(SAVED.with_name("format-1-revived") / "runs.db", tmp_path / "revived.db")
+    waiting = LocalRunner(revived.handler, store=store).open({}, "revived")
+    assert waiting.operation("ship#1/step#2").status == "SUCCEEDED"
+    assert (answer_all(waiting).result, revived.ran) == ("done", [])
 
 
 def saved_history():

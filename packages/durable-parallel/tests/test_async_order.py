@@ -152,6 +152,20 @@ def test_wait_has_the_same_winner_on_replay(kind):
     assert result_of(body) == [10]
 
 
+def test_the_set_that_wait_returns_has_one_order():
+    orders = []
+
+    async def body(ctx):
+        done, _ = await asyncio.wait([CONTENDERS["tasks"](ctx, n) for n in range(1, 20)])
+        orders.append([each.result() for each in done])
+        kept.append(done)  # or the next tasks might lie at the same addresses
+        await ctx.wait(1)
+
+    kept = []
+    result_of(body)
+    assert orders[0] == orders[1]
+
+
 def test_gather_raises_the_same_failure_on_replay():
     async def body(ctx):
         second_has_failed = asyncio.Event()

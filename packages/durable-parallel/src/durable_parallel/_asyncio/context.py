@@ -362,6 +362,10 @@ class AsyncCompensation(Compensation):
             self._undos.unwind(self._scope, None)
         if nursery.is_over or not isinstance(error, Exception | asyncio.CancelledError):
             return
+        if isinstance(error, asyncio.CancelledError):
+            nursery.dispatcher.order.note_cancelling()
+            if nursery.dispatcher.went_on_in_format_1(self._scope):
+                return
 
         def undo(scope: Scope) -> None:
             if still_running:  # or the undo might overtake it

@@ -147,9 +147,20 @@ class Dispatcher:
         identity = scope.identity
         if self.is_replaying and scope.count == 0 and not identity.closed:
             for record in self.journal.children(identity.id):
-                self.unvisited[record.operation["Id"][:KEY]] = record
+                if (key := record.operation["Id"][:KEY]) not in self.order.left_behind:
+                    self.unvisited[key] = record
+
+    def went_on_in_format_1(self, scope: Scope) -> bool:
+        """Whether a task that is now cancelled has a record where its undo step would go."""
+        key = scope.next_id[:KEY]
+        if self.order.goes_by_time and key in self.unvisited:
+            self.order.leave_behind([key])
+        return key in self.order.left_behind
 
     def find_unvisited(self) -> Abort | None:
+        if self.unvisited and self.order.goes_by_time and self.order.has_cancelled:
+            self.order.leave_behind(self.unvisited)
+            self.unvisited.clear()
         if not (self.is_replaying and self.unvisited):
             return None
         record = next(iter(self.unvisited.values()))
@@ -274,8 +285,9 @@ class Dispatcher:
             self._guessed_sleeps += 1
             self.timers.expire(min(sleeps, key=lambda each: each.due))
             return True
-        self.halt(self.find_unvisited() or Cancelled())
-        return False
+        if signal := self.find_unvisited():
+            self.halt(signal)
+        return signal is None
 
     def _release(self, held: list[Resting]) -> bool:
         def release() -> None:

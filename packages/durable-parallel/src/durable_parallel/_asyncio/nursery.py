@@ -142,6 +142,8 @@ class Nursery:
             task.operation.cancel()
         elif task.cancelled():
             task.numbering.was_cancelled = True
+            if not self.is_over:
+                self.dispatcher.order.note_cancelling()
             for operation in [each for each in self.operations if each.numbering is task.numbering]:
                 if not operation.is_awaited:
                     operation.cancel()

@@ -293,6 +293,8 @@ class Operation(Tracked):
     def cancel(self, msg: Any = None) -> bool:
         if self.done():
             return False
+        if not self._holder.is_over:
+            self.dispatcher.order.note_cancelling()
         if self._holder.is_over or (self._holder.is_closing and not self.is_context):
             self.drop()
             return True

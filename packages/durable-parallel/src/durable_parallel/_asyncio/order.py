@@ -8,6 +8,7 @@ lists the events since the last marker.
 
 import heapq
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Protocol
 
 from durable_core.extend.operations import Kinds, Outcome, Routine, Scope, StepSlot, Update
@@ -43,13 +44,15 @@ class Order:
             for key in record.result.split():  # a retry may have moved one, so the last counts
                 keys.pop(key, None)
                 keys[key] = None
-        self.listed = deque(keys)
+        self.left_behind = {key[1:] for key in keys if key[0] == "-"}
+        """Records that cancelled tasks made, when format 1 let them go on."""
+        self.listed = deque(key for key in keys if key[0] != "-")
         """What the markers list, and replay has yet to hand out."""
         self.goes_by_time = not (is_fresh or self._markers)
         """Format 1 has no markers, and then timestamps are the best guess."""
         self.must_store = False
         """Whether a replay could not work out the order so far."""
-        self.had_choice = False
+        self.had_choice = self.has_cancelled = False
         self._passed: set[str] = set()
         self._unstored: list[str] = []
         self._own: OrderedDict[Event, None] = OrderedDict()
@@ -90,6 +93,18 @@ class Order:
     def pass_listed(self) -> None:
         """It lay in a context that has finished, is set only when cold, or must run again."""
         self._passed.add(self.listed.popleft())
+
+    def leave_behind(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.left_behind.add(key)
+            self._unstored.append(f"-{key}")
+            self.must_store = True
+
+    def note_cancelling(self) -> None:
+        """With no marker at all, a replay would take the history for one of format 1."""
+        self.has_cancelled = True
+        if not (self._markers or self.goes_by_time or self.left_behind):
+            self.leave_behind([""])
 
     def take(self) -> Event | None:
         """The next of those that are ready, where no marker says which."""
