@@ -1,5 +1,6 @@
 """Real boto3, over HTTP, against AWS's emulator."""
 
+import asyncio
 import json
 
 import aws_durable_execution_sdk_python as aws
@@ -82,6 +83,21 @@ def test_aws_sdk_and_ours_record_the_same_operations(monkeypatch):
             recorded.append({tuple(maps.get(each, each) for each in row) for row in rows})
     assert recorded[0] == recorded[1]
     assert len(recorded[0]) == 2 * 27
+
+
+def test_markers_and_timers_of_async_code_are_accepted(monkeypatch):
+    @durable
+    async def main(event, ctx):
+        pauses = [ctx.wait(2), asyncio.create_task(asyncio.sleep(1.2))]
+        first = await asyncio.wait(pauses, return_when=asyncio.FIRST_COMPLETED)
+        try:
+            await asyncio.wait_for(ctx.wait(600), 2)
+        except TimeoutError:
+            await ctx.wait(1)
+            return len(first[0])
+
+    with emulating({MAIN: main}, monkeypatch) as emulator:
+        assert emulator.execute({})[0].get("Result") == "1"
 
 
 def test_the_emulators_history_can_be_replayed(monkeypatch, tmp_path):

@@ -202,6 +202,27 @@ def test_cancelling_reaches_the_async_branches_of_a_batch(tally, new_flag):
     assert not tally.marks
 
 
+def test_a_retry_takes_up_what_a_group_had_cancelled(tally):
+    async def ship(ctx):
+        await ctx.step(partial(tally, "packed"))
+        await ctx.wait(10)
+        await ctx.step(partial(tally, "shipped"))
+
+    async def pay(ctx):
+        await ctx.wait(2)
+        await ctx.step(lambda: 1 / (tally("paid") - 1), retry=NEVER)
+
+    async def body(ctx):
+        async with asyncio.TaskGroup() as group:
+            for work in (ship(ctx), ctx.run_in_child_context(ship), pay(ctx)):
+                group.create_task(work)
+
+    failed = run(body)
+    assert (failed.status, tally["shipped"]) == ("FAILED", 0)
+    assert failed.retry().status == "SUCCEEDED"
+    assert tally.counts == {"packed": 2, "paid": 2, "shipped": 2}
+
+
 def test_a_cancelled_handler_fails_its_run():
     async def body(ctx):
         step = ctx.wait(5)

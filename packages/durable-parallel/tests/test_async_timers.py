@@ -6,7 +6,7 @@ import pytest
 
 import durable_parallel as dp
 from durable_local import Faults
-from support import event_types, result_of, run, runner_for
+from support import answer_all, event_types, result_of, run, runner_for
 
 
 def test_a_long_sleep_suspends_and_resume_skips_it(tally):
@@ -148,6 +148,37 @@ def test_a_sleep_in_a_branch_suspends(workers):
     waiting = runner_for(body).start()
     assert waiting.advance(150).status == "RUNNING"
     assert waiting.advance(51).result == [100, 200]
+
+
+@dp.remote
+async def impatient(ctx, _):
+    try:
+        await asyncio.wait_for(ctx.wait(500), 5)
+    except TimeoutError:
+        await asyncio.sleep(1000)
+        return "expired"
+
+
+@pytest.mark.parametrize("workers", [dp.Processes(), dp.Lambdas(part_size=1)])
+def test_timers_work_in_workers_and_parts(workers):
+    async def body(ctx):
+        return (await dp.map(ctx, impatient, range(2), workers=workers)).results()
+
+    waiting = runner_for(body, faults=Faults(replay_always=True)).start()
+    assert waiting.advance(1010).result == ["expired"] * 2
+
+
+def test_a_retry_sets_a_timeout_anew(tally):
+    async def child(ctx):
+        await ctx.step(tally)
+        return await ctx.wait_for_callback(int)
+
+    async def body(ctx):
+        return await asyncio.wait_for(ctx.run_in_child_context(child), 10)
+
+    failed = run(body).advance(11)
+    assert failed.error.caused_by(TimeoutError)
+    assert (answer_all(failed.retry()).result, tally.marks) == ("yes", ["ran"])
 
 
 def test_a_steps_own_timers_are_not_stored():
