@@ -189,7 +189,8 @@ def release(rounds, only):
             samples = take_turns([*sides], lambda side, sides=sides: sides[side](), 3 * rounds)
             each = duration(middle(samples["now"], "seconds") / count)
             share = f"{ratio(samples['now'], samples['then']):.2f}"
-            calls = " / ".join(f"{middle(samples[side], 'calls'):,.0f}" for side in sides)
+            counted = [samples[side] for side in sides if "calls" in samples[side][0]]
+            calls = " / ".join(f"{middle(each, 'calls'):,.0f}" for each in counted)
             rows.append(shown([title, each, share, calls]))
     shares = python("-m", "benchmarks.digests")
     return table(["What", "Time", "Share of the last release's", "Calls, now / then"], *rows) + (

@@ -1,6 +1,7 @@
 """Settings and fixtures for every test. pyproject.toml loads this as a plugin."""
 
 import gc
+import importlib
 import itertools
 import os
 import sys
@@ -88,3 +89,20 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def job(tmp_path):
     return lambda source: write(tmp_path / "job.py", HEADER + source).name
+
+
+@pytest.fixture
+def new_module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = []
+
+    def make(name, source):
+        write(tmp_path / f"{name}.py", source)
+        names.append(name)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield make
+    for name in names:
+        sys.modules.pop(name, None)

@@ -1,30 +1,10 @@
 """What scripts, notebooks and reloaded modules need to reach a worker."""
 
 import importlib
-import sys
-
-import pytest
 
 import durable_parallel as dp
 from support import ONE, error_of, mapped
 from support.processes import output_of, write
-
-
-@pytest.fixture
-def new_module(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    names = []
-
-    def make(name, source):
-        write(tmp_path / f"{name}.py", source)
-        names.append(name)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    yield make
-    for name in names:
-        sys.modules.pop(name, None)
 
 
 def test_a_scripts_functools_helpers_work_and_keep_their_caches(tmp_path):

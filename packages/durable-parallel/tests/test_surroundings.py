@@ -1,6 +1,5 @@
 """A worker follows its parent's settings, and logs and warns as a thread would."""
 
-import importlib
 import json
 import logging
 import os
@@ -134,23 +133,6 @@ def test_a_broken_filter_in_the_parent_fails_the_run_once(monkeypatch):
 
 
 TWO = dp.Processes(2)
-
-
-@pytest.fixture
-def new_module(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    names = []
-
-    def make(name, source):
-        write(tmp_path / f"{name}.py", source)
-        names.append(name)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    yield make
-    for name in names:
-        sys.modules.pop(name, None)
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
