@@ -51,6 +51,10 @@ PLACES = {
     "virtual": lambda ctx, body: ctx.run_in_child_context(body, virtual=True),
     "with_retry": lambda ctx, body: ctx.with_retry(body),
 }
+BRANCHES = {
+    "branch": lambda ctx, body: dp.parallel(ctx, [body]),
+    "flat": lambda ctx, body: dp.parallel(ctx, [body], flat=True),
+}
 
 
 @pytest.mark.parametrize("pure", [False, True])
@@ -211,7 +215,7 @@ def test_anyio_groups_and_scopes(tally):
     assert tally.marks == ["ran"]
 
 
-@pytest.mark.parametrize("place", ["handler", "child"])
+@pytest.mark.parametrize("place", [*PLACES, *BRANCHES])
 def test_a_renamed_task_is_refused_before_any_effect(place, tally, tmp_path):
     async def old(ctx):
         await ctx.step(tally)
@@ -226,7 +230,7 @@ def test_a_renamed_task_is_refused_before_any_effect(place, tally, tmp_path):
 
         @durable
         async def main(event, ctx):
-            await PLACES[place](ctx, body)
+            await (PLACES | BRANCHES)[place](ctx, body)
 
         return main
 
@@ -234,7 +238,7 @@ def test_a_renamed_task_is_refused_before_any_effect(place, tally, tmp_path):
     LocalRunner(handler(old), store=store).run({}, "order").callbacks[0].succeed()
     error = LocalRunner(handler(new), store=store).run({}, "order").error
     assert error.caused_by(NonDeterminismError)
-    assert "old#1" in error.message
+    assert ("A task's first operation" if place == "flat" else "old#1") in error.message
     assert tally.marks == ["ran"]
 
 

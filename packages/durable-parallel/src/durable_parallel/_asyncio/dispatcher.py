@@ -79,8 +79,13 @@ class Dispatcher:
         self.is_at_listed = False
         """Whether the tasks are running on from an event that a marker lists."""
         # A plain with_retry runs several bodies in one context, and a flat branch shares its own.
-        kind = scope.identity.kind
-        if not scope.identity.id or kind not in (Kinds.CHILD, Kinds.VIRTUAL):
+        identity = scope.identity
+        self.shares_context = bool(identity.id) and identity.kind in (Kinds.CHILD, Kinds.VIRTUAL)
+        if self.shares_context:
+            stand_in: Any = {"Id": identity.id, "Name": "A task's first operation"}
+            expected = self.order.first_calls - routine.invocation.reopened - self.order.left_behind
+            self.unvisited = dict.fromkeys(expected, Record(stand_in))
+        else:
             self.expect_records(scope)
             if not (self.unvisited or self.order.listed):
                 self.is_replaying = self.order.goes_by_time = False

@@ -124,6 +124,10 @@ class Operation(Tracked):
         """That of the record which shows its end, if there is one."""
         self.key = self.id[:KEY] if self.id and call.record == "next" else self._own_key()
         self.hash = int(self.key, 16)
+        is_first = numbering.calls == 1 and numbering.creator and call.record == "next"
+        if is_first and dispatcher.shares_context and not holder.around:
+            dispatcher.order.note_first_call(self.key)
+            dispatcher.unvisited.pop(self.key, None)  # also if its arguments are refused
         self.number, self.around = dispatcher.calls, holder.around
         self.source = OUTSIDE if call.ends_outside else OWN
         self.title, self.errors_before = call.title, numbering.errors_seen

@@ -46,7 +46,9 @@ class Order:
                 keys[key] = None
         self.left_behind = {key[1:] for key in keys if key[0] == "-"}
         """Records that cancelled tasks made, when format 1 let them go on."""
-        self.listed = deque(key for key in keys if key[0] != "-")
+        self.first_calls = {key[1:] for key in keys if key[0] == "+"}
+        """Each task's first operation, where the history cannot tell whose a record is."""
+        self.listed = deque(key for key in keys if key[0] not in "-+")
         """What the markers list, and replay has yet to hand out."""
         self.goes_by_time = not (is_fresh or self._markers)
         """Format 1 has no markers, and then timestamps are the best guess."""
@@ -98,6 +100,11 @@ class Order:
         for key in keys:
             self.left_behind.add(key)
             self._unstored.append(f"-{key}")
+            self.must_store = True
+
+    def note_first_call(self, key: str) -> None:
+        if key not in self.first_calls:
+            self._unstored.append(f"+{key}")
             self.must_store = True
 
     def note_cancelling(self) -> None:
