@@ -182,6 +182,7 @@ def test_gather_raises_the_same_failure_on_replay():
         try:
             await asyncio.gather(*steps)
         except StepError as error:
+            await ctx.step(int)  # it acts on that failure, so the order is stored
             second_has_failed.set()
             await asyncio.wait(steps)
             await ctx.wait(1)
