@@ -16,7 +16,7 @@ from durable_core._basics.failure import Failure, describe
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope, first_record
 from durable_core._history.ids import Identity, Kind, operation_id, typed_name, wire_name
-from durable_core._history.records import Facts, Record, Role, Update
+from durable_core._history.records import Facts, Outcome, Record, Role, Update
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.default import DEFAULT, scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, checked, needs_fetching
@@ -116,6 +116,18 @@ class Slot:
                 ServiceError(f"The service did not return {self.identity.path}.")
             )
         return self.record
+
+    def outcome_in(self, record: Record) -> Outcome | None:
+        """How a step or a context ended, or None if its code has yet to run."""
+        match record.status:
+            case Status.SUCCEEDED:
+                return Outcome(record.result)
+            case Status.FAILED:
+                return Outcome(error=record.error)
+            case Status.STARTED | Status.READY:
+                return None
+            case _:
+                raise self.unexpected(record)
 
     def suspend(self, status: str) -> BaseException:
         """The signal that waits for the record to leave `status`."""

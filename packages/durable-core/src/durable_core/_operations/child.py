@@ -64,15 +64,9 @@ class ContextSlot(Slot):
         """How the context ended, or None if its body has to run."""
         if (record := self.record) is None:
             return None
-        match record.status:
-            case Status.SUCCEEDED:
-                return None if record.details.get("ReplayChildren") else Outcome(record.result)
-            case Status.FAILED:
-                return Outcome(error=record.error)
-            case Status.STARTED | Status.READY:
-                return None
-            case _:
-                raise self.unexpected(record)
+        if record.status == Status.SUCCEEDED and record.details.get("ReplayChildren"):
+            return None
+        return self.outcome_in(record)
 
     def opening(self, role: Role | None = None, facts: Facts | None = None) -> list[Update]:
         """A map that a retry has opened again is READY, and starts anew with today's items."""

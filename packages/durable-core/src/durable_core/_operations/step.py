@@ -96,15 +96,7 @@ class StepSlot(Slot):
             return tuple.__new__(Outcome, (text, None, None))
         if record.status == Status.PENDING:
             record = self.await_change(Status.PENDING)
-        match record.status:
-            case Status.SUCCEEDED:
-                return Outcome(record.result)
-            case Status.FAILED:
-                return Outcome(error=record.error)
-            case Status.STARTED | Status.READY:
-                return None
-            case _:
-                raise self.unexpected(record)
+        return self.outcome_in(record)
 
     def drive(
         self, attempt: Callable[[], Verdict], announce: Callable[[], list[Update]], waits: bool
