@@ -2,21 +2,12 @@
 
 import sys
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast, overload
 
-from durable_core import (
-    Callback,
-    Compensation,
-    Context,
-    Duration,
-    Future,
-    Serde,
-    StepInfo,
-    UsageError,
-)
+from durable_core import Callback, Context, Duration, Future, Serde, StepInfo, UsageError
 from durable_core.extend.operations import BaseAsyncContext, BaseContext, Scope, race, scope_of
 from durable_core.extend.operations import options as kw
+from durable_parallel._asyncio.compensation import AsyncCompensation
 from durable_parallel._asyncio.given import digest_given
 
 if TYPE_CHECKING:
@@ -266,7 +257,7 @@ class AsyncContext(BaseAsyncContext):
         """As `Context.with_retry`."""
         return self._forward(Context.with_retry, body, **options)
 
-    def compensating(self) -> "AsyncCompensation":
+    def compensating(self) -> AsyncCompensation["AsyncContext"]:
         """An `async with` block whose undo steps run, newest first, if it raises."""
         return AsyncCompensation(self._nursery)
 
@@ -316,71 +307,6 @@ class AsyncContext(BaseAsyncContext):
             f"wait_any cannot store the end of {contender!r}. Pass futures or operations of this "
             "handler or branch. To race a coroutine, start it with ctx.run_in_child_context."
         )
-
-
-class AsyncCompensation(Compensation):
-    """The undo steps of an `async with ctx.compensating()` block."""
-
-    def __init__(self, nursery: "Nursery") -> None:
-        self._nursery = nursery
-        self._numbering = nursery.current_task().numbering
-        super().__init__(self._numbering.scope)
-
-    def add_child(
-        self,
-        fn: Callable[[AsyncContext], Awaitable[object]] | Callable[[Context], object],
-        *,
-        name: str | None = None,
-    ) -> None:
-        super().add_child(cast(Any, fn), name=name)
-
-    def _check_caller(self) -> None:
-        if self._nursery.current_task().numbering is not self._numbering:
-            raise UsageError(
-                "An undo was added from another task than its block's, so the order of the undo "
-                "steps would depend on timing. Give that task a compensating block of its own."
-            )
-
-    def __enter__(self) -> Self:
-        raise UsageError("In async code, write: async with ctx.compensating() as undo.")
-
-    async def __aenter__(self) -> Self:
-        self._task = self._nursery.current_task()
-        self._undos.enter(self._task.trail)
-        return self
-
-    async def __aexit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        import asyncio
-
-        from durable_parallel._asyncio import fibers
-
-        nursery, task = self._nursery, self._task
-        self._undos.leave(task.trail)
-        if error is None:
-            self._undos.unwind(self._scope, None)
-        if nursery.is_over or not isinstance(error, Exception | asyncio.CancelledError):
-            return
-        if isinstance(error, asyncio.CancelledError):
-            nursery.dispatcher.order.note_cancelling()
-            if nursery.dispatcher.went_on_in_format_1(self._scope):
-                return
-
-        def undo(scope: Scope) -> None:
-            if still_running:  # or the undo might overtake it
-                fibers.wait_on_loop(nursery.wait_for_fibers(still_running))
-            self._undos.unwind(scope, error)
-
-        task.is_undoing = True
-        try:
-            await nursery.finish(nursery.settle(self._undos.key))
-            still_running = [e for e in nursery.operations if self._undos.key in e.trail.blocks]
-            undoing = nursery.start(undo, "An undo", record=None, is_undo=True)
-            await nursery.finish([undoing])
-            undoing.result()
-        finally:
-            task.is_undoing = False
 
 
 def make_async(ctx: object, nursery: "Nursery") -> None:

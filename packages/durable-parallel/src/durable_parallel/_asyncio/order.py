@@ -81,10 +81,6 @@ class Order:
             rank = event.source, event.ended_at() if event.source == OUTSIDE else 0
         heapq.heappush(self._queue, (*rank, event.number, event.key))
 
-    @property
-    def has_ready(self) -> bool:
-        return bool(self._ready)
-
     def take_listed(self, timer: Event | None) -> Event | None:
         """The next listed event, if that is ready. A `timer` that is set always is."""
         if (event := self._ready.get(self.listed[0], timer)) is not None:
