@@ -56,10 +56,10 @@ def full_call(contender, env=None):
         return python("-m", "benchmarks.full_call", **endpoint | (env or {}))
 
 
-def whole_program(tool, job):
+def whole_program(tool, env=None, *, job):
     command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
     began = time.perf_counter()
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(command, cwd=ROOT, check=True, capture_output=True, env=os.environ | (env or {}))
     return {"seconds": time.perf_counter() - began}
 
 

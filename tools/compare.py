@@ -102,6 +102,8 @@ AGAINST_RELEASE = {
     "A gathered step": (partial(WARM, shape="gather", count=1000, latency=LATENCY), 1000),
     "A gathered step, with a free service": (partial(WARM, shape="gather", count=1000), 1000),
     "A gathered step, replayed": (partial(WARM, shape="gather", count=1000, replay=True), 1000),
+    "The start of a map on warm workers": (partial(WARM, shape="maps", count=400), 200),
+    **{title: (partial(whole_program, job=job), 1) for title, job in [*DATA_JOBS.items()][:3]},
     "A worker's start, to its first result": (partial(in_memory, shape="map_steps", count=1), 1),
 }
 
@@ -162,7 +164,7 @@ def growth(rounds, only):
         threads = " and ".join(f"{middle(each, 'threads'):.0f}" for each in (small, large))
         rows.append(shown([title, f"{ratio(large, small) / 10:.2f}", memory, threads]))
     jobs = "stream", "long_stream"
-    short, long = take_turns(jobs, partial(whole_program, "ours"), rounds).values()
+    short, long = take_turns(jobs, lambda job: whole_program("ours", job=job), rounds).values()
     added = peak_memory("ours", jobs[1]) - peak_memory("ours", jobs[0])
     return table(["Workload", "Growth in time", "Growth in memory", "Threads"], *rows) + (
         f"\nAs a whole program, an `imap` of 20,000 empty items takes "
@@ -232,7 +234,7 @@ def main():
             over_http(sdk, shape="cores", count=2)
         over_http("ours", shape="gather", count=2)
         for tool in TOOLS if "data" in names else ():
-            whole_program(tool, "stream")
+            whole_program(tool, job="stream")
         for name in names:
             content = SECTIONS[name](given.rounds, given.only or "")
             if not given.only:

@@ -26,6 +26,9 @@ def build(shape, count, seconds, client, pure=False):
         if shape == "steps":
             return sum(one_step(work, pure, ctx, number) for number in numbers)
         workers = dp.Threads(64) if shape in ("threads", "leanest") else dp.Processes()
+        if shape == "maps":
+            pairs = (numbers[start : start + 2] for start in numbers[::2])
+            return sum(sum(dp.map_steps(ctx, work, p, workers=workers).results()) for p in pairs)
         if shape == "chunks":
             return sum(dp.map_steps(ctx, work, numbers, workers=workers, batch_size=1000).results())
         if shape in ("map_steps", "leanest"):

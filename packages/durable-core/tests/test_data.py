@@ -104,12 +104,12 @@ def test_polars_and_arrow_values_come_back():
 @pytest.mark.parametrize(
     "value",
     [
-        np.array([{}]),
-        np.ma.array([1]),
-        pd.Series([1], dtype="Sparse[int]"),
+        np.array([object()]),
+        np.ma.array([1]).view(type("Mine", (np.ma.MaskedArray,), {})),
+        pd.Series([object()]),
         pl.Series([object()], dtype=pl.Object),
     ],
-    ids=["objects", "masked", "sparse", "polars objects"],
+    ids=["objects", "a subclass", "a column of objects", "polars objects"],
 )
 def test_what_would_need_a_pickle_is_refused_with_that_remedy(value):
     with pytest.raises(SerializationError, match=r"Pickle\(\)"):

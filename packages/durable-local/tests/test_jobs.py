@@ -12,7 +12,6 @@ import durable_local
 import durable_parallel as dp
 from durable_core import Retry, StepError, limits
 from durable_local import LocalRunner, RunnerError
-from durable_local._runner import jobs
 from durable_runtime import durable
 from support import NEVER, PATIENCE
 from support.commands import cli, suggested
@@ -29,10 +28,7 @@ def test_large_values_lie_beside_the_store_until_the_run_is_removed(job, tmp_pat
         return len(ctx.step(lambda: "x" * 300_000, name="large"))
     """)
     done = cli("run", target, "--name", "r")
-    assert (done.stdout, "large stored over 256 KiB" in done.stderr) == (
-        "300000\n",
-        blobs == "None",
-    )
+    assert (done.stdout, "Lambda" in done.stderr) == ("300000\n", False)
     assert len(cli("show", "r", "large").stdout) > 300_000
     stored = LocalRunner(durable(lambda e, c: 0), store=".durable/runs.db").open({}, "r")
     assert stored.operation("large").result == "x" * 300_000
@@ -47,18 +43,17 @@ def test_a_step_may_outlast_the_invocation_unless_it_is_strict(job):
     target = job(
         "\n    handler = durable(lambda e, ctx: ctx.step(lambda: time.sleep(0.2), name='s'))"
     )
-    assert "s took" in cli("run", target, "--invocation-timeout", "0.1").stderr
+    assert "s: succeeded" in cli("run", target, "--invocation-timeout", "0.1").stderr
     assert (
         "timed out" in cli("run", target, "--invocation-timeout", "0.1", "--strict", code=1).stderr
     )
 
 
-def test_run_returns_the_result_and_says_which_limits_were_passed(monkeypatch, capsys):
-    for module in (limits, jobs):
-        monkeypatch.setattr(module, "STORED_BYTES", 1000)
+def test_run_returns_the_result_and_knows_no_quota(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "STORED_BYTES", 1000)
     assert durable_local.run(lambda n, ctx: len(ctx.step(lambda: "x" * n)), 2000) == 2000
     output = capsys.readouterr()
-    assert (output.out, "the execution stored" in output.err) == ("", True)
+    assert (output.out, "Lambda" in output.err) == ("", False)
 
 
 def test_run_raises_the_runs_error_or_says_that_it_waits():

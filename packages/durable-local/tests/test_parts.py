@@ -129,11 +129,11 @@ def length(text):
     return len(text)
 
 
-@pytest.mark.parametrize(("size", "is_told"), [(200_000, False), (600_000, True)])
-def test_a_job_says_when_a_part_would_be_too_large_for_lambda(tmp_path, capsys, size, is_told):
+@pytest.mark.parametrize("size", [200_000, 600_000])
+def test_a_jobs_part_may_be_larger_than_lambda_allows(tmp_path, capsys, size):
     def job(event, ctx):
         workers = dp.Lambdas(1, inside=dp.Threads())
         return dp.map_steps(ctx, length, ["a" * size, "b" * size], workers=workers).results()
 
     assert durable_local.run(job, store=tmp_path / "runs.db") == [size, size]
-    assert ("a part's items or results came to" in capsys.readouterr().err) == is_told
+    assert "Lambda" not in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """A worker follows its parent's settings, and logs and warns as a thread would."""
 
+import io
 import json
 import logging
 import os
@@ -207,3 +208,35 @@ def test_the_default_count_follows_a_quota(monkeypatch, tmp_path, cgroup, files,
     assert machine.usable_cores() == cores
     monkeypatch.setenv("AWS_LAMBDA_MAX_CONCURRENCY", "4")
     assert machine.usable_cores() == -(-cores // 4)
+
+
+def log_to_own_handler(n):
+    logger = logging.getLogger("items")
+    logger.addHandler(handler := logging.StreamHandler(io.StringIO()))
+    logger.warning("item %s", n)
+    logger.removeHandler(handler)
+    return handler.stream.getvalue()
+
+
+def test_a_handler_that_an_item_adds_gets_its_records_though_the_parent_has_its_like(workers):
+    logging.getLogger("items").addHandler(parents := logging.StreamHandler(io.StringIO()))
+    try:
+        assert mapped(log_to_own_handler, [1], workers) == ["item 1\n"]
+    finally:
+        logging.getLogger("items").removeHandler(parents)
+    assert parents.stream.getvalue() == "item 1\n"
+
+
+def test_a_setup_that_guards_against_a_second_handler_adds_none_in_a_worker(tmp_path):
+    source = """
+        import logging, sys
+
+        def log(text):
+            if not (logger := logging.getLogger("job")).handlers:
+                logger.addHandler(logging.StreamHandler(sys.stdout))
+            logger.warning(text)
+
+        log("parent")
+        mapped(log, ["item"])
+    """
+    assert output_of(tmp_path, source) == "parent\nitem"

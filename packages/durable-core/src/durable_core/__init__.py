@@ -26,8 +26,9 @@ from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future
 from durable_core._operations.step import StepInfo
 from durable_core._serde import Serde
+from durable_core._serde.directory import DirectoryBlobs
 from durable_core._serde.pickled import Pickle
-from durable_core._serde.storage import Blobs, DirectoryBlobs, Offload
+from durable_core._serde.storage import Blobs, Offload
 from durable_core._serde.typed import Json
 
 __all__ = [

@@ -1,5 +1,8 @@
 """What the runner itself, not a handler, can fail with."""
 
+import sys
+from typing import Any
+
 
 class RunnerError(Exception):
     """The runner cannot do what was asked. The run is left as it was."""
@@ -7,3 +10,15 @@ class RunnerError(Exception):
 
 class StoreError(RunnerError):
     """The store cannot be read or written."""
+
+
+def without_traceback(interrupt: KeyboardInterrupt) -> KeyboardInterrupt:
+    """It can still be caught. If it ends the program, nothing more is printed."""
+    hook = sys.excepthook
+
+    def show_others(kind: Any, error: BaseException, traceback: Any) -> None:
+        if error is not interrupt:
+            hook(kind, error, traceback)
+
+    sys.excepthook = show_others
+    return interrupt.with_traceback(None)

@@ -49,6 +49,7 @@ class Host:
     """How many seconds the service's clock is ahead of this machine's."""
     is_local: bool = False
     """Whether it is the local runner, which keeps facts, and shows failures itself."""
+    has_quota: bool = True
     storage: Storage = DEFAULT_STORAGE
     trace_header: str | None = None
     """In place of the one in Lambda's environment."""
@@ -121,6 +122,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         lambda_context=lambda_context,
         announce_steps=host.announce_steps,
         is_local=host.is_local,
+        has_quota=host.has_quota,
         clock_skew=host.clock_skew,
         deadline=time.monotonic() + remaining / 1000,
         notifier=notifier,

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import FunctionType, ModuleType
 
 _SDK_PACKAGES = ("durable_core", "durable_parallel")
 
@@ -16,6 +17,8 @@ class ClassRegistry:
     """Finds classes in `sys.modules`, then among those that this process has been shown."""
 
     def __init__(self) -> None:
+        self._late: set[str] = set()
+        self._late_once_ended: dict[str, list[str]] = {}
         self.reset()
 
     def reset(self, fetch: Callable[[str], type | None] = lambda name: None) -> None:
@@ -45,6 +48,43 @@ class ClassRegistry:
         if cls.__module__ not in sys.modules or name in self._fetched:
             return True
         return any(look(name) is not None for look in (_in_module, _under_alias, self._ask))
+
+    def note_imports(self, count_before: int, open_context: str | None = None) -> None:
+        """Code that replay skips has imported all but the first `count_before` modules.
+
+        A context that is still open runs again, so its imports count only once it has ended.
+        """
+        names = list(sys.modules)[count_before:]
+        if open_context is None:
+            self._late.update(names)
+        else:
+            self._late_once_ended.setdefault(open_context, []).extend(names)
+
+    def note_end(self, context: str) -> None:
+        self._late.update(self._late_once_ended.pop(context, ()))
+
+    def is_imported_late(self, cls: type) -> bool:
+        """Whether a fresh process, which skips what has ended, would lack its module."""
+        module = cls.__module__
+        if module not in self._late or module.partition(".")[0] in _SDK_PACKAGES:
+            return False
+        # The parent may have it from the start. Or a notebook has imported it at the top since.
+        if self._ask(class_name(cls)) is None and not self._is_held_at_the_top(module):
+            return True
+        self._late.discard(module)
+        return False
+
+    def _is_held_at_the_top(self, module: str) -> bool:
+        packages = {module.rsplit(".", dots)[0] for dots in range(module.count(".") + 1)}
+        for name, each in sys.modules.copy().items():
+            if name in self._late or name in packages or type(each) is not ModuleType:
+                continue
+            for held in list(vars(each).values()):
+                if type(held) is ModuleType and held.__name__ in packages & self._late:
+                    return True
+                if issubclass(type(held), type | FunctionType) and held.__module__ == module:
+                    return True
+        return False
 
     def _ask(self, name: str) -> type | None:
         if (found := self._fetch(name)) is not None:

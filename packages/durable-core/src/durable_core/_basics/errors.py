@@ -285,3 +285,7 @@ class ServiceError(Exception):
     def __init__(self, message: str, retryable: bool = True) -> None:
         super().__init__(message)
         self.retryable = retryable
+
+
+class DiskError(ServiceError):
+    """A folder of blobs failed. A local runner stops for it, where Lambda would try again."""

@@ -98,6 +98,8 @@ class Invocation:
     lambda_context: Any
     announce_steps: bool = False
     is_local: bool = False
+    has_quota: bool = True
+    """Whether the execution may have only so many operations. A job on this machine has none."""
     clock_skew: float = 0
     deadline: float = math.inf
     """On the monotonic clock, which all of a machine's processes share."""

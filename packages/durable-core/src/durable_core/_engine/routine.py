@@ -5,12 +5,14 @@ nothing that has an effect starts until all that it could depend on is stored.
 """
 
 import math
+import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from inspect import iscoroutine
 from threading import get_ident
 from typing import Any, TypeVar
 
+from durable_core._basics.classes import classes
 from durable_core._basics.errors import (
     Abort,
     FatalError,
@@ -22,6 +24,7 @@ from durable_core._basics.failure import Cancellation
 from durable_core._engine import forks
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.timeouts import TimeLimit, Watchdog, call_within
+from durable_core._history.ids import HANDLER
 from durable_core._history.journal import DirectJournal, Journal
 from durable_core._history.records import Trail, Update
 
@@ -153,7 +156,7 @@ class Routine:
         An `Exception` from here is the user's own failure. Anything else is latched.
         """
         outer, self.active = self.active, scope
-        bridge = self.invocation.bridge
+        bridge, modules = self.invocation.bridge, len(sys.modules)
         try:
             if scope is not None:
                 value = fn()
@@ -183,8 +186,20 @@ class Routine:
                 raise
         finally:
             self.active = outer
+            if scope is not None or len(sys.modules) > modules:
+                self._note_imports(scope, modules)
         if self._process is not forks.process:
             forks.exit_at_once(None)
         if self.signal is not None:
             raise self.signal
         return value
+
+    def _note_imports(self, scope: Any, count_before: int) -> None:
+        """Replay skips all that has ended but the handler, and so imports none of its modules."""
+        context = None if scope is None else scope.identity.id
+        if context == HANDLER.id:
+            return
+        if len(sys.modules) > count_before:
+            classes.note_imports(count_before, context)
+        if context and self.signal is None:
+            classes.note_end(context)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from durable_core._basics.errors import (
+    DiskError,
     DurableError,
     NonDeterminismError,
     SerializationError,
@@ -255,7 +256,8 @@ class Slot:
         path = self.identity.path
         if isinstance(error, ServiceError):
             message = f"{path} cannot {doing}: {error}"
-            return self.routine.abort(ServiceError(message, error.retryable))
+            kind = DiskError if isinstance(error, DiskError) else ServiceError
+            return self.routine.abort(kind(message, error.retryable))
         if isinstance(error, SerializationError):
             return self.routine.abort(SerializationError(f"{path} cannot {doing}: {error}"))
         failure = SerializationError(f"{path} cannot {doing}: {describe(error)}")

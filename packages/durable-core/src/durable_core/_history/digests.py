@@ -50,17 +50,19 @@ class Digester:
     BLANK = "-" * WIDTH
     """Stands for the digest of an item that may be anything."""
 
+    depth = _DEPTH
+
     def __init__(self, key: Callable[[Any], object] | None = None) -> None:
         if key is not None:
             require_callable(key, "item_key")
         self._key = key
         self._known: dict[object, _Known] = {}
         self._shared: set[object] = set()
-        self._least_room = _DEPTH
+        self._least_room = self.depth
 
     def describe(self, items: Iterable[Any]) -> list[str]:
         values = items if self._key is None else map(self._key, items)
-        texts = [self._text(each, _DEPTH) for each in values]
+        texts = [self._text(each, self.depth) for each in values]
         self._known = {key: self._known[key] for key in self._shared if self._is_buffer(key)}
         self._shared = set()
         return texts
@@ -89,8 +91,7 @@ class Digester:
         if value is None:
             return "None"
         if not room:
-            self._least_room = 0
-            return "..."
+            return self._too_deep()
         # A description holds at any depth, unless the walk was cut short below it.
         key = _memory_of(value)
         known = self._known.get(key)
@@ -103,15 +104,22 @@ class Digester:
         outer, self._least_room = self._least_room, room
         try:
             text = self._describe(value, room - 1)
-        except Exception:  # it cannot be looked into
-            text = kind.__qualname__
+        except Exception:
+            text = self._unreadable(value)
         if len(text) > _LONGEST_TEXT or kind not in (tuple, list, dict):
             if len(text) > _LONGEST_TEXT:
-                text = _hash(text.encode(errors="surrogatepass"))
+                text = hash_of(text.encode(errors="surrogatepass"))
             height = room - self._least_room
             self._known[key if self._least_room else (key, room)] = _Known(value, text, height)
         self._least_room = min(outer, self._least_room)
         return text
+
+    def _too_deep(self) -> str:
+        self._least_room = 0
+        return "..."
+
+    def _unreadable(self, value: Any) -> str:
+        return type(value).__qualname__
 
     def _describe(self, value: Any, room: int) -> str:
         def join(tag: str, parts: Iterable[Any]) -> str:
@@ -125,14 +133,14 @@ class Digester:
         if isinstance(value, str):
             return f"{len(value)}'{str.__str__(value)}"
         if isinstance(value, bytes | bytearray):
-            return _hash(value)
+            return hash_of(value)
         if isinstance(value, dict) or (isinstance(value, Mapping) and not _has_close(value)):
             return f"dict({','.join(sorted(join('', pair) for pair in value.items()))})"
         if isinstance(value, Set):
             return f"set({','.join(sorted(self._text(each, room) for each in value))})"
         if (parts := _as_data(value)) is not NotImplemented:
             return self._text(parts, room)
-        if (parts := _read_library(value)) is not NotImplemented:
+        if (parts := read_library(value)) is not NotImplemented:
             before = len(self._known)
             text = self._text(parts, room)
             while len(self._known) > before:  # they may be copies, which must not pile up
@@ -140,7 +148,7 @@ class Digester:
             return text
         if isinstance(value, Number):
             return _describe_number(value)
-        if _is_handle(value):
+        if is_handle(value):
             return name
         if (state := _state(value)) is not None:
             return join(name, [state])
@@ -152,7 +160,7 @@ def _digest(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
-def _hash(data: Any) -> str:
+def hash_of(data: Any) -> str:
     return "#" + sha256(data).hexdigest()[:32]
 
 
@@ -212,7 +220,7 @@ def _as_data(value: Any) -> Any:
     return NotImplemented
 
 
-def _read_library(value: Any) -> Any:
+def read_library(value: Any) -> Any:
     for base in type(value).__mro__:
         if reader := _READERS.get(str(base.__module__).partition(".")[0]):
             return reader(value)
@@ -280,7 +288,7 @@ def _has_close(value: object) -> bool:
     return any(callable(getattr(type(value), name, None)) for name in ("close", "aclose"))
 
 
-def _is_handle(value: Any) -> bool:
+def is_handle(value: Any) -> bool:
     if _package(value) in _HANDLE_PACKAGES or "__durable__" in getattr(value, "__dict__", ()):
         return True
     if not _has_close(value) or dataclasses.is_dataclass(value):

@@ -32,6 +32,11 @@ def describe(cls: type) -> Any:
             f"{cls.__module__}, where a later invocation could not find it. "
             "Move it to the top of its module."
         )
+    if classes.is_imported_late(cls):
+        raise SerializationError(
+            f"the class {cls.__qualname__} is in a module that only a step or a child imports, and "
+            f"replay skips those. Add `import {cls.__module__}` to the top of the handler's module."
+        )
     return classes.remember(cls)
 
 

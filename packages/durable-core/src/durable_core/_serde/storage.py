@@ -1,13 +1,11 @@
 """Where values go: through a serde, and if they are large to a blob store, by their hash."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol
 
-from durable_core._basics.errors import SerializationError, ServiceError
+from durable_core._basics.errors import SerializationError
 from durable_core._serde import Serde
 from durable_core._serde.default import BUFFER_MARK, DEFAULT, Buffers, has_buffers
 from durable_core._serde.text import no_store, size_in_bytes
@@ -39,44 +37,6 @@ def fetch(stores: Sequence[Blobs], key: str) -> bytes:
         f"the blob {key} is missing from {stores[0]}. "
         "Blobs must be kept for as long as their execution runs."
     )
-
-
-class DirectoryBlobs:
-    """Blobs as files. On Lambda the directory must outlive the sandbox, as one on EFS does."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.path.abspath(path)
-
-    def put(self, key: str, data: bytes) -> None:
-        target = os.path.join(self._path, key)
-        partial = f"{target}.{os.urandom(8).hex()}.part"  # so that no reader sees half a blob
-        try:
-            os.makedirs(self._path, exist_ok=True)
-            with open(partial, "wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-        except OSError as error:
-            with suppress(OSError):
-                os.unlink(partial)
-            raise self._fault(error) from error
-
-    def get(self, key: str) -> bytes | None:
-        try:
-            with open(os.path.join(self._path, key), "rb") as file:
-                return file.read()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise self._fault(error) from error
-
-    def _fault(self, error: OSError) -> ServiceError:
-        lasting = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-        return ServiceError(f"{self} failed: {error}", retryable=not lasting)
-
-    def __repr__(self) -> str:
-        return f"DirectoryBlobs({self._path!r})"
 
 
 # Two prefixes, since Offload reads its own references, from a store of its own.

@@ -9,10 +9,9 @@ from fractions import Fraction
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any, NamedTuple
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
 from durable_core._basics.errors import SerializationError
-from durable_core._serde import data, instances
+from durable_core._serde import data, instances, zones
 from durable_core._serde.attributes import Encode
 from durable_core._serde.text import compact_json
 
@@ -49,10 +48,9 @@ def _base64(value: bytes, encode: Encode) -> str:
 
 
 def _write_clock(value: datetime | time, encode: Encode) -> Any:
-    zone = value.tzinfo
-    if isinstance(zone, ZoneInfo) and zone.key:
-        return [value.replace(tzinfo=None).isoformat(), value.fold, zone.key]
-    # Any other zone, such as one from dateutil or pytz, is kept as its offset at that moment.
+    if value.tzinfo and (zone := zones.describe_named(value.tzinfo)):
+        return [value.replace(tzinfo=None).isoformat(), value.fold, *zone]
+    # A zone with no name, such as boto3's, is kept as its offset at that moment.
     return [value.isoformat(), value.fold] if value.fold else value.isoformat()
 
 
@@ -60,7 +58,7 @@ def _clock_reader(kind: Any) -> Callable[[Any], Any]:
     def read(data: Any) -> Any:
         text, fold, *zone = [data, 0] if isinstance(data, str) else data
         value = kind.fromisoformat(text).replace(fold=fold)
-        return value.replace(tzinfo=ZoneInfo(*zone)) if zone else value
+        return value.replace(tzinfo=zones.find(*zone)) if zone else value
 
     return read
 

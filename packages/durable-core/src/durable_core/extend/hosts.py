@@ -3,7 +3,7 @@
 from durable_core._api.serve import Host, serve
 from durable_core._basics.calling import receiver, signature
 from durable_core._basics.delays import in_seconds, whole_seconds
-from durable_core._basics.errors import Suspend, is_debugger_quit, is_interruption
+from durable_core._basics.errors import DiskError, Suspend, is_debugger_quit, is_interruption
 from durable_core._basics.failure import Failure
 from durable_core._engine.forks import ThisProcess
 from durable_core._history.ids import Identity, Kinds
@@ -12,6 +12,7 @@ from durable_core._history.journal import DirectJournal
 from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Record, Update, moment
 from durable_core._serde.default import DEFAULT as DEFAULT_SERDE
+from durable_core._serde.directory import make_folder
 from durable_core._serde.plain import PLAIN as PLAIN_JSON
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 from durable_core._serde.text import size_in_bytes
@@ -21,6 +22,7 @@ __all__ = [
     "DEFAULT_STORAGE",
     "PLAIN_JSON",
     "DirectJournal",
+    "DiskError",
     "Facts",
     "Failure",
     "Host",
@@ -36,6 +38,7 @@ __all__ = [
     "infer_facts",
     "is_debugger_quit",
     "is_interruption",
+    "make_folder",
     "moment",
     "receiver",
     "serve",

@@ -49,6 +49,9 @@ def build(target: str, extra: tuple[str, ...], arch: str, output: str) -> None:
         f"  Handler: {module}.{name}",
     ]
     click.echo(printable("\n".join(lines), keep="\n"))
+    say(
+        "Lambda limits sizes, times and operations. durable run --strict checks a run against them."
+    )
 
 
 def _from_here(requirement: str) -> str:

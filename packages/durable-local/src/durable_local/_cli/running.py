@@ -29,6 +29,7 @@ from durable_local._cli.shared import (
     say_what_next,
     store_option,
 )
+from durable_local._errors import StoreError
 from durable_local._retry.plan import Refusal, RetryRequest, plan_retry
 from durable_local._runner.cautions import is_caution
 from durable_local._runner.jobs import NOTHING_RAN, Job
@@ -265,6 +266,9 @@ def _drive(
         except KeyboardInterrupt:
             say(f"\nInterrupted. To go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(130)
+        except StoreError as error:
+            say(f"Error: {error}\nThen, to go on:\n  {command(store, 'resume', run.name)}")
+            sys.exit(BadUsage.exit_code)
     conclude(run, store)
 
 

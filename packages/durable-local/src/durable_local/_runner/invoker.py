@@ -11,6 +11,7 @@ from typing import Any
 
 from durable_core import Blobs, DirectoryBlobs, Observer
 from durable_core.extend.hosts import (
+    DiskError,
     Facts,
     Failure,
     Host,
@@ -21,7 +22,7 @@ from durable_core.extend.hosts import (
 )
 from durable_core.limits import EXECUTION_BYTES, PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Event
-from durable_local._errors import RunnerError
+from durable_local._errors import RunnerError, StoreError
 from durable_local._runner.cautions import check_invoke, check_result
 from durable_local._runner.waiting import ShowWait, time_to_sit_out
 from durable_local._service.connection import Connection, Faults
@@ -50,7 +51,7 @@ class LocalHost(Host):
             return handlers
         if self.limits is None or (self.limits == "strict" and handlers.blobs is None):
             return handlers._replace(also_read=(self.folder,))
-        if handlers.blobs is None:  # only what Lambda would refuse, so that it can be told apart
+        if handlers.blobs is None:  # only what a checkpoint cannot hold, since files are slower
             return handlers._replace(blobs=self.folder, threshold=PAYLOAD_BYTES)
         # The folder stands in for the handler's store, which may be a real bucket.
         earlier = (handlers.blobs,) if isinstance(handlers.blobs, DirectoryBlobs) else ()
@@ -142,6 +143,7 @@ class Invoker:
             reruns=dict(execution.reruns),
             folder=service.log.blobs,
             limits=service.limits,
+            has_quota=service.limits != "lifted",
             trace_header=execution.trace_header,
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
@@ -155,7 +157,7 @@ class Invoker:
         wire_event = service.transact(begin)
         response, crash = None, None
         is_plain = execution.caller is not None and not is_durable(handler)
-        if execution.invocations == 1:
+        if execution.invocations == 1 and host.has_quota:
             check_invoke(service, execution, is_plain)
         try:
             if is_plain:
@@ -179,7 +181,8 @@ class Invoker:
                 self._obey(current, response, host.failure)
 
         service.transact(end)
-        check_result(execution)
+        if host.has_quota:
+            check_result(execution)
         return not connection.is_revoked
 
     def close_interrupted(self) -> None:
@@ -262,6 +265,8 @@ def _crash_of(error: BaseException) -> ErrorObject:
         raise KeyboardInterrupt from None
     if is_interruption(error):
         raise error
+    if isinstance(error, DiskError):  # another invocation would only run the step again
+        raise StoreError(str(error)) from None
     if isinstance(error, Exception):
         return Failure.capture(error).to_wire()
     return _error("Runtime.ExitError", f"The runtime exited: {error!r}")

@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from durable_local._errors import RunnerError
+from durable_local._errors import RunnerError, StoreError, without_traceback
 from durable_local._runner.invoker import Handler, is_durable
 from durable_local._runner.source import Source
 from durable_local._runs.hints import DEFAULT_STORE, advise_retry, command, describe_wait
@@ -38,9 +38,12 @@ def run(
         Source(target, {}, os.getcwd()).remember(store, current.name)
     try:
         job.carry_on(current, Run.resume)
-    except KeyboardInterrupt:
-        job.say(f"Interrupted. To go on, call run again with name={current.name!r}.")
-        raise
+    except KeyboardInterrupt as interrupt:
+        job.say(f"\nInterrupted. To go on, call run again with name={current.name!r}.")
+        raise without_traceback(interrupt) from None
+    except StoreError as fault:
+        fault.add_note(f"Then call run again with name={current.name!r}.")
+        raise fault.with_traceback(None) from None
     if current.status == RunStatus.RUNNING and (wait := describe_wait(job.service)):
         raise RunnerError(
             f"{wait} Call run again then with name={current.name!r}, or now with skip_waits=True."

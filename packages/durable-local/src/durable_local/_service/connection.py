@@ -102,7 +102,7 @@ class Connection:
             raise ServiceError(f"Injected fault: checkpoint call {number} got HTTP 500.")
         facts, self._facts = self._facts or [Facts()] * len(updates), []
         given = list(map(Update, updates, facts))
-        check_batch(execution, given, may_store_more=service.limits == "lifted")
+        check_batch(execution, given, has_quotas=service.limits != "lifted")
         for update in given:
             record_update(service, execution, self._shortened(update), self._functions)
         self._record_progress()

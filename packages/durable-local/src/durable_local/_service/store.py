@@ -1,20 +1,17 @@
 """The SQLite store: each run's log, which any number of processes may read and add to."""
 
-import fcntl
 import json
 import os
 import shutil
-import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from durable_core import DirectoryBlobs
+from durable_core.extend.hosts import DiskError
 from durable_local._errors import RunnerError, StoreError
+from durable_local._service.database import USE_LOCAL_DISK, Database, describe_fault
 from durable_local._service.execution import Entry
 
 FORMAT = 2
@@ -29,8 +26,8 @@ _SCHEMA = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
-_BUSY_SECONDS = 30
 _CLAIM_TRIES = 10
+_SWEPT_AT_ONCE = 32
 
 
 class StoredRun(NamedTuple):
@@ -42,36 +39,13 @@ class StoredRun(NamedTuple):
     """JSON that tells the command line where the handler is."""
 
 
-class Store:
+class Store(Database):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).resolve()
-        self._lock = threading.RLock()
-        with self._errors():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(
-                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
-            )
-        self._db.text_factory = lambda data: data.decode(errors="replace")  # a row may be damaged
-        weakref.finalize(self, self._db.close)
+        super().__init__(path)
         if self._is_blank():
+            self.query("PRAGMA auto_vacuum = INCREMENTAL")  # so that a removal frees the space
             self.atomically(self._create_tables)
-        # Only now, since this changes the file. Readers then never block the runner.
-        self._use_write_ahead_log()
-        self.query("PRAGMA synchronous = FULL")
-
-    def query(self, sql: str, *values: object) -> list[Any]:
-        with self._lock, self._errors():
-            return self._db.execute(sql, values).fetchall()
-
-    def atomically(self, action: Callable[[], object]) -> None:
-        with self._lock:
-            try:
-                self.query("BEGIN IMMEDIATE")
-                action()
-                self.query("COMMIT")
-            finally:
-                if self._db.in_transaction:
-                    self.query("ROLLBACK")
+        self.tune()  # only now, since this changes the file
 
     def runs(self) -> list[StoredRun]:
         return [StoredRun(*row) for row in self.query("SELECT * FROM runs ORDER BY id")]
@@ -117,30 +91,24 @@ class Store:
             )
         return False
 
-    def _use_write_ahead_log(self) -> None:
-        give_up = time.monotonic() + _BUSY_SECONDS
-        while True:
-            try:
-                self.query("PRAGMA journal_mode = WAL")
-                return
-            except StoreError as error:  # SQLite does not wait for this lock by itself
-                is_busy = getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_BUSY"
-                if not is_busy or time.monotonic() > give_up:
-                    raise
+    def sweep(self) -> None:
+        """Delete what removed runs have left, a little at a time, since the disk may be full."""
+        kept = "SELECT id FROM runs"
+        orphans = f"SELECT position FROM log WHERE run NOT IN ({kept}) LIMIT {_SWEPT_AT_ONCE}"
+        folders = list(self.beside("blobs").glob("[0-9]*"))  # before the ids: a run may be added
+        ids = {str(id) for (id,) in self.query(kept)}
+        for folder in folders:
+            if folder.name not in ids:
+                shutil.rmtree(folder, ignore_errors=True)
+        while self.query(f"DELETE FROM log WHERE position IN ({orphans}) RETURNING 1"):
+            self.shrink()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            match getattr(error, "sqlite_errorname", ""):
-                case "SQLITE_NOTADB":
-                    message = "is not a store of durable runs. Choose another path."
-                case name if name == "SQLITE_FULL" or name.startswith("SQLITE_IOERR"):
-                    message = f"cannot be written ({error}). If the disk is full, free some space."
-                case _:
-                    message = f"cannot be used as a store: {error}."
-            raise StoreError(f"{self.path} {message}") from error
+
+class RunBlobs(DirectoryBlobs):
+    """Whatever stops a write to the store's own folder, the run can go on once it is mended."""
+
+    def _fault(self, error: OSError) -> DiskError:
+        return DiskError(describe_fault(self._path, error))
 
 
 class RunLog:
@@ -150,9 +118,9 @@ class RunLog:
         self._store = store
         self._run = run
         self._position = 0
-        self._lock_path = Path(f"{store.path}.locks", str(run.id))
-        self._blobs_path = Path(f"{store.path}.blobs", str(run.id))
-        self.blobs = DirectoryBlobs(self._blobs_path)
+        self._lock_path = store.beside("locks") / str(run.id)
+        self._blobs_path = store.beside("blobs") / str(run.id)
+        self.blobs = RunBlobs(self._blobs_path)
 
     def news(self) -> list[Entry]:
         sql = (
@@ -192,23 +160,21 @@ class RunLog:
         self._store.query("UPDATE runs SET source = ? WHERE id = ?", source, self._run.id)
 
     def remove(self) -> None:
-        def delete() -> None:
-            self._store.query("DELETE FROM log WHERE run = ?", self._run.id)
-            self._store.query("DELETE FROM runs WHERE id = ?", self._run.id)
-
         with self.claimed():
-            self.atomically(delete)
-            shutil.rmtree(self._blobs_path, ignore_errors=True)
+            self._store.release_reserve()
+            self._store.query("DELETE FROM runs WHERE id = ?", self._run.id)
             self._lock_path.unlink()
+        with suppress(StoreError):  # the run is gone, and the next removal goes on with the rest
+            self._store.sweep()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """A file lock, because the system lets go of it however its holder dies."""
-        try:
-            self._lock_path.parent.mkdir(exist_ok=True)
-            file = self._lock_path.open("a")
-        except OSError as error:
-            raise StoreError(f"{self._lock_path} cannot be made: {error.strerror}.") from error
+        import fcntl
+
+        with self._store.errors():
+            self._store.make_folders()
+            file = open(self._lock_path, "a", opener=self._store.open_like_it)  # noqa: SIM115
         with file:
             # A reader's look at the lock must not turn a runner away, so ask more than once.
             for _ in range(_CLAIM_TRIES):
@@ -218,11 +184,15 @@ class RunLog:
             else:
                 raise RunnerError(f"The run {self._run.name!r} is in use: it is already running.")
             try:
+                for partial in self._blobs_path.glob("*.part"):  # of a writer that was killed
+                    partial.unlink(missing_ok=True)
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy of the file
 
     def is_claimed(self) -> bool:
+        import fcntl
+
         try:
             with self._lock_path.open() as file:
                 return not _try_lock(file.fileno(), fcntl.LOCK_SH)
@@ -231,8 +201,14 @@ class RunLog:
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
+    import fcntl  # not at the top, where it would stop pytest from starting on Windows
+
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        raise StoreError(
+            f"The store cannot be locked: {error.strerror}. {USE_LOCAL_DISK}"
+        ) from None
     return True

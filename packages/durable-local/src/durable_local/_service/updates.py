@@ -130,7 +130,7 @@ class Refused(ServiceError):
         super().__init__(f"The service refused a checkpoint: {message}", retryable=False)
 
 
-def check_batch(execution: Execution, given: list[Update], may_store_more: bool = False) -> None:
+def check_batch(execution: Execution, given: list[Update], has_quotas: bool = True) -> None:
     """Raise `Refused` unless all of the updates can be applied, in order."""
     updates = [each.wire for each in given]
     if len(updates) > limits.CALL_UPDATES:
@@ -148,7 +148,8 @@ def check_batch(execution: Execution, given: list[Update], may_store_more: bool 
             status = _check_transition(execution, staged, update)
             counted += update["Action"] == "START"
             stored += size_in_bytes(update.get("Payload", ""))
-            _check_quotas(counted, 0 if may_store_more else stored)
+            if has_quotas:
+                _check_quotas(counted, stored)
         except ValueError as error:
             raise Refused(f"{facts.get('Path', update['Id'])}: {error}.") from None
         staged[update["Id"]] = {**update, "Status": status}
@@ -214,7 +215,7 @@ def _check_quotas(counted: int, stored: int) -> None:
     if counted > limits.OPERATIONS:
         raise ValueError(
             f"an execution may have {limits.OPERATIONS:,} operations, retries included. "
-            "Batch items with map_steps(batch_size=...), or split the work with ctx.recurse"
+            "Give map_steps or imap a batch_size, or split the work with ctx.recurse"
         )
     if stored > limits.STORED_BYTES:
         raise ValueError(

@@ -121,7 +121,8 @@ def imap(
         digester=Digester(item_key),
         defers_decoding=True,
     )
-    window = window or STEPS_IN_A_WINDOW * batch_size
+    # One more than fits is enough to refuse a window.
+    window = min(window or STEPS_IN_A_WINDOW * batch_size, plan.layout.most_items + 1)
     if isinstance(ctx, AsyncContext):
         scope = scope.nursery.current_task().numbering.scope
     stream = _Stream(scope, name, iter(items), window, partial(plan.job, workers))

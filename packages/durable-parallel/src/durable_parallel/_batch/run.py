@@ -222,8 +222,19 @@ def _check_size(slot: ContextSlot, job: Job) -> None:
             "Make each item a range of the work."
         )
         raise slot.routine.abort(LimitError(message))
-    left = max(0, OPERATIONS - slot.routine.journal.count() - 1)
-    if (needed := job.layout.operations(count)) > left:
+    used = slot.routine.journal.count()
+    if job.is_window:  # the history no longer shows what lay in earlier windows
+        used += job.layout.operations(job.first_index)
+    left = max(0, OPERATIONS - 1 - (used if slot.routine.invocation.has_quota else 0))
+    needed = job.layout.operations(count)
+    if needed > left and job.is_window:
+        message = (
+            f"{path} needs {needed:,} more operations after {job.first_index:,} items, but an "
+            f"execution may have {OPERATIONS:,}. Give imap a larger batch_size"
+            f"{'' if job.first_index else ', or a smaller window'}."
+        )
+        raise slot.routine.abort(LimitError(message))
+    if needed > left:
         least = -(-count // max(left, 1))
         remedy = f"Use map_steps with batch_size={least} or more, or workers=Lambdas()."
         if job.layout.name.startswith("parts"):

@@ -8,19 +8,32 @@ import numpy
 
 from durable_core._serde.attributes import Encode
 
+_VIEWS = ("recarray", "matrix", "memmap")
+
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
-    if not (type(value) is numpy.ndarray or isinstance(value, numpy.generic)):
+    if isinstance(value, numpy.dtype):
+        return ["dtype", encode(numpy.zeros(0, value))] if not value.subdtype else None
+    if type(value) is not numpy.ndarray and isinstance(value, numpy.ndarray):
+        return _write_subclass(value, encode)
+    if not isinstance(value, numpy.ndarray | numpy.generic):
         return None
     dtype = value.dtype
-    if dtype.kind == "T" and isinstance(value, numpy.ndarray):  # .npy would pickle these strings
+    is_scalar = isinstance(value, numpy.generic)
+    if type(value) is numpy.record:
+        return ["element", encode(numpy.array([value]).view(numpy.recarray))]
+    if dtype.kind == "T":  # .npy would pickle these strings
         options = {
             key: getattr(dtype, key) for key in ("na_object", "coerce") if hasattr(dtype, key)
         }
         return ["strings", encode(value.ravel().tolist()), list(value.shape), encode(options)]
+    if dtype.hasobject and is_scalar:
+        return ["element", encode(numpy.array([value]))]
+    if dtype.hasobject and dtype.names:
+        fields = [value[name] for name in dtype.names]
+        return ["fields", encode(fields), list(value.shape), encode(dtype.descr)]
     if dtype.hasobject:
-        return None
-    is_scalar = isinstance(value, numpy.generic)
+        return ["objects", encode(value.ravel().tolist()), list(value.shape)]
     if is_scalar and dtype.kind in "biuf" and dtype.itemsize <= 8:
         return ["number", encode(value.item()), type(value).__name__]
     file = io.BytesIO()
@@ -28,12 +41,46 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
     return ["scalar" if is_scalar else "array", encode(file.getvalue())]
 
 
+def _write_subclass(value: Any, encode: Encode) -> list[Any] | None:
+    kind = type(value)
+    if kind is numpy.memmap and value.mode in ("r+", "w+"):
+        return None  # what is written to a copy would not reach the file
+    if kind.__name__ in _VIEWS and kind is getattr(numpy, kind.__name__):
+        return ["view", encode(numpy.asarray(value)), kind.__name__]
+    if value is numpy.ma.masked:
+        return ["masked element", None]
+    if kind is numpy.ma.MaskedArray:
+        mask = None if value.mask is numpy.ma.nomask else numpy.asarray(value.mask)
+        fill = value.fill_value
+        is_usual = numpy.array_equal(fill, numpy.ma.array(value.data).fill_value)
+        return ["masked", *encode([value.data, mask, None if is_usual else fill, value.hardmask])]
+    return None
+
+
 def read(kind: str, data: Any, *more: Any) -> Any:
-    if kind == "number":
-        return numpy.dtype(more[0]).type(data)
-    if kind == "strings":
-        shape, options = more
-        return numpy.array(data, numpy.dtypes.StringDType(**options)).reshape(shape)
+    match kind, more:
+        case "number", (name,):
+            return numpy.dtype(name).type(data)
+        case "dtype", _:
+            return data.dtype
+        case "element", _:
+            return data[0]
+        case "strings", (shape, options):
+            return numpy.array(data, numpy.dtypes.StringDType(**options)).reshape(shape)
+        case "objects", (shape,):
+            return numpy.fromiter(data, object, len(data)).reshape(shape)
+        case "fields", (shape, description):
+            array = numpy.zeros(shape, numpy.lib.format.descr_to_dtype(description))
+            for name, field in zip(array.dtype.names, data, strict=True):
+                array[name] = field
+            return array
+        case "view", (name,) if name in _VIEWS:
+            return data.view(getattr(numpy, name))
+        case "masked element", _:
+            return numpy.ma.masked
+        case "masked", (mask, fill, is_hard):
+            mask = numpy.ma.nomask if mask is None else mask
+            return numpy.ma.array(data, mask=mask, fill_value=fill, hard_mask=is_hard, shrink=False)
     array = numpy.lib.format.read_array(
         io.BytesIO(data), allow_pickle=False, max_header_size=sys.maxsize
     )

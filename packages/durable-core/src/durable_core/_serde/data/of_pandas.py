@@ -4,12 +4,14 @@ Arrow alone would change too much: labels that are not text, mixed columns, an i
 """
 
 from collections import defaultdict
+from datetime import timezone
 from typing import Any
 
 import numpy
 import pandas
 
 from durable_core._basics.errors import SerializationError
+from durable_core._serde import zones
 from durable_core._serde.attributes import Encode
 
 
@@ -20,7 +22,7 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
 
 def read(*parts: Any) -> Any:
     match parts:
-        case "frame", index, columns, blocks, attrs:
+        case "frame", index, columns, blocks, attrs, *flags:
             by_position = {}
             for positions, block in blocks:
                 arrays = block if isinstance(block, numpy.ndarray) else [_array(*block)]
@@ -30,11 +32,13 @@ def read(*parts: Any) -> Any:
                 dict(sorted(by_position.items())), pandas.RangeIndex(len(index))
             )
             value.index, value.columns, value.attrs = index, columns, attrs
+            value.flags.allows_duplicate_labels = not flags
             return value
-        case "series", index, name, column, attrs:
+        case "series", index, name, column, attrs, *flags:
             array = _array(*column)
             value = pandas.Series(array, index, array.dtype, name)
             value.attrs = attrs
+            value.flags.allows_duplicate_labels = not flags
             return value
         case "range", numbers, name:
             return pandas.RangeIndex.from_range(numbers, name)
@@ -43,12 +47,19 @@ def read(*parts: Any) -> Any:
         case "index", column, name, frequency:
             array = _array(*column)
             index = pandas.Index(array, array.dtype, name=name, tupleize_cols=False)
-            return type(index)(index, freq=frequency) if frequency else index
+            return index if frequency is None else _with_frequency(index, frequency)
+        case "dtype", column:
+            return _array(*column).dtype
+        case "offset", name, count, normalize, options:
+            return _offset(name, count, normalize, options)
         case "array", column:
             return _array(*column)
         case "timestamp", moment, zone:
             stamp = pandas.Timestamp(moment)
-            return stamp.tz_localize("UTC").tz_convert(zone.tzinfo) if zone else stamp
+            if zone is None:
+                return stamp
+            zone = zones.find(*zone) if isinstance(zone, list) else zone.tzinfo  # as in format 1
+            return stamp.tz_localize("UTC").tz_convert(zone)
         case "interval", left, right, closed:
             return pandas.Interval(left, right, closed)
         case "period", ordinal, frequency:
@@ -61,25 +72,28 @@ def read(*parts: Any) -> Any:
 def _parts(value: Any) -> list[Any] | None:
     kind = type(value)
     if kind is pandas.DataFrame:
-        return ["frame", value.index, value.columns, _blocks(value), value.attrs]
+        return ["frame", value.index, value.columns, _blocks(value), value.attrs, *_flags(value)]
     if kind is pandas.Series:
-        return ["series", value.index, value.name, _column(value), value.attrs]
+        return ["series", value.index, value.name, _column(value), value.attrs, *_flags(value)]
     if kind is pandas.RangeIndex:
         return ["range", range(value.start, value.stop, value.step), value.name]
     if kind is pandas.MultiIndex:
-        return [
-            "levels",
-            list(value.levels),
-            list(map(numpy.array, value.codes)),
-            list(value.names),
-        ]
+        used = list(map(_used_part, value.levels, value.codes))
+        return ["levels", [each[0] for each in used], [each[1] for each in used], list(value.names)]
     if isinstance(value, pandas.Index):
         is_regular = kind in (pandas.DatetimeIndex, pandas.TimedeltaIndex)
-        return ["index", _column(value), value.name, value.freqstr if is_regular else None]
+        return ["index", _column(value), value.name, value.freq if is_regular else None]
     if isinstance(value, pandas.api.extensions.ExtensionArray):
         return ["array", _column(pandas.Series(value))]
-    if kind is pandas.Timestamp:  # a datetime carries its zone
-        return ["timestamp", value.to_datetime64(), value.tz and value.to_pydatetime(warn=False)]
+    if isinstance(value, pandas.api.extensions.ExtensionDtype):
+        return ["dtype", _column(pandas.Series([], dtype=value))]
+    if isinstance(value, pandas.offsets.BaseOffset):
+        return _offset_parts(value)
+    if kind is pandas.Timestamp:
+        zone = value.tz and (
+            zones.describe(value.tz) or zones.describe(timezone(value.utcoffset()))
+        )
+        return ["timestamp", value.to_datetime64(), zone]
     if kind is pandas.Interval:
         return ["interval", value.left, value.right, value.closed]
     if kind is pandas.Period:
@@ -89,6 +103,67 @@ def _parts(value: Any) -> list[Any] | None:
     if value is pandas.NA or value is pandas.NaT:
         return ["NA" if value is pandas.NA else "NaT"]
     return None
+
+
+def _flags(value: Any) -> list[str]:
+    return [] if value.flags.allows_duplicate_labels else ["unique labels"]
+
+
+def _used_part(level: Any, codes: Any) -> tuple[Any, Any]:
+    """A few rows still hold all of their frame's labels. The order decides how they sort."""
+    used = numpy.unique(codes[codes >= 0])
+    if not len(used):  # pandas tells the kind of an index of objects from its labels
+        used = numpy.arange(min(1, len(level)))
+    if len(used) == len(level):
+        return level, numpy.array(codes)
+    return level[used], numpy.where(codes < 0, -1, used.searchsorted(codes)).astype(codes.dtype)
+
+
+def _offset_parts(offset: Any) -> list[Any] | None:
+    name, options = type(offset).__name__, dict(offset.kwds)
+    if getattr(pandas.offsets, name, None) is not type(offset):
+        return None
+    if (calendar := options.get("calendar")) is not None:
+        options["calendar"] = [calendar.weekmask, calendar.holidays]
+    day: Any = options.get("weekday")
+    if hasattr(day, "n"):  # dateutil's "second Monday"
+        options["weekday"] = [day.weekday, day.n]
+    return ["offset", name, offset.n, offset.normalize, options]
+
+
+def _offset(name: str, count: int, normalize: bool, options: dict[str, Any]) -> Any:
+    kind = getattr(pandas.offsets, name)
+    if not issubclass(kind, pandas.offsets.BaseOffset):
+        raise SerializationError(f"{name} is no offset of pandas.")
+    if options.get("calendar"):
+        options["calendar"] = numpy.busdaycalendar(*options["calendar"])
+    if isinstance(options.get("weekday"), list):
+        from dateutil.relativedelta import weekday
+
+        options["weekday"] = weekday(*options["weekday"])
+    return kind(count, normalize, **options)
+
+
+def _with_frequency(index: Any, frequency: Any) -> Any:
+    try:
+        return type(index)(index, freq=frequency)
+    except ValueError:  # pandas gives some slices a frequency that its own check refuses
+        holder = index if hasattr(type(index), "_freq") else index.array
+        holder._freq = frequency  # noqa: SLF001
+        return index
+
+
+def _zone_of(column: Any) -> list[Any]:
+    if zone := zones.describe(column.dtype.tz):
+        return zone
+    times = pandas.DatetimeIndex(column).dropna()
+    offsets = (times.tz_localize(None) - times.tz_convert(None)).unique()
+    if len(offsets) > 1:
+        raise SerializationError(
+            f"the zone {column.dtype.tz} has no name, and these times have several offsets in it. "
+            "Convert them to a named zone with tz_convert."
+        )
+    return [None, "fixed", offsets[0].total_seconds() if len(offsets) else 0]
 
 
 def _blocks(frame: Any) -> list[Any]:
@@ -111,8 +186,18 @@ def _column(column: Any) -> list[Any]:
         return ["categories", numpy.array(array.codes), dtype.categories, dtype.ordered]
     if isinstance(dtype, pandas.StringDtype) and dtype.storage == "python":
         return ["strings", array.tolist(), dtype.na_value is pandas.NA]
+    if isinstance(dtype, pandas.DatetimeTZDtype):
+        return ["zoned", array.tz_convert(None).to_numpy(), _zone_of(column)]
+    if isinstance(dtype, pandas.IntervalDtype):
+        return ["intervals", array.left, array.right, array.closed]
+    if isinstance(dtype, pandas.SparseDtype):
+        places = array.sp_index.to_int_index().indices
+        return ["sparse", array.sp_values, places, len(array), array.fill_value, array.kind]
     import pyarrow
 
+    if isinstance(dtype, pandas.StringDtype):
+        text = pyarrow.chunked_array(pyarrow.array(array))
+        return ["text", text, dtype.na_value is pandas.NA]
     if isinstance(dtype, pandas.ArrowDtype):
         return ["arrow", pyarrow.chunked_array(pyarrow.array(array))]
     try:
@@ -136,6 +221,20 @@ def _array(kind: str, data: Any, *more: Any) -> Any:
         case "strings":
             options = {} if more[0] else {"na_value": numpy.nan}
             return pandas.array(data, pandas.StringDtype("python", **options))
+        case "text":
+            options = {} if more[0] else {"na_value": numpy.nan}
+            return pandas.StringDtype("pyarrow", **options).__from_arrow__(data)
+        case "zoned":
+            return (
+                pandas.DatetimeIndex(data).tz_localize("UTC").tz_convert(zones.find(*more[0])).array
+            )
+        case "intervals":
+            return pandas.arrays.IntervalArray.from_arrays(data, *more)
+        case "sparse":
+            places, length, fill, layout = more
+            dense = numpy.full(length, fill, data.dtype) if len(places) < length else data.copy()
+            dense[places] = data
+            return pandas.arrays.SparseArray(dense, fill_value=fill, kind=layout, dtype=data.dtype)
         case "arrow":
             return pandas.arrays.ArrowExtensionArray(data)
         case "table":

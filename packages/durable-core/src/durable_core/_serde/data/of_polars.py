@@ -9,6 +9,10 @@ from durable_core._serde.attributes import Encode
 
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
+    if type(value) is polars.Schema:
+        return ["schema", encode(polars.DataFrame(schema=value))]
+    if isinstance(value, polars.DataType):
+        return ["dtype", encode(polars.Series(dtype=value))]
     if type(value) not in (polars.DataFrame, polars.Series):
         return None
     is_series = type(value) is polars.Series
@@ -16,10 +20,13 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
     if polars.Object in frame.dtypes:
         return None
     file = io.BytesIO()
-    frame.write_ipc_stream(file)
+    # The newer layout of text would take along all that a slice was cut from.
+    frame.write_ipc_stream(file, compat_level=polars.CompatLevel.oldest())
     return ["series" if is_series else "frame", encode(file.getvalue())]
 
 
-def read(kind: str, data: bytes) -> Any:
+def read(kind: str, data: Any) -> Any:
+    if kind in ("schema", "dtype"):
+        return getattr(data, kind)
     frame = polars.read_ipc_stream(data)
     return frame.to_series() if kind == "series" else frame

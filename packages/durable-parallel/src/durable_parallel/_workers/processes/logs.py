@@ -1,11 +1,12 @@
 """A worker's log records go to its parent, whose handlers know the request and the format.
 
 A module that adds a handler or a filter on import has done so in both processes. Each must still
-act once, so the two sides compare them by their marks.
+act once, so the two sides compare them by their marks. What an item adds is the worker's own.
 """
 
 import logging
 import os
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ _PLAIN = (str, int, float, bool, type(None))
 _PLACEHOLDER = logging.NullHandler()
 
 _parents_handlers: set[str] = set()
+_ADDED_BY_ITEMS = "_durable_added_by_items"
 
 
 class Setup(NamedTuple):
@@ -25,7 +27,8 @@ class Setup(NamedTuple):
     disabled: frozenset[str]
     disabled_up_to: int
     handlers: frozenset[str]
-    has_root_handler: bool
+    handled: frozenset[str]
+    """The names of the loggers that have any."""
 
 
 class _Pickled(NamedTuple):
@@ -49,23 +52,23 @@ def read_setup() -> Setup:
         disabled=frozenset(each.name for each in loggers if each.disabled),
         disabled_up_to=logging.root.manager.disable,
         handlers=frozenset(_mark(each, handler) for each in loggers for handler in each.handlers),
-        has_root_handler=bool(logging.root.handlers),
+        handled=frozenset(each.name for each in loggers if each.handlers),
     )
 
 
 def follow_setup(setup: Setup) -> None:
-    for name in setup.levels.keys() | setup.disabled:
+    for name in setup.levels.keys() | setup.disabled | setup.handled:
         logging.getLogger(name)
     for logger in _loggers():
         logger.level = setup.levels.get(logger.name, logging.NOTSET)
         logger.disabled = logger.name in setup.disabled
+        # So that basicConfig and `if not logger.handlers` add none, as in the parent.
+        logger.handlers = [each for each in logger.handlers if each is not _PLACEHOLDER]
+        if logger.name in setup.handled and not logger.handlers:
+            logger.handlers.append(_PLACEHOLDER)
     logging.disable(setup.disabled_up_to)  # this also clears the loggers' caches of their levels
     _parents_handlers.clear()
     _parents_handlers.update(setup.handlers)
-    if setup.has_root_handler:  # so that basicConfig does nothing, as in the parent
-        logging.root.addHandler(_PLACEHOLDER)
-    else:
-        logging.root.removeHandler(_PLACEHOLDER)
 
 
 def forward_records(send: Callable[[SentRecord], bool]) -> None:
@@ -88,11 +91,26 @@ def forward_records(send: Callable[[SentRecord], bool]) -> None:
         logging.Logger.callHandlers = method  # type: ignore[method-assign]
 
     def stop_forwarding() -> None:
-        logging.root.removeHandler(_PLACEHOLDER)
+        for logger in _loggers():
+            logger.removeHandler(_PLACEHOLDER)
         install(handle_here)
 
     install(forward)
+    for name in ("addHandler", "addFilter"):
+        setattr(logging.Logger, name, _noting_who_adds(getattr(logging.Logger, name)))
     os.register_at_fork(after_in_child=stop_forwarding)
+
+
+def _noting_who_adds(add: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    def add_and_note(logger: logging.Logger, part: Any) -> None:
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        is_by_import = "importlib._bootstrap" in modules
+        add(logger, part)
+        earlier = vars(logger).get(_ADDED_BY_ITEMS, ())
+        kept = [each for each in earlier if each in logger.handlers or each in logger.filters]
+        vars(logger)[_ADDED_BY_ITEMS] = kept if is_by_import else [*kept, part]
+
+    return add_and_note
 
 
 def handle_forwarded(sent: SentRecord) -> None:
@@ -115,6 +133,8 @@ def _loggers() -> Iterator[logging.Logger]:
 
 
 def _mark(logger: logging.Logger, part: object) -> str:
+    if part in vars(logger).get(_ADDED_BY_ITEMS, ()):
+        return ""
     kind = getattr(part, "__qualname__", type(part).__qualname__)
     return f"{logger.name} {kind} {getattr(part, 'baseFilename', '')}"
 

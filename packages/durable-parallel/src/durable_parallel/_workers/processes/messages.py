@@ -11,6 +11,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from durable_core.extend.fingerprints import Place
 from durable_core.extend.operations import Identity, Invocation, Kind, Outcome, Update, Verdict
 from durable_parallel._tasks import Ended, Pace, Suspended, Task
 from durable_parallel._workers.processes.buffers import Packed
@@ -32,6 +33,14 @@ class Setup(NamedTuple):
     storage: bytes | None
     surroundings: Surroundings
     idle_seconds: float | None
+    is_first: bool
+    """Whether no other worker has been sent it."""
+
+
+class Follow(NamedTuple):
+    """The parent's variables that the next task reaches, and that the worker has not heard of."""
+
+    variables: Sequence[tuple[Place, str]]
 
 
 class Start(NamedTuple):
@@ -80,7 +89,12 @@ class FindClass(NamedTuple):
     name: str
 
 
-Question = Commit | Get | Children | Count | Watch | FindClass
+class AskVariable(NamedTuple):
+    place: Place
+    route: tuple[Any, ...]
+
+
+Question = Commit | Get | Children | Count | Watch | FindClass | AskVariable
 
 
 class Ask(NamedTuple):
@@ -135,7 +149,7 @@ class Leaving(NamedTuple):
     """It has been idle for long, and will begin no more tasks."""
 
 
-ToWorker = Setup | Start | Release | Answer
+ToWorker = Setup | Follow | Start | Release | Answer
 ToParent = (
     Ask | Finished | Post | ClockSet | ClockStopped | ItemEnded | SentRecord | Warned | Leaving
 )

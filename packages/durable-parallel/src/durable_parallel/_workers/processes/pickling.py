@@ -19,10 +19,13 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from durable_core import SerializationError, UsageError
+from durable_core.extend.fingerprints import is_standard_or_ours, is_users_own
 from durable_core.extend.operations import DEFAULT_STORAGE, Identity, Kinds, StepPlan, classes
 from durable_parallel._tasks import Body
+from durable_parallel._workers.processes import generators
+from durable_parallel._workers.processes.arrays import MappedArrays, reduce_arrow, reduce_polars
 from durable_parallel._workers.processes.buffers import Packed, SharedBuffers, is_large
-from durable_parallel._workers.processes.process import is_standard_or_ours
+from durable_parallel._workers.processes.variables import Variables
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _CACHED_FUNCTION = type(functools.cache(abs))
@@ -35,7 +38,10 @@ class Pickling:
     """The pickling of one batch."""
 
     def __init__(self) -> None:
+        self.variables = Variables(self._is_imported)
         self._modules_seen: set[str] = set()
+        self._mapped = MappedArrays()
+        self._named_generators: dict[int, object] = {}
         self._caches: dict[int, object] = {}  # held, so that no id is used twice
 
     def dumps(self, value: Any, large: list[memoryview] | None = None) -> bytes:
@@ -44,6 +50,7 @@ class Pickling:
             return pickle.dumps(value)
         file = io.BytesIO()
         _Pickler(file, self, large).dump(value)
+        self.variables.collect()
         return file.getvalue()
 
     def try_dumps(self, value: Any) -> bytes | None:
@@ -52,14 +59,25 @@ class Pickling:
         except Exception:
             return None
 
+    def dumps_variable(self, value: Any) -> bytes | None:
+        self._note_generator(value)
+        return self.try_dumps(value)
+
     def reduce(self, value: Any) -> Any:
         """How to pickle what cloudpickle would lose or refuse, or else None."""
-        if isinstance(value, ModuleType):
-            self._note_module(value.__name__)
-        elif isinstance(value, type | FunctionType | _CACHED_FUNCTION):
-            self._note_module(value.__module__)
-        if isinstance(value, FunctionType):
-            _settle_annotations(value)
+        package = str(type(value).__module__).partition(".")[0]
+        if id(value) in self._named_generators:
+            return generators.reduce_own(value, cloudpickle.dumps(value))
+        if package in ("numpy", "random"):
+            return generators.reduce_shared(value) or (
+                package == "numpy" and self._mapped.reduce(value)
+            )
+        if package == "pyarrow":
+            return reduce_arrow(value)
+        if package == "polars":
+            return reduce_polars(value)
+        if isinstance(value, ModuleType | type | FunctionType | _CACHED_FUNCTION):
+            self._note_code(value)
         if isinstance(value, type):
             classes.remember(value)  # a result may hold it, and its module need not be registered
         elif isinstance(value, CodeType):
@@ -71,7 +89,33 @@ class Pickling:
             return _load_cache, (id(value), value.__wrapped__, value.cache_parameters())
         elif _is_dispatcher(value) and not _is_found_by_name(value):
             return _load_dispatcher, (dict(value.registry),)
-        return None
+        return self.variables.reduce_marker(value)
+
+    def _note_code(self, value: Any) -> None:
+        module = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        self._note_module(module)
+        if isinstance(value, FunctionType):
+            _settle_annotations(value)
+        if not is_users_own(module):
+            return
+        if self._is_imported(module) and (
+            isinstance(value, ModuleType) or _is_found_by_name(value)
+        ):
+            self.variables.note(value)
+        elif isinstance(value, FunctionType):  # its own variables travel with it
+            self.variables.note_code(value.__code__, value.__globals__.get("__package__"))
+            for _, each in _parts(value):
+                self._note_generator(each)
+
+    def _note_generator(self, variable: Any) -> None:
+        """One inside an item or an estimator is a seed, and stays as it is."""
+        if (generator := generators.generator_of(variable)) is not None:
+            self._named_generators[id(generator)] = generator
+
+    def _is_imported(self, module: str) -> bool:
+        """Whether a worker gets it by importing it."""
+        self._note_module(module)
+        return module != "__main__" and module not in cloudpickle.list_registry_pickle_by_value()
 
     def _note_module(self, name: str) -> None:
         """Have a module's contents pickled by value, if a worker could not import it."""

@@ -14,9 +14,9 @@ from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Record, Update, Verdict
 from durable_core.limits import ID_STEM
 from durable_parallel._workers.processes import messages
-from durable_parallel._workers.processes.messages import Question, Release, Setup, Start
+from durable_parallel._workers.processes.messages import Follow, Question, Release, Setup, Start
 
-Order = Setup | Start | Release
+Order = Setup | Follow | Start | Release
 
 _MOST_DESCRIPTORS = 253  # in one message, on Linux
 

@@ -16,11 +16,11 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
+from durable_core.extend.fingerprints import is_users_own
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes.messages import READ_SIZE, FrameReader
 from durable_parallel._workers.processes.surroundings import working_directory
 
-_OUR_PACKAGES = {f"durable_{each}" for each in ("aws", "core", "local", "parallel", "runtime")}
 _FLAGS = {
     "optimize": "-O",
     "dont_write_bytecode": "-B",
@@ -125,15 +125,9 @@ class _LoadedCode:
         return before[0] is not spec or before[1] != edited
 
 
-def is_standard_or_ours(module: str) -> bool:
-    """Every worker can import these, and users do not edit them."""
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or package in _OUR_PACKAGES
-
-
 def _time_of_edit(name: str, file: object) -> int:
     """Zero for installed modules, which are too many to look at for each batch."""
-    if isinstance(file, str) and not is_standard_or_ours(name) and "-packages" not in file:
+    if isinstance(file, str) and is_users_own(name):
         with suppress(OSError):
             return os.stat(file).st_mtime_ns
     return 0
@@ -189,6 +183,8 @@ class Process:
         self.unsent: deque[tuple[memoryview, Sequence[BinaryIO]]] = deque()
         self.batch: object = None
         """The batch that it was last set up for."""
+        self.variables_sent = 0
+        """How many of that batch's it has been told of."""
         self.items_run = 0
         self._killing = threading.Lock()
         self._death: Death | None = None

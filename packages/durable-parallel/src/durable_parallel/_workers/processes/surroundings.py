@@ -13,12 +13,15 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from durable_parallel._workers.machine import read_umask
 from durable_parallel._workers.processes import logs
 
 Surroundings = dict[str, Any]
 
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
+_NUMPYS_OWN = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}, None
 
 
 class _Setting(NamedTuple):
@@ -36,10 +39,14 @@ def read_surroundings(variables: dict[str, str]) -> Surroundings:
         if setting.module in sys.modules
     }
     found["environment"] |= variables
+    if "numpy" in found and found["numpy"] == _NUMPYS_OWN:
+        del found["numpy"]  # or every worker would import it
     return found
 
 
 def follow(surroundings: Surroundings) -> None:
+    if "numpy" in sys.modules:
+        surroundings = {"numpy": _NUMPYS_OWN} | surroundings
     for name, value in surroundings.items():
         setting = _SETTINGS[name]
         setting.write(importlib.import_module(setting.module), value)
@@ -98,9 +105,11 @@ def _full_name(category: type) -> str:
 
 
 def _read_filters(_: ModuleType) -> list[tuple[Any, ...]]:
+    # Free-threaded Python keeps those of `catch_warnings` in a context variable.
+    filters = getattr(warnings, "_get_filters", lambda: warnings.filters)()
     return [
         (action, message, _full_name(category), module, line)
-        for action, message, given, module, line in warnings.filters
+        for action, message, given, module, line in filters
         for category in (given if isinstance(given, tuple) else (given,))
     ]
 
@@ -110,6 +119,18 @@ def _set_filters(_: ModuleType, filters: list[tuple[Any, ...]]) -> None:
     warnings.filters.extend(  # type: ignore[attr-defined]
         (*each[:2], _ByName(each[2], (Warning,), {}), *each[3:]) for each in filters
     )
+
+
+def _read_numpy(numpy: Any) -> tuple[dict[str, str], bytes | None]:
+    modes = numpy.geterr()
+    is_called = not {"call", "log"}.isdisjoint(modes.values())
+    return modes, cloudpickle.dumps(numpy.geterrcall()) if is_called else None
+
+
+def _set_numpy(numpy: Any, setting: tuple[dict[str, str], bytes | None]) -> None:
+    modes, call = setting
+    numpy.seterr(**modes)
+    numpy.seterrcall(call and cloudpickle.loads(call))
 
 
 def _attribute(module: str, name: str) -> _Setting:
@@ -138,5 +159,6 @@ _SETTINGS = {
     "locale": _Setting(
         "_locale", lambda m: m.setlocale(m.LC_ALL), lambda m, v: m.setlocale(m.LC_ALL, v)
     ),
+    "numpy": _Setting("numpy", _read_numpy, _set_numpy),
     "temporary": _attribute("tempfile", "tempdir"),
 }

@@ -12,13 +12,15 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from importlib import invalidate_caches
 from typing import Any
 
 from durable_core import SerializationError
+from durable_core.extend.fingerprints import Place
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Abort,
@@ -31,9 +33,11 @@ from durable_parallel._tasks import Body, Ended, Halted, Suspended, pace_of, run
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.buffers import unpack
 from durable_parallel._workers.processes.exceptions import send_error
+from durable_parallel._workers.processes.generators import Loading
 from durable_parallel._workers.processes.pickling import loaded_caches
 from durable_parallel._workers.processes.pipe import Parent, PipeJournal, PipeSupervisor
 from durable_parallel._workers.processes.surroundings import follow
+from durable_parallel._workers.processes.variables import Follower, Unfollowable
 
 
 def die_with_parent(lifeline: int) -> None:
@@ -69,6 +73,8 @@ class Worker:
         self._parent = parent
         self._body: Body | None = None
         self._body_files: list[int] = []
+        self._follower = Follower(lambda *what: parent.ask(messages.AskVariable(*what)))
+        self._unfollowed: list[tuple[Place, str]] = []
 
     def serve(self) -> None:
         idle_seconds = None
@@ -76,6 +82,8 @@ class Worker:
             if isinstance(order, messages.Setup):
                 self._set_up(order)
                 idle_seconds = order.idle_seconds
+            elif isinstance(order, messages.Follow):
+                self._unfollowed += order.variables
             elif isinstance(order, messages.Release):
                 self._release()
                 gc.collect()  # a function and its globals are a circle
@@ -92,7 +100,8 @@ class Worker:
         follow(setup.surroundings)
 
     def _release(self) -> None:
-        self._body = None
+        self._body, self._unfollowed = None, []
+        self._follower.undo()
         loaded_caches.clear()
         _close(self._body_files)
 
@@ -109,6 +118,11 @@ class Worker:
         files = self._parent.take_descriptors(start.item.file_count)
         try:
             body, item = self._load_body(), unpack(start.item, files)
+            if self._unfollowed:
+                self._follow_variables()
+        except Unfollowable as error:
+            message = f"{task.identity.path} cannot run: {error}"
+            report = Halted(task.key, Abort(SerializationError(message)))
         except Exception as error:
             path = task.identity.path
             message = f"A worker cannot load the function or item of {path}: {error!r}"
@@ -131,14 +145,32 @@ class Worker:
 
     def _load_body(self) -> Body:
         if self._body is None:
-            setup, modules = self._setup, len(sys.modules)
-            with warnings.catch_warnings(action="ignore"):  # the parent has imported the same
+            setup = self._setup
+            with self._importing():
+                Loading.is_first_copy = setup.is_first
                 self._body = unpack(setup.body, self._body_files)
                 storage = pickle.loads(setup.storage) if setup.storage else DEFAULT_STORAGE
                 self._invocation = replace(setup.invocation, storage=storage)
-            if len(sys.modules) != modules:  # an import may set what the parent has changed since
-                follow(self._setup.surroundings)
         return self._body
+
+    def _follow_variables(self) -> None:
+        modules = len(sys.modules)
+        with self._importing():
+            while self._unfollowed:
+                self._follower.follow(*self._unfollowed[-1])
+                self._unfollowed.pop()
+        classes.note_imports(modules)  # only the parent knows whether its handler has them
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        modules = len(sys.modules)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the parent has imported the same
+                yield
+        finally:
+            Loading.is_first_copy = True
+        if len(sys.modules) != modules:  # an import may set what the parent has changed since
+            follow(self._setup.surroundings)
 
 
 def _portable(report: Ended | Suspended | Halted) -> Ended | Suspended | messages.Raised:

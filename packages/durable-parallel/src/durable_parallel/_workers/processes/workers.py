@@ -13,7 +13,7 @@ from durable_parallel._journal.gate import Cancelled, SharedJournal
 from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
-from durable_parallel._workers.processes import logs, messages
+from durable_parallel._workers.processes import logs, messages, variables
 from durable_parallel._workers.processes.exceptions import receive_error
 from durable_parallel._workers.processes.loop import Loop
 from durable_parallel._workers.processes.pickling import Packer
@@ -59,10 +59,9 @@ class ProcessWorkers:
         surroundings = read_surroundings(self._launch.thread_variables)
         idle_seconds = None if is_on_lambda() else IDLE_SECONDS
         body, self._body_files = packer.body
-        setup = messages.Setup(
-            invocation.portable(), body, packer.storage, surroundings, idle_seconds
+        self._setup = messages.Setup(
+            invocation.portable(), body, packer.storage, surroundings, idle_seconds, is_first=True
         )
-        self._setup = messages.frame(setup)
         self._batch = object()
         self._leases: dict[Process, _Lease] = {}
         self._free: list[_Lease] = []
@@ -91,6 +90,10 @@ class ProcessWorkers:
         lease = self._free.pop() if self._free else self._borrow()
         lease.key = task.key
         lease.process.items_run += task.size
+        found, process = self._packer.pickling.variables.found, lease.process
+        if unheard := found[process.variables_sent :]:
+            process.variables_sent += len(unheard)
+            self._loop.send(process, messages.frame(messages.Follow(unheard)))
         start = messages.Start(task, packed, self._pace, refusal)
         self._loop.send(lease.process, messages.frame(start), files)
 
@@ -136,8 +139,9 @@ class ProcessWorkers:
         lease = self._leases[process] = _Lease(process)
         self._loop.add(process)
         if process.batch is not self._batch:
-            process.batch = self._batch
-            self._loop.send(process, self._setup, self._body_files)
+            process.batch, process.variables_sent = self._batch, 0
+            self._loop.send(process, messages.frame(self._setup), self._body_files)
+            self._setup = self._setup._replace(is_first=False)
         return lease
 
     def _let_go(self, lease: _Lease) -> None:
@@ -267,7 +271,10 @@ class ProcessWorkers:
                 answer(journal.count())
             case messages.FindClass(name):
                 found = classes.find(name)
-                answer(None if found is None else self._packer.pickling.try_dumps(found))
+                is_lacking = found is None or classes.is_imported_late(found)
+                answer(None if is_lacking else self._packer.pickling.try_dumps(found))
+            case messages.AskVariable(place, route):
+                answer(variables.describe(place, route, self._packer.pickling.dumps_variable))
 
     def _answer(self, lease: _Lease, number: int, value: Any) -> None:
         if self._leases.get(lease.process) is lease:

@@ -1,0 +1,425 @@
+"""Fingerprints of a function: its code and data, and all that those reach in the user's modules.
+
+A miss only costs time, so doubt means changed. What must stay true:
+
+- Order and type count. Identity, hash seeds, comments and line numbers do not.
+- A variable of a module or a class is a `Place` with a text of its own, so a change has a name.
+- A function reaches the globals that its code names. Of a module that is reached as a value, it
+  reaches whatever any reached code names as an attribute, since an alias cannot be followed.
+- Of a library only the name counts, and `libraries` lists it. A handle to the outside is its type.
+"""
+
+import dis
+import io
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from datetime import date, time
+from enum import Enum
+from functools import cache, cached_property, lru_cache, partial, partialmethod
+from importlib.util import resolve_name
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+from durable_core._history.digests import Digester, hash_of, is_handle, read_library
+
+_OUR_PACKAGES = {f"durable_{each}" for each in ("aws", "core", "local", "parallel", "runtime")}
+_CACHED_FUNCTION = type(cache(abs))
+_METHODS = (FunctionType, classmethod, staticmethod, property, _CACHED_FUNCTION)
+_ANY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "attrgetter"})
+_MANY = 64  # a container of more is first tried as plain data, which is far quicker
+_DEEPEST = 150
+
+
+class Place(NamedTuple):
+    module: str
+    owner: str
+    """The qualified name of a class, or "" for the module itself."""
+    name: str
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+    def find_owner(self) -> Any:
+        found: Any = sys.modules.get(self.module)
+        for part in self.owner.split(".") if self.owner else ():
+            found = getattr(found, "__dict__", {}).get(part)
+        return found
+
+
+def is_standard_or_ours(module: str) -> bool:
+    """Every process can import these, and users do not edit them."""
+    package = module.partition(".")[0]
+    return package in sys.stdlib_module_names or package in _OUR_PACKAGES
+
+
+def is_users_own(name: object) -> bool:
+    """Whether a module is one that its user edits, and no installed library."""
+    if not isinstance(name, str) or name == "__main__":
+        return True
+    members = getattr(sys.modules.get(name), "__dict__", None)
+    if members is None:
+        return not is_standard_or_ours(name) and name.partition(".")[0] not in sys.modules
+    file = members.get("__file__") or next(iter(members.get("__path__") or ()), None)
+    if not isinstance(file, str):
+        return not is_standard_or_ours(name) and "." not in name
+    return name.partition(".")[0] not in _OUR_PACKAGES and is_own_file(file)
+
+
+def is_own_file(path: str) -> bool:
+    if f"site-packages{os.sep}" in path or f"dist-packages{os.sep}" in path:
+        return False
+    # On Lambda libraries lie beside the handler. They then count as the user's own.
+    return not path.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen"))
+
+
+class _Code(NamedTuple):
+    text: str
+    globals: tuple[str, ...]
+    attributes: frozenset[str]
+    imports: tuple[tuple[int, str, tuple[str, ...]], ...]
+    """For each: how many dots it begins with, the module, and the names that it takes."""
+    strings: tuple[str, ...]
+
+
+def _read_code(code: CodeType) -> _Code:
+    return _read_equal_code(code, marshal.dumps(code, 2))  # equal code may differ in its constants
+
+
+@lru_cache(4096)
+def _read_equal_code(code: CodeType, _: bytes) -> _Code:
+    parts: list[object] = [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount]
+    parts += [code.co_flags & 0x2AC, code.co_varnames, code.co_freevars, code.co_cellvars]
+    named: list[str] = []
+    attributes: set[str] = set()
+    imports: list[tuple[int, str, tuple[str, ...]]] = []
+    strings: list[str] = []
+    last: list[Any] = [0, None]
+    instructions = list(dis.get_instructions(code))
+    kept = [each for each in instructions if each.opname not in ("NOP", "EXTENDED_ARG")]
+    position, positions = len(kept), {}  # the layout of lines decides where a NOP is left
+    for each in reversed(instructions):
+        position -= each.opname not in ("NOP", "EXTENDED_ARG")
+        positions[each.offset] = position
+    for each, following in zip(kept, [*kept[1:], kept[-1]], strict=True):
+        value = each.argval
+        if isinstance(value, CodeType):
+            inner = _read_code(value)
+            named += inner.globals
+            attributes |= inner.attributes
+            imports += inner.imports
+            strings += inner.strings
+            value = inner.text
+        elif following.argval == "__firstlineno__":
+            value = None
+        elif each.opcode in dis.hasjrel:
+            value = positions[value]
+        elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            named.append(value)
+        elif each.opname == "IMPORT_NAME":
+            imports.append((last[0], value, last[1] or ()))
+        elif each.opcode in dis.hasname:
+            attributes.add(value)
+        elif each.opcode in dis.hasconst:
+            strings += [s for s in (value if type(value) is tuple else [value]) if type(s) is str]
+            value = sorted(map(repr, value)) if type(value) is frozenset else value
+        parts.append((each.opname, hex(value) if type(value) is int else value))
+        last = [last[1], each.argval]
+    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
+        parts.append([positions.get(offset) for offset in entry[:3]])
+    text = hash_of(ascii(parts).encode())
+    unique = tuple(dict.fromkeys(named))
+    return _Code(text, unique, frozenset(attributes), tuple(imports), tuple(strings))
+
+
+class _PlainOnly(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise ValueError
+
+
+class Fingerprinter(Digester):
+    """`text_of` describes one value. `settle` then describes the places that it has reached."""
+
+    depth = _DEEPEST
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[Place, str] = {}
+        self.libraries: set[str] = set()
+        self.doubts: set[str] = set()
+        """What could not be compared or followed."""
+        self._pending: dict[Place, Any] = {}
+        self._modules: dict[str, ModuleType] = {}
+        self._attributes: set[str] = set()
+        self._classes: set[type] = set()
+        self._open: dict[int, int] = {}
+        self._has_new_names = False
+
+    def text_of(self, value: Any) -> str:
+        count, self._least_room = len(self._known), self.depth
+        text = self._text(value, self.depth)
+        while not self._least_room and len(self._known) > count:
+            self._known.popitem()  # a part of a circle is known only along with the rest
+        return text
+
+    def settle(self) -> dict[Place, str]:
+        """Returns the places that are new since the last call."""
+        new: dict[Place, str] = {}
+        while self._pending or self._has_new_names:
+            while self._pending:
+                place, value = self._pending.popitem()
+                self.places[place] = ""  # it is under way
+                self.places[place] = new[place] = self.text_of(value)
+            self._has_new_names = False
+            reaches_all = not _ANY_NAME.isdisjoint(self._attributes)
+            for name, module in list(self._modules.items()):
+                members = vars(module)
+                for each in list(members) if reaches_all else self._attributes & members.keys():
+                    if not each.startswith("__"):
+                        self.reach(Place(name, "", each), members[each])
+        return new
+
+    def reach(self, place: Place, value: Any) -> None:
+        if place not in self.places:
+            self._pending[place] = value
+
+    def note_code(self, code: CodeType, package: str | None = None) -> str:
+        """Take in the attributes that it names and the modules that it imports."""
+        read = _read_code(code)
+        names = {*read.attributes, *read.strings, *_ANY_NAME.intersection(read.globals)}
+        self._has_new_names |= not names <= self._attributes
+        self._attributes |= names
+        for dots, name, taken in read.imports:
+            if package or not dots:
+                name = resolve_name("." * dots + name, package)
+                parents = [name.rsplit(".", n)[0] for n in range(name.count("."), -1, -1)]
+                for each in (*parents, *(f"{name}.{member}" for member in taken)):
+                    self.note_import(each)
+        for text in read.strings:
+            self.note_text(text)
+        return read.text
+
+    def note_import(self, name: str) -> None:
+        if isinstance(module := sys.modules.get(name), ModuleType):
+            self._describe_module(module)
+
+    def note_text(self, text: str) -> None:
+        """A constant, which may name a file."""
+
+    def _too_deep(self) -> str:
+        self.doubts.add(f"a value is nested over {_DEEPEST} deep")
+        return super()._too_deep()
+
+    def _unreadable(self, value: Any) -> str:
+        self.doubts.add(f"a {type(value).__qualname__} cannot be compared")
+        return super()._unreadable(value)
+
+    def _text(self, value: Any, room: int) -> str:
+        if type(value) is float:
+            return repr(value)
+        if (opened := self._open.get(id(value))) is not None:
+            self._least_room = 0
+            return f"^{opened - room}"
+        return super()._text(value, room)
+
+    def _describe(self, value: Any, room: int) -> str:
+        self._open[id(value)] = room + 1
+        try:
+            tag, parts = self._take_apart(value)
+            texts = [self._text(each, room) for each in parts]
+            return f"{tag}({','.join(sorted(texts) if tag in ('set', 'frozenset') else texts)})"
+        finally:
+            del self._open[id(value)]
+
+    def _take_apart(self, value: Any) -> tuple[str, Iterable[Any]]:
+        kind = type(value)
+        if kind in (tuple, list, dict, set, frozenset):
+            return self._take_container_apart(value)
+        if kind is str:
+            return f"{len(value)}'{value}", ()
+        if kind in (bytes, bytearray, memoryview):
+            return kind.__name__ + hash_of(value if kind is bytes else bytes(value)), ()
+        if kind in (bool, complex, range, type(...), type(NotImplemented)):
+            return repr(value), ()
+        if issubclass(kind, ModuleType):
+            return self._describe_module(value), ()
+        if issubclass(kind, type):
+            return self._take_class_apart(value)
+        if kind is FunctionType:
+            return self._take_function_apart(value)
+        if kind.__module__ == "unittest.mock":
+            raise TypeError
+        if (parts := _wrapped(value)) is not None:
+            return kind.__name__, parts
+        if isinstance(value, Enum):
+            return "member", (kind, value.name, value.value)
+        if isinstance(value, date | time):
+            return "when", (kind, value.isoformat(), str(getattr(value, "tzinfo", "")), repr(value))
+        if is_handle(value) or isinstance(value, ContextVar):
+            return self._take_handle_apart(value)
+        if (parts := _read_exactly(value)) is not NotImplemented:
+            return "data", (kind, parts)
+        if isinstance(value, set | frozenset):
+            return "members", (kind, set(value), getattr(value, "__dict__", None))
+        return "object", (kind, *_reduced(value))
+
+    def _take_container_apart(self, value: Any) -> tuple[str, Iterable[Any]]:
+        name = type(value).__name__
+        if len(value) > _MANY and (text := self._describe_plain(value)):
+            return text, ()
+        return name, [part for pair in value.items() for part in pair] if name == "dict" else value
+
+    def _describe_plain(self, value: Any) -> str | None:
+        try:
+            _PlainOnly(_Nowhere(), 5).dump(value)  # marshal would take an array for its bytes
+            return hash_of(marshal.dumps(value, 2))  # later versions follow identity
+        except (ValueError, RecursionError):
+            return None
+
+    def _take_handle_apart(self, value: Any) -> tuple[str, Iterable[Any]]:
+        """One of the user's own may hold settings beside its connection."""
+        kind = type(value)
+        if is_users_own(kind.__module__):
+            return "handle", (kind, getattr(value, "__dict__", None))
+        name = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
+        return f"handle {kind.__qualname__}", [name] if isinstance(name, str) else ()
+
+    def _describe_module(self, module: ModuleType) -> str:
+        name = vars(module).get("__name__", "")
+        if not is_users_own(name):
+            self.libraries.add(name.partition(".")[0])
+        elif name not in self._modules:
+            self._modules[name], self._has_new_names = module, True
+        return f"module {name}"
+
+    def _take_class_apart(self, cls: type) -> tuple[str, Iterable[Any]]:
+        tag = f"class {cls.__module__}:{cls.__qualname__}"
+        if not is_users_own(cls.__module__):
+            self.libraries.add(cls.__module__.partition(".")[0])
+            return tag, ()
+        members = dict(_members_of(cls))
+        if Place(cls.__module__, cls.__qualname__, "").find_owner() is not cls:
+            return tag, (type(cls), cls.__bases__, members)
+        if cls not in self._classes:
+            self._classes.add(cls)
+            for name, each in members.items():
+                self.reach(Place(cls.__module__, cls.__qualname__, name), each)
+        return tag, (type(cls), cls.__bases__, sorted(members))
+
+    def _take_function_apart(self, fn: FunctionType) -> tuple[str, Iterable[Any]]:
+        scope, code = fn.__globals__, fn.__code__
+        module = scope.get("__name__", "")
+        held = [fn.__closure__, fn.__defaults__, fn.__kwdefaults__, vars(fn)]
+        if scope is vars(sys.modules["functools"]) and hasattr(fn, "registry"):
+            return "dispatcher", [dict(fn.registry)]
+        if not is_users_own(module):
+            self.libraries.add(module.partition(".")[0])
+            tag = f"function {module}:{code.co_qualname} {fn.__module__}:{fn.__qualname__}"
+            is_librarys = not is_users_own(fn.__module__) and "<locals>" not in fn.__qualname__
+            return tag, () if is_librarys else held
+        text = self.note_code(code, scope.get("__package__"))
+        names = _read_code(code).globals
+        if {"globals", "eval", "exec"}.intersection(names):
+            names = tuple(name for name in scope if not name.startswith("_"))
+        found = {name: scope[name] for name in names if name in scope and name != "__file__"}
+        if getattr(sys.modules.get(module), "__dict__", None) is not scope:
+            return f"function {text}", [*held, found]
+        for name, each in found.items():
+            self.reach(Place(module, "", name), each)
+        return f"function {module} {text}", held
+
+
+class _Nowhere:
+    def write(self, data: bytes) -> None:
+        pass
+
+
+def _members_of(cls: type) -> Iterator[tuple[str, Any]]:
+    """Without what Python and libraries keep there for themselves, which holds ids and lines."""
+    for name, each in list(vars(cls).items()):
+        if name == "__pydantic_fields__":
+            yield name, {key: dict(field.__repr_args__()) for key, field in each.items()}
+        elif name.startswith("__annotate") or name == "_abc_impl":
+            continue
+        elif name.startswith("_") and name.endswith("_"):
+            if isinstance(each, _METHODS):
+                yield name, each
+        elif not type(each).__name__.endswith(("_descriptor", "_tuplegetter")):
+            yield name, each
+
+
+def _wrapped(value: Any) -> Iterable[Any] | None:
+    """What one of Python's own wrappers holds."""
+    match value:
+        case CellType():
+            try:
+                return [value.cell_contents]
+            except ValueError:
+                return ()
+        case CodeType():
+            return [_read_code(value).text]
+        case MethodType():
+            return value.__func__, value.__self__
+        case BuiltinFunctionType():
+            return value.__qualname__, value.__self__
+        case partial() | partialmethod():
+            return value.func, value.args, value.keywords
+        case classmethod() | staticmethod():
+            return [value.__func__]
+        case property():
+            return value.fget, value.fset, value.fdel
+        case cached_property():
+            return [value.func]
+        case MappingProxyType():
+            return [dict(value)]
+        case os._Environ():  # noqa: SLF001 (it is the surroundings, and no data)
+            return ()
+    return [value.__wrapped__] if type(value) is _CACHED_FUNCTION else None
+
+
+def _reduced(value: Any) -> list[Any]:
+    """All of its state, by pickle's protocol."""
+    import copyreg
+
+    reduce: Callable[[Any], Any] | None = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+    if isinstance(reduced, str):  # it is found by its name, as a decorated function may be
+        return [reduced, getattr(value, "__wrapped__", None)]
+    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
+    if isinstance(state, Mapping):
+        cached = [k for k in state if isinstance(getattr(type(value), str(k), 0), cached_property)]
+        state = {key: each for key, each in state.items() if key not in cached}
+        if isinstance(names := state.get("__pydantic_fields_set__"), set):
+            state["__pydantic_fields_set__"] = sorted(names)
+    return [make, arguments, state, list(items or ()), list(pairs or ())]
+
+
+def _read_exactly(value: Any) -> Any:
+    """An array or a table, whatever its layout in memory. Unlike an item's, its types count."""
+    package = type(value).__module__.partition(".")[0]
+    if package == "numpy" and hasattr(value, "dtype") and hasattr(value, "shape"):
+        return str(value.dtype), getattr(value, "fill_value", None), read_library(value)
+    if package == "pandas" and hasattr(value, "columns") and hasattr(value, "items"):
+        return value.columns, value.index, [each.array for _, each in value.items()], value.attrs
+    if package == "pandas" and hasattr(value, "iloc"):
+        return value.name, value.index, value.array, value.attrs
+    if package == "pandas" and type(value).__name__ == "NumpyExtensionArray":
+        return value.to_numpy()
+    if package == "pyarrow" and hasattr(value, "column_names"):
+        return value.schema, value.columns
+    if package == "pyarrow" and hasattr(value, "chunks"):
+        return value.combine_chunks()
+    if package == "torch" and hasattr(value, "detach"):
+        return str(value.dtype), value.requires_grad, value.detach().cpu().double().numpy()
+    return NotImplemented
