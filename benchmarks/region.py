@@ -1,6 +1,7 @@
 """A simulated Region: each invocation has a thread, so executions really run side by side."""
 
 import json
+import os
 import threading
 import time
 
@@ -23,6 +24,7 @@ class Region:
     """With `one_by_one`, nothing overlaps, and each part's end wakes the parent: its worst case."""
 
     def __init__(self, workflow, latency=0.0, one_by_one=False):
+        os.environ["DURABLE_PART_KEY"] = "simulated"
         self._handler = durable(client=LambdaClient(self))(workflow)
         self._latency = latency
         self._one_by_one = one_by_one

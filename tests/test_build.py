@@ -7,19 +7,22 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import boto3
 import pytest
+from click.testing import CliRunner
 
 from durable_local import Run
-from durable_local._build import archive
+from durable_local._build import archive, libraries
+from durable_local._cli import main
 from durable_local._runs.deployment import Deployment
 from support import ROOT
 from support.commands import cli
 from support.emulator import MAIN, emulating
-from support.installing import NEEDS, uv
+from support.installing import uv
 from support.pages import blocks
-from support.processes import write
+from support.processes import python, write
 from support.runtime_client import lambda_runtime, on_linux
 from support.servers import serving
 
@@ -34,21 +37,30 @@ def lay_out(folder, files):
     return folder
 
 
-def library(folder, name, requires=""):
-    about = f"{name}-1.dist-info"
-    with zipfile.ZipFile(wheel := folder / f"{name}-1-py3-none-any.whl", "w") as files:
-        files.writestr(f"{name}.py", "")
-        files.writestr(
-            f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{requires}"
+def project_file(name, *dependencies):
+    backend = '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n'
+    return (
+        f'{backend}[project]\nname = "{name}"\nversion = "1"\ndependencies = {list(dependencies)}\n'
+    )
+
+
+def library(folder, name, requires="", version=1, tag="py3-none-any", files=()):
+    about = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(wheel := folder / f"{name}-{version}-{tag}.whl", "w") as made:
+        for path, text in {f"{name}.py": "", **dict(files)}.items():
+            made.writestr(path, text)
+        made.writestr(
+            f"{about}/METADATA",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
         )
-        files.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
-        files.writestr(f"{about}/RECORD", "")
+        made.writestr(f"{about}/WHEEL", f"Wheel-Version: 1.0\nTag: {tag}\n")
+        made.writestr(f"{about}/RECORD", "".join(f"{path},,\n" for path in made.namelist()))
     return wheel
 
 
 def test_the_zip_has_the_package_its_neighbours_and_its_libraries_and_no_secret(offline, tmp_path):
     project = {
-        "pyproject.toml": '\ufeff[project]\r\nname = "shop"\r\n'
+        "pyproject.toml": '\ufeff[project]\r\nname = "shop"\r\nversion = "1.2"\r\n'
         'dependencies = ["Durable_Local @ git+https://127.0.0.1:1/x", "click>=8"]\r\n',
         "src/shop/__init__.py": "",
         "src/shop/jobs/__init__.py": "",
@@ -75,7 +87,7 @@ def test_the_zip_has_the_package_its_neighbours_and_its_libraries_and_no_secret(
     assert "/click/" in asked
     assert not [path for path in asked if "durable" in path]
     assert "Handler: shop.jobs.nightly.main" in done.stdout
-    assert f"Runtime: python{archive.PYTHON}" in done.stdout
+    assert f"Runtime: python{libraries.PYTHON}" in done.stdout
     assert "nightly.py imports absent" in done.stderr
     assert ("Lambda manages only" in done.stderr) == (sys.version_info < (3, 13))
 
@@ -89,6 +101,7 @@ def test_the_zip_has_the_package_its_neighbours_and_its_libraries_and_no_secret(
     ]
     top = {name.partition("/")[0] for name in names}
     assert top >= {"helpers.py", "deeper.py", "click", "boto3", "shared.py", "durable_parallel"}
+    assert "shop-1.2.dist-info" in top
     assert not top & {"unrelated.py", "durable_local", "rich", "bin"}
     assert not [name for name in names if name.endswith("direct_url.json")]
 
@@ -104,16 +117,19 @@ def test_the_zip_has_the_package_its_neighbours_and_its_libraries_and_no_secret(
         ),
         ({"app.py": HANDLER, "pyproject.toml": "[project"}, "pyproject.toml cannot be read"),
         (
-            {"app.py": HANDLER, "pyproject.toml": '[project]\ndependencies = ["no-such-library"]'},
+            {
+                "app.py": HANDLER,
+                "pyproject.toml": project_file("a", "no-such-library"),
+            },
             "The libraries cannot be installed",
         ),
         (
             {
                 "app.py": HANDLER,
-                "pyproject.toml": '[project]\ndependencies = ["mine"]\n'
+                "pyproject.toml": '[project]\nname = "a"\nversion = "1"\ndependencies = ["mine"]\n'
                 '[tool.uv.sources]\nmine = { path = "../mine" }',
             },
-            "mine comes from tool.uv.sources",
+            "/mine",
         ),
     ],
 )
@@ -123,16 +139,138 @@ def test_a_failed_build_says_why_and_keeps_the_last_zip(offline, tmp_path, files
     assert (tmp_path / "dist/function.zip").read_text() == "the last"
 
 
-@pytest.mark.parametrize(
-    ("limit", "warning"), [("_UPLOAD_BYTES", "through S3"), ("_UNZIPPED_BYTES", "It unzips to")]
-)
-def test_a_zip_past_a_limit_is_warned_of(tmp_path, monkeypatch, limit, warning):
-    monkeypatch.setattr(archive, limit, 10)
-    monkeypatch.setattr(archive, "_install", lambda *given: None)
-    warnings = []
-    source = write(tmp_path / "app.py", "x = 'more than ten bytes'")
-    archive.build_zip([source], [], ARCH, tmp_path / "f.zip", warnings.append)
-    assert warning in warnings[-1]
+@pytest.fixture
+def build(offline, tmp_path, monkeypatch):
+    """Builds here, against an index of stand-ins. Returns the files, and what it said."""
+    (index := tmp_path / "index").mkdir()
+    for name, version in [("boto3", 99), ("cloudpickle", 99), ("greenlet", 99), ("pydantic", 99)]:
+        library(index, name, version=version)
+    for name, value in (offline | {"UV_FIND_LINKS": str(index)}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(index))
+    (project := tmp_path / "my project").mkdir()
+    monkeypatch.chdir(project)
+
+    def build(*arguments, code=0):
+        done = CliRunner().invoke(main, ["build", *arguments])
+        assert done.exit_code == code, (done.output, done.exception)
+        if code:
+            return done.stderr
+        with zipfile.ZipFile("dist/function.zip") as built:
+            return {name: built.read(name) for name in built.namelist()}, done.stderr
+
+    build.index = index
+    return build
+
+
+WORKSPACE = {
+    "pyproject.toml": '[tool.uv.workspace]\nmembers = ["members/*"]\n'
+    "[tool.uv.sources]\npricing = { workspace = true }",
+    "members/app/pyproject.toml": project_file(
+        "app",
+        "pricing",
+        "on_arm; platform_machine == 'aarch64'",
+        "on_mac; sys_platform == 'darwin'",
+    )
+    + '[dependency-groups]\ndev = ["for_tests", "boto3"]',
+    "members/app/src/app/__init__.py": "import pricing\n" + HANDLER,
+    "members/pricing/pyproject.toml": project_file("pricing", "rates"),
+    "members/pricing/src/pricing/__init__.py": "OURS = True",
+    "members/pricing/src/pricing/id_rsa": "a key",
+}
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_uv_decides_by_the_lock_the_workspace_and_lambdas_markers(build, is_locked):
+    lay_out(Path(), WORKSPACE)
+    for name in ("rates", "pricing", "on_arm", "on_mac", "for_tests"):
+        library(build.index, name)
+    if is_locked:
+        uv(os.environ, "lock", cwd=".")
+    library(build.index, "rates", version=2)
+    library(build.index, "boto3", version=100)
+    files, said = build("members/app/src/app/__init__.py")
+    versions = {name.partition(".dist-info")[0] for name in files if "durable" not in name}
+    assert versions >= ({"rates-1", "boto3-99"} if is_locked else {"rates-2", "boto3-100"})
+    assert (files["pricing/__init__.py"], "on_arm.py" in files) == (b"OURS = True", True)
+    assert not files.keys() & {"pricing.py", "on_mac.py", "for_tests.py", "pricing/id_rsa"}
+    assert "id_rsa: it may hold a secret" in said
+    if is_locked:
+        write(Path("members/pricing/pyproject.toml"), project_file("pricing", "for_tests"))
+        assert "run: uv lock" in build("members/app/src/app/__init__.py", code=2)
+
+
+@pytest.mark.parametrize("has_repository", [True, False])
+def test_secrets_stay_out_are_named_and_go_in_only_on_purpose(build, tmp_path, has_repository):
+    secrets = {
+        "shop/notes.txt": "ignored",
+        "shop/cache/a.bin": "ignored",
+        "shop/local_settings.py": "",
+        "shop/größe/ID_RSA": "",
+        "shop/terraform.tfstate.backup": "",
+        "shop/account.json": '{"private_key": "-----BEGIN PRIVATE KEY-----\\nabc"}',
+    }
+    data = {"shop/ca.pem": "-----BEGIN CERTIFICATE-----", "shop/secrets.py": "", "shop/a/b.txt": ""}
+    ignore = {".gitignore": "\ufeffnotes.txt\r\ncache/\r\n", "shop/.gitignore": "local_*"}
+    lay_out(
+        Path(), secrets | data | ignore | {"shop/__init__.py": HANDLER, ".env": "", "../out": ""}
+    )
+    Path("shop/outside").symlink_to(tmp_path / "out")
+    Path("shop/inside").symlink_to("../.env")
+    if has_repository:
+        subprocess.run(["git", "init", "-q"], check=True)
+    files, said = build("shop")
+    shipped = {name for name in files if name.startswith("shop/") and not name.endswith(".pyc")}
+    assert shipped == {"shop/__init__.py", *data}
+    assert all(name.removesuffix("/a.bin") in said for name in (*secrets, "outside", "inside"))
+    wanted = "shop/cache", "shop/account.json", "shop/outside"
+    files, said = build("shop", *(f"--include={each}" for each in wanted))
+    assert files.keys() >= {"shop/cache/a.bin", *wanted[1:]}
+    assert ("account.json" in said, "shop/notes.txt" in files) == (False, False)
+
+
+def test_files_beside_a_handler_are_named_an_edit_takes_effect_and_each_zip_has_a_key(build):
+    code = "import durable_parallel\nFILE = 'data/rates.json'\nhandler = 'old'"
+    lay_out(Path(), {"app.py": code, "data/rates.json": "{}", "model.bin": "", "README.md": ""})
+    first, said = build("app.py")
+    assert re.findall(r"(?m)^  (\S+): ", said) == ["data", "model.bin"]
+    second, _ = build("app.py", "--include", "data", "--with", "durable-core[pydantic]")
+    assert second.keys() >= {"data/rates.json", "pydantic.py"}
+    assert first["durable_parallel/part.key"] != second["durable_parallel/part.key"]
+    shutil.unpack_archive("dist/function.zip", "task")
+    write(Path("task/app.py"), "handler = 'new'")
+    assert python("-c", "import app; print(app.handler)", cwd="task").stdout == "new\n"
+
+
+def test_libraries_lose_only_what_it_takes_to_fit_and_a_zip_that_cannot_is_refused(
+    build, monkeypatch
+):
+    files = {"big/__init__.py": f"A = '{'a' * 2**20}'", "big/tests/data": "t" * 2**20}
+    library(build.index, "large", files=files)
+    write(Path("app.py"), HANDLER)
+    monkeypatch.setattr(archive, "_UPLOAD_BYTES", 10)
+    whole, said = build("app.py", "--with", "large")
+    assert "through S3" in said
+    for kept in (2, 1, 0):
+        size = sum(map(len, whole.values()))
+        monkeypatch.setattr(archive, "_UNZIPPED_BYTES", size - 2**19)
+        if kept:
+            whole, _ = build("app.py", "--with", "large")
+            assert sum(name.startswith("big/") for name in whole) == kept
+    assert "It unzips to" in build("app.py", "--with", "large", code=2)
+
+
+def test_what_would_not_fit_lambda_is_refused(build, monkeypatch):
+    write(Path("app.py"), HANDLER)
+    here = library(build.index, "here", tag="py3-none-linux_x86_64", files={"fast.so": ""})
+    refusal = build("app.py", "--with", str(here), "--arch", "x86_64", code=2)
+    assert "compiled for this machine" in refusal
+    monkeypatch.delenv("UV", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name, **_: None)
+    assert "pip install uv" in build("app.py", code=2)
+    monkeypatch.setattr(libraries.sysconfig, "get_config_var", lambda name: 1)
+    assert "ordinary CPython" in build("app.py", code=2)
 
 
 @on_linux
@@ -141,11 +279,12 @@ def test_the_manual_leads_from_an_empty_folder_to_a_running_function(
 ):
     page = ROOT / "docs" / "deploying.md"
     project = tmp_path / "orders"
-    project.mkdir()
-    uv(offline, "venv", "--python", sys.executable, cwd=project)
-    urls = [f"git+{repository.as_uri()}#subdirectory=packages/{name}" for name in NEEDS]
-    uv(offline, "pip", "install", "--python", ".venv", *urls, cwd=project)
-    for code in (*blocks(page, "toml"), *blocks(page, "python")):
+    (setup,) = (each for each in blocks(page, "sh") if "uv init" in each)
+    setup = setup.replace("3.13", sys.executable)
+    subprocess.run(
+        ["sh", "-ec", setup], cwd=tmp_path, env=offline | {"CLONE": repository}, check=True
+    )
+    for code in blocks(page, "python"):
         write(project / re.match(r"# (\S+)\n", code)[1], code)
     path = f"{project / '.venv/bin'}{os.pathsep}{os.environ['PATH']}"
 

@@ -3,10 +3,10 @@
 import json
 import re
 import uuid
+from types import SimpleNamespace
 
 import boto3
 import pytest
-from botocore.config import Config
 from botocore.stub import Stubber
 from click.testing import CliRunner
 
@@ -55,6 +55,7 @@ def emulator():
         serving(emulator.front) as url,
     ):
         patch.setenv("AWS_ENDPOINT_URL", url)
+        patch.setattr(lambda_api, "_CALLS_A_SECOND", 1000)  # its pages hold only three events
         yield emulator
 
 
@@ -142,10 +143,9 @@ def refusing(status, code):
 
 
 def test_a_throttled_page_is_asked_for_again(emulator, name, monkeypatch):
-    once = Config(retries={"total_max_attempts": 1})
-    run = CloudRunner(LIVE, boto3.client("lambda", config=once)).run({}, name)
-    expected, pauses, refusals = run.history, [], iter([False, True, True])
-    monkeypatch.setattr(lambda_api.time, "sleep", pauses.append)
+    run = CloudRunner(LIVE).run({}, name)
+    expected, pauses, refusals = run.history, [], iter([False, *[True] * 4])
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=pauses.append))
 
     def intercept(request):
         if run.arn[-8:] in request.path and next(refusals, False):
@@ -153,8 +153,17 @@ def test_a_throttled_page_is_asked_for_again(emulator, name, monkeypatch):
 
     monkeypatch.setattr(emulator, "intercept", intercept)
     assert run.history == expected
-    assert len(pauses) == 2
-    assert pauses[0] < pauses[1]
+    assert len(pauses) == 4
+
+
+def test_stop_ends_the_open_parts_too(emulator, name):
+    run = CloudRunner(LIVE).run({"do": "parts"}, name)
+    starts = [each.get("ChainedInvokeStartedDetails") for each in run.history]
+    command("stop", name)
+    client = boto3.client("lambda")
+    parts = [{"DurableExecutionArn": each["DurableExecutionArn"]} for each in starts if each]
+    statuses = [client.get_durable_execution(**each)["Status"] for each in parts]
+    assert sorted(statuses) == ["STOPPED", "SUCCEEDED"]
 
 
 def test_each_failure_is_one_clear_line(emulator, monkeypatch):

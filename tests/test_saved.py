@@ -119,6 +119,8 @@ def written(run):
         # Which markers there are depends on timing.
         if kind.startswith(("Execution", "Invocation")) or event.get("SubType") == "Order":
             continue
+        if kind == "WaitCancelled":  # a race's timeout is now left to run out
+            continue
         details = event[f"{kind}Details"]
         facts = {key: event.get(key) for key in ("EventType", "Name", "SubType", "ParentId")}
         facts |= {key: details.get(key) for key in ("Duration", "Timeout", "Input", "FunctionName")}
@@ -179,8 +181,10 @@ def check_goes_on(name, run_name, position, folder, monkeypatch, steps_run):
     keys = {mark for mark in marks if re.fullmatch("[0-9a-f]{64}", mark)}
     assert keys <= all_keys(run), where
     if name != "hurried":  # how often it pauses depends on where it is taken up
+        open_now = {"CANCELLED": "STARTED"}  # a race's timeout is now left to run out
         ends = [
-            {(op.id[:STEM], op.path, op.status) for op in each.operations} for each in (run, saved)
+            {(op.id[:STEM], op.path, open_now.get(op.status, op.status)) for op in each.operations}
+            for each in (run, saved)
         ]
         assert ends[0] == ends[1], where
 

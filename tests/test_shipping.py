@@ -13,6 +13,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from support import EXAMPLES, ROOT
+from support.commands import cli
 from support.emulator import MAIN, emulating
 from support.installing import NEEDS, uv, with_requirements
 from support.pages import README, blocks
@@ -78,14 +79,20 @@ def test_the_readmes_install_command_needs_no_index_for_our_names(repository, of
     assert subprocess.check_output(run, cwd=tmp_path) == b"3\n"
 
 
+def test_uv_adds_the_packages_of_a_clone(repository, offline, tmp_path):
+    uv(offline, "init", "--bare", "--python", sys.executable, cwd=tmp_path)
+    uv(offline, "add", *repository.glob("packages/durable-*"), cwd=tmp_path)
+    assert "version 0." in uv(offline, "run", "durable", "--version", cwd=tmp_path)
+
+
 @pytest.fixture(scope="module")
 def task(offline, tmp_path_factory):
     """The unpacked zip of an example, and of a job of our own."""
     folder = tmp_path_factory.mktemp("zip")
-    sources = EXAMPLES / "fan_out.py", write(folder / "job.py", JOB)
+    write(folder / "job.py", JOB)
     arch = "x86_64" if platform.machine() == "x86_64" else "arm64"
-    command = [ROOT / "tools/build_zip.py", *sources, "--arch", arch, "--output", folder / "f.zip"]
-    subprocess.run([sys.executable, *command], env=offline, check=True)
+    options = "--include", EXAMPLES / "fan_out.py", "--arch", arch, "--output", "f.zip"
+    cli("build", "job.py", *options, cwd=folder, env=offline)
     shutil.unpack_archive(folder / "f.zip", folder / "task")
     return folder / "task"
 
@@ -134,7 +141,7 @@ def test_the_documented_zip_holds_what_it_needs_and_runs(task, tmp_path, monkeyp
     }
     compiled = list(task.rglob("*.pyc"))
     assert len(compiled) == len(list(task.rglob("*.py")))
-    assert {file.read_bytes()[4] for file in compiled} == {1}  # the flag for an unchecked hash
+    assert {file.read_bytes()[4] for file in compiled} == {3}  # the flag for a checked hash
     with (
         emulating({MAIN: None}, monkeypatch) as emulator,
         lambda_runtime(task, "fan_out.handler", tmp_path / "log") as emulator.functions[MAIN],

@@ -112,6 +112,7 @@ def emulating(functions, monkeypatch, page_bytes=None):
         with started("-m", __name__, settings, stderr=None) as process:
             emulator.url = process.stdout.readline().strip()
             monkeypatch.setenv("AWS_ENDPOINT_URL", emulator.url)
+            monkeypatch.setenv("DURABLE_PART_KEY", "for the functions that run in this process")
             yield emulator
 
 

@@ -52,6 +52,7 @@ def lambda_runtime(task_root, handler, log):
             "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": "3538",
             "AWS_LAMBDA_LOG_FORMAT": "JSON",
             "AWS_LAMBDA_LOG_LEVEL": "INFO",
+            "DURABLE_PART_KEY": "",  # the zip has its own
             "PYTHONPATH": os.pathsep.join([str(task_root), AS_ON_LAMBDA]),
         }
         with started("-m", "awslambdaric", handler, cwd=task_root, env=env, stdout=output):

@@ -31,7 +31,7 @@ def test_of_two_answers_in_one_suspension_the_earlier_wins(order):
     for name in order:
         waiting.callback(name).succeed(name.upper())
     assert finish(waiting) == [order[0], order[0].upper()]
-    assert waiting.operation("race/timeout").status == "CANCELLED"
+    assert waiting.operation("race/timeout").status != "CANCELLED"  # AWS might refuse that
 
 
 def test_of_two_that_end_together_the_first_given_wins():
@@ -69,10 +69,16 @@ def test_an_answer_and_the_timeout_in_one_suspension_go_by_their_times(delay, ex
     assert waiting.result == expected
 
 
-def test_a_timeout_that_is_about_to_end_is_not_cancelled():
-    waiting = run(approval)
-    waiting.advance(3 * DAY - 2).callback("approve").succeed()
-    assert waiting.resume().operation("race/timeout").status != "CANCELLED"
+def test_the_timeout_of_a_race_that_is_won_runs_out_and_changes_nothing():
+    def body(ctx):
+        won = ctx.wait_any([ctx.create_callback(name="first")], timeout=60, name="race").result()
+        return won, ctx.create_callback(name="second").result()
+
+    waiting = run(body)
+    waiting.callback("first").succeed("a")
+    assert "timeout  abandoned" in waiting.resume().tree()
+    waiting.advance(120).callback("second").succeed("b")
+    assert waiting.resume().result == ["a", "b"]
 
 
 def test_a_winner_that_failed_is_returned_and_raises_when_asked():

@@ -45,7 +45,7 @@ def talk(conversation):
         ([START, RETRY], [START], "PENDING cannot START"),
         ([START, SUCCEED], [SUCCEED], "SUCCEEDED cannot SUCCEED"),
         ([WAIT], [update("SUCCEED", "w", "WAIT")], "cannot SUCCEED"),
-        ([], [WAIT, update("CANCEL", "w", "WAIT")], "too often"),
+        ([], [WAIT, WAIT], "too often"),
         ([START], [update("SUCCEED", Name="other")], "must not change"),
         ([], [update("START", Name="größe")], "Name must match"),
         ([], [update("START", "not an id")], "Id must match"),

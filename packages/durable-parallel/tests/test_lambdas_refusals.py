@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from decimal import Decimal
 from functools import partial, wraps
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import durable_parallel as dp
 from durable_core import Json, Pickle, Retry
 from durable_local import LocalRunner
+from durable_parallel._part_event import MARK, SIGNATURE
+from durable_parallel._part_key import sign
 from durable_runtime import durable
 from support import answer_all, error_of, result_of, run, runner_for
 from support.processes import output_of
@@ -129,6 +132,21 @@ FORGERIES = [
 ]
 
 
+KEY = "a key that nobody may see"
+
+
+@pytest.fixture
+def key(monkeypatch):
+    monkeypatch.setenv("DURABLE_PART_KEY", KEY)
+
+
+def signed(event):
+    """As someone could who has the key."""
+    fields = {name: each for name, each in event.items() if name != SIGNATURE}
+    return fields | {SIGNATURE: sign(fields)}
+
+
+@pytest.mark.usefixtures("key")
 @pytest.mark.parametrize("forgery", FORGERIES, ids=lambda each: str(each)[:40])
 def test_a_forged_event_fails_clearly_and_runs_nothing(forgery, tally):
     def body(ctx):
@@ -137,11 +155,52 @@ def test_a_forged_event_fails_clearly_and_runs_nothing(forgery, tally):
 
     genuine = json.loads(event_of(run(body)))
     marks = tally.marks
-    refused = runner_for(body).run(genuine | forgery)
+    refused = runner_for(body).run(signed(genuine | forgery))
     assert refused.error.message.startswith("This event is not a valid part of a map")
     assert (tally.marks, refused.operations) == (marks, [])
     assert "this" not in sys.modules
     assert runner_for(body).run(genuine).result["statuses"] == "S1"
+
+
+@pytest.mark.usefixtures("key")
+def test_a_change_to_any_field_or_to_the_key_is_refused_and_the_key_shows_nowhere(
+    tally, monkeypatch, caplog
+):
+    def body(ctx):
+        tally("handler")
+        return dp.map_steps(ctx, partial(noted, tally.path), [2], workers=lambdas()).results()
+
+    runs = [run(body)]
+    genuine, marks = json.loads(event_of(runs[0])), tally.marks
+    for name, value in genuine.items():
+        for other in (0.5, None if value is not None else 1, f"{value}é"):
+            runs.append(runner_for(body).run(genuine | {name: other}))
+        if name not in (MARK, SIGNATURE):
+            runs.append(runner_for(body).run({k: v for k, v in genuine.items() if k != name}))
+    for key in ("another", ""):
+        monkeypatch.setenv("DURABLE_PART_KEY", key)
+        runs.append(runner_for(body).run(genuine))
+    assert all("its signature is wrong" in each.error.message for each in runs[1:])
+    assert tally.marks == marks
+    assert KEY not in str([each.history for each in runs]) + caplog.text
+
+
+@pytest.mark.parametrize("way", ["directly", "recurse", "invoke"])
+def test_an_event_with_no_signature_is_ordinary_input(way, tally):
+    def spread(ctx):
+        return dp.map_steps(ctx, partial(noted, tally.path), [Decimal(2)], workers=lambdas())
+
+    @durable
+    def handler(event, ctx):
+        if "next" not in event:
+            return event
+        return (
+            ctx.recurse(event["next"]) if way == "recurse" else ctx.invoke("handler", event["next"])
+        )
+
+    unsigned, marks = json.loads(event_of(run(spread))), tally.marks
+    event = unsigned if way == "directly" else {"next": unsigned}
+    assert (LocalRunner(handler).run(event).result, tally.marks) == (unsigned, marks)
 
 
 def test_without_a_remote_function_no_event_is_special(tmp_path):
@@ -159,12 +218,13 @@ class Trap:
         return self.tally, ()
 
 
+@pytest.mark.usefixtures("key")
 def test_no_pickle_in_an_event_is_loaded_even_if_the_handler_uses_pickle(tally):
     @durable(serde=Pickle())
     def handler(event, ctx):
         return dp.map_steps(ctx, same, [1], workers=lambdas()).results()
 
     genuine = json.loads(event_of(LocalRunner(handler).run()))
-    forged = genuine | {"items": Pickle().dumps([[Trap(tally)], None])}
+    forged = signed(genuine | {"items": Pickle().dumps([[Trap(tally)], None])})
     assert "not a valid part" in LocalRunner(handler).run(forged).error.message
     assert not tally.marks

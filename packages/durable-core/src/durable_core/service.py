@@ -21,7 +21,7 @@ __all__ = [
     "Status",
 ]
 
-Action = Literal["START", "SUCCEED", "FAIL", "RETRY", "CANCEL"]
+Action = Literal["START", "SUCCEED", "FAIL", "RETRY"]
 
 
 class Status(StrEnum):

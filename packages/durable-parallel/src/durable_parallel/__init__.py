@@ -2,6 +2,7 @@
 
 from durable_core.extend.operations import Extensions as _Extensions
 from durable_parallel._api.maps import map, map_steps, parallel
+from durable_parallel._api.remote import claim_input as _claim_input
 from durable_parallel._api.remote import remote
 from durable_parallel._api.stream import imap
 from durable_parallel._asyncio.bridge import AsyncBridge as _AsyncBridge
@@ -29,6 +30,7 @@ from durable_parallel._values.results import (
 from durable_parallel._values.settings import Completion, Lambdas, Processes, Threads
 
 _Extensions.async_bridge = _AsyncBridge()
+_Extensions.claim_input = _claim_input
 
 __all__ = [
     "AsyncContext",

@@ -1,7 +1,7 @@
 """The event that starts a part. It is a stored format, and it is outside input.
 
-Anyone who may invoke the function can send one. So it holds no pickle, nothing is imported for it,
-and every field is checked before anything runs.
+Anyone who may invoke the function can send one. So it is signed, and its signature is checked
+before anything of it is decoded. Even then it holds no pickle, and imports nothing.
 """
 
 import json
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple, Self
 
 from durable_core import Retry, RetryStrategy, UsageError
 from durable_core.extend.operations import classes
+from durable_parallel._part_key import VARIABLE, is_signed, sign
 from durable_parallel._values.settings import Processes, Threads
 
 compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 MARK = "durable:part"
+SIGNATURE = "durable:signature"
 _VERSION = 1
 _SETTINGS: dict[str, Any] = {"threads": Threads, "processes": Processes}
 
@@ -42,11 +44,20 @@ class PartEvent(NamedTuple):
     """Whether the handler is, so that the branches may be."""
 
     def write(self) -> str:
-        return compact_json({MARK: _VERSION, **self._asdict()})
+        fields = {MARK: _VERSION, **self._asdict()}
+        signature = sign(fields)
+        return compact_json(fields | {SIGNATURE: signature} if signature else fields)
 
     @classmethod
-    def read(cls, text: str) -> Self:
+    def read(cls, text: str, is_trusted: bool) -> Self:
+        """It `is_trusted` if the local runner knows that a map has sent it."""
         given = json.loads(text)
+        signature = given.pop(SIGNATURE, None)
+        if not (is_trusted or is_signed(given, signature)):
+            raise ValueError(
+                f"its signature is wrong. It is forged, or the code or {VARIABLE} has changed "
+                "while its map was running"
+            )
         if (version := given.pop(MARK)) != _VERSION or type(version) is not int:
             raise ValueError(f"its format is {version!r:.40}, and this SDK reads {_VERSION}")
         if odd := given.keys() ^ set(cls._fields):
@@ -58,14 +69,15 @@ class PartEvent(NamedTuple):
         return cls(**given)
 
 
-def is_part_event(text: str) -> bool:
+def is_part_event(text: str, is_trusted: bool) -> bool:
+    """One with no signature is ordinary input."""
     if f'"{MARK}"' not in text:  # spares every ordinary input a second parse
         return False
     try:
         given = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    return isinstance(given, dict) and MARK in given
+    return isinstance(given, dict) and MARK in given and (is_trusted or SIGNATURE in given)
 
 
 def write_workers(workers: Threads | Processes) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Host:
     """How many seconds the service's clock is ahead of this machine's."""
     is_local: bool = False
     """Whether it is the local runner, which keeps facts, and shows failures itself."""
+    is_part: bool = False
     has_quota: bool = True
     storage: Storage = DEFAULT_STORAGE
     trace_header: str | None = None
@@ -122,6 +123,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         lambda_context=lambda_context,
         announce_steps=host.announce_steps,
         is_local=host.is_local,
+        is_part=host.is_part,
         has_quota=host.has_quota,
         clock_skew=host.clock_skew,
         deadline=time.monotonic() + remaining / 1000,
@@ -137,7 +139,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     notifier.resumed(event.get("UpdatedOperationIds") or (), journal.history)
     info = replace(info, status="RETRY")
     if Extensions.claim_input:
-        handler = Extensions.claim_input(invocation.input_text) or handler
+        handler = Extensions.claim_input(invocation) or handler
     serving = Extensions.is_serving.set(True)
     try:
         try:

@@ -57,8 +57,8 @@ SEQUENTIAL = Bridge()
 class Extensions:
     """Where another package may take over, without core importing it."""
 
-    claim_input: Callable[[str], Callable[[str, Any], Any] | None] | None = None
-    """Given an execution's input, it may return a handler to run in place of the user's."""
+    claim_input: "Callable[[Invocation], Callable[[str, Any], Any] | None] | None" = None
+    """For some inputs, it may return a handler to run in place of the user's."""
 
     async_bridge: Bridge | None = None
     """What makes async handlers possible."""
@@ -98,6 +98,8 @@ class Invocation:
     lambda_context: Any
     announce_steps: bool = False
     is_local: bool = False
+    is_part: bool = False
+    """Whether the local runner knows that a map has started it."""
     has_quota: bool = True
     """Whether the execution may have only so many operations. A job on this machine has none."""
     clock_skew: float = 0

@@ -72,6 +72,10 @@ class Slot:
                 raise slot.mismatch("a virtual context or flat branch")
         return slot
 
+    @property
+    def has_ended(self) -> bool:
+        return self.record is not None and self.record.status in FINISHED
+
     def update(self, action: Action, facts: Facts | None = None, **fields: Any) -> Update:
         return self._update(action, {**facts} if facts else {}, fields)
 

@@ -63,6 +63,7 @@ class Kinds:
     PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
     PARALLEL_BRANCH = Kind("CONTEXT", "ParallelBranch", "branch")
     PART = Kind("CHAINED_INVOKE", "MapPart", "part")
+    PART_DELAY = Kind("WAIT", "PartDelay", "delay")
     FLOW = Kind("CONTEXT", "Flow", "flow")
     NODE = Kind("CONTEXT", "FlowNode", "node")
     CHOICE = Kind("STEP", "FlowChoice", "choice")
@@ -74,8 +75,8 @@ class Kinds:
     STREAM = Kind("", "", "imap")
 
     BATCHES = (MAP.subtype, PARALLEL.subtype)
-    HIDDEN = (ORDER.subtype, SLEEP.subtype, TIMEOUT.subtype)
-    """The markers and timers of async code, which show in a history alone."""
+    HIDDEN = (ORDER.subtype, SLEEP.subtype, TIMEOUT.subtype, PART_DELAY.subtype)
+    """The SDK's own markers and timers, which show in a history alone."""
 
 
 def inner_path(context: str, label: str) -> str:
@@ -121,7 +122,7 @@ class Identity(NamedTuple):
         path = inner_path(self.path, label) if label else item_path(self.path, index)
         return self._at(kind, position, name, path, (index, 1))
 
-    def chunk(self, kind: Kind, position: int, name: str, indexes: range) -> "Identity":
+    def chunk(self, kind: Kind, position: int | str, name: str, indexes: range) -> "Identity":
         """A chunk or a part, which holds several items of this batch."""
         items = indexes.start, len(indexes)
         return self._at(kind, position, name, range_path(self.path, indexes), items)

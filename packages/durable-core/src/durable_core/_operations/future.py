@@ -1,6 +1,7 @@
 """A future is an operation that has been started, and whose result is asked for later.
 
 A race is a context that stores which of several ended first. Its timeout is a wait inside it.
+That is left to run out: a CANCEL that arrived after its end would fail the execution.
 """
 
 import json
@@ -14,7 +15,7 @@ from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
-from durable_core._history.records import Outcome, Record, Update
+from durable_core._history.records import Outcome, Record
 from durable_core._operations.child import ContextSlot
 from durable_core._operations.wait import wait_opening
 from durable_core.service import FINISHED, Status
@@ -63,10 +64,6 @@ class Future(ABC, Generic[T]):
     def __reduce__(self) -> Any:
         path = self.__durable__.slot.identity.path
         raise UsageError(f"{path} cannot leave its process; pass its id instead")
-
-
-# To cancel a wait that has just ended would fail the execution. To leave it costs one invocation.
-_CANCEL_MARGIN_SECONDS = 3
 
 
 def race(
@@ -121,7 +118,7 @@ def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | N
     if stored and (record := records[stored]):  # if the winner runs again, so must the race
         routine.trail.add(record.operation["Id"])
     closing = slot.closing(Outcome(json.dumps(stored), facts=routine.trail.starting()))
-    routine.commit(*unsent, *_cancelling(timer, records[timer_id]), *closing)
+    routine.commit(*unsent, *closing)
     return stored
 
 
@@ -133,11 +130,3 @@ def _first_to_end(records: dict[str, Record | None]) -> str | None:
         if record and record.status in FINISHED
     }
     return min(ends, key=ends.__getitem__, default=None)
-
-
-def _cancelling(timer: Slot, record: Record | None) -> list[Update]:
-    if record is None or record.status != Status.STARTED or record.due is None:
-        return []
-    if record.due - timer.routine.invocation.now() < _CANCEL_MARGIN_SECONDS:
-        return []
-    return [timer.update("CANCEL")]

@@ -127,8 +127,8 @@ def own_name(invocation: Invocation) -> str:
         version = own["version"]
     if not version:
         return str(name)
-    prefix, marker, rest = name.rpartition(":function:")
-    return f"{prefix}{marker}{rest.partition(':')[0]}:{version}"
+    *prefix, rest = name.split(":function:", 1)
+    return ":function:".join([*prefix, f"{rest.partition(':')[0]}:{version}"])
 
 
 def _own_tenant(invocation: Invocation) -> str | None:
@@ -153,7 +153,7 @@ def _check_target(invocation: Invocation, function: str, tenant_id: str | None) 
         )
     if invocation.is_local:
         # Its ARNs are made up, and it names a function after the handler, which may be a lambda.
-        function = function.rpartition(":function:")[2]
+        function = function.split(":function:", 1)[-1]
         if function.partition(":")[0] == getattr(invocation.lambda_context, "function_name", None):
             return
     if not (target := re.fullmatch(_FUNCTION, function)):

@@ -18,7 +18,7 @@ from durable_core._engine.timeouts import TimeLimit
 from durable_core._history.ids import Kinds
 from durable_core._history.records import Outcome, Role, Update
 from durable_core._serde import Serde
-from durable_core.service import FINISHED, Status
+from durable_core.service import Status
 
 if TYPE_CHECKING:
     from durable_core._engine.logger import ReplayLogger
@@ -76,10 +76,6 @@ class StepSlot(Slot):
     def attempt(self) -> int:
         """The number of the attempt that is due."""
         return (self.record.attempts if self.record else 0) + 1
-
-    @property
-    def has_ended(self) -> bool:
-        return self.record is not None and self.record.status in FINISHED
 
     @property
     def was_interrupted(self) -> bool:

@@ -15,7 +15,7 @@ from durable_core._engine.forks import ThisProcess, exit_at_once
 from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
-from durable_core._engine.slot import USE_BLOBS
+from durable_core._engine.slot import USE_BLOBS, Slot
 from durable_core._history.digests import Digester
 from durable_core._history.ids import Identity, Kind, Kinds
 from durable_core._history.journal import DirectJournal
@@ -50,6 +50,7 @@ __all__ = [
     "Record",
     "Routine",
     "Scope",
+    "Slot",
     "StepPlan",
     "StepSlot",
     "Suspend",

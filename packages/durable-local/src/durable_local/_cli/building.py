@@ -1,5 +1,7 @@
 """The command that makes a zip for Lambda."""
 
+import os
+import shlex
 from pathlib import Path
 
 import click
@@ -9,21 +11,27 @@ from durable_local._cli.loading import locate_module, split_target
 from durable_local._cli.shared import BadUsage, say
 from durable_local._views.text import printable
 
+_MOST_NAMED = 100
+
 
 @click.command()
 @click.argument("target", metavar="FILE.py|MODULE[:HANDLER]")
 @click.option("--with", "extra", multiple=True, metavar="REQUIREMENT", help="Another library.")
+@click.option("--include", multiple=True, metavar="PATH", help="Another file or folder.")
 @click.option("--arch", type=click.Choice(["arm64", "x86_64"]), default="arm64", show_default=True)
 @click.option("--output", default="dist/function.zip", show_default=True, metavar="FILE")
-def build(target: str, extra: tuple[str, ...], arch: str, output: str) -> None:
-    """Build a zip for Lambda: the handler's package, and the dependencies in pyproject.toml.
+def build(
+    target: str, extra: tuple[str, ...], include: tuple[str, ...], arch: str, output: str
+) -> None:
+    """Build a zip for Lambda: the handler's package, and its project's libraries as uv locks them.
 
     It holds bytecode, so run this with the version of Python that the function will have.
     """
     # Here, since no other command needs what these import.
-    from durable_local._build.archive import PYTHON, build_zip
-    from durable_local._build.requirements import find_project, read_dependencies
-    from durable_local._build.sources import check_handler, find_sources
+    from durable_local._build.archive import build_zip
+    from durable_local._build.libraries import PYTHON
+    from durable_local._build.project import find_project
+    from durable_local._build.sources import Sources, check_handler
 
     def warn(text: str) -> None:
         say(f"Warning: {text}")
@@ -37,11 +45,18 @@ def build(target: str, extra: tuple[str, ...], arch: str, output: str) -> None:
             raise BadUsage(f"Lambda cannot import {file}. Give it a name such as app.py.")
         root, module = locate_module(file)
         project = find_project(file.resolve())
-        dependencies = read_dependencies(project, warn) if project else []
-        requirements = [*dependencies, *map(_from_here, extra)]
-        build_zip(find_sources(root, module), requirements, arch, Path(output), warn, project)
+        if project and "dependencies" in project.settings.get("tool", {}).get("poetry", ()):
+            warn("Only [project] dependencies are read, and not Poetry's. Pass those with --with.")
+        top = project.workspace if project and root.is_relative_to(project.workspace) else root
+        sources = Sources(root, top, Path(output))
+        sources.add_handler(file.resolve(), module)
+        for path in include:
+            sources.include(path)
+        sources.name_the_rest()
+        build_zip(sources, project, list(map(_from_here, extra)), arch, Path(output), warn)
     except OSError as error:
         raise BadUsage(f"Cannot use {error.filename}: {error.strerror}.") from None
+    _say_left_out(sources.left_out)
     lines = [
         f"{output}: {Path(output).stat().st_size / MIB:.1f} MiB. Give the function these settings:",
         f"  Runtime: python{PYTHON}",
@@ -52,6 +67,15 @@ def build(target: str, extra: tuple[str, ...], arch: str, output: str) -> None:
     say(
         "Lambda limits sizes, times and operations. durable run --strict checks a run against them."
     )
+
+
+def _say_left_out(reasons: dict[Path, str]) -> None:
+    if reasons:
+        say("Left out of the zip. To ship one, pass --include PATH:")
+    for path, reason in sorted(reasons.items())[:_MOST_NAMED]:
+        say(f"  {shlex.quote(os.path.relpath(path))}: {reason}")
+    if len(reasons) > _MOST_NAMED:
+        say(f"  and {len(reasons) - _MOST_NAMED:,} more")
 
 
 def _from_here(requirement: str) -> str:

@@ -24,6 +24,7 @@ from durable_local._cli.shared import (
     read_json_file,
     say,
     say_what_next,
+    say_what_was_not_read,
     store_option,
 )
 from durable_local._runs.deployment import Deployment
@@ -90,7 +91,7 @@ def show(
     """
     place = place_of(store, aws)
     saved = _saved_run(store, name) if aws is None else None
-    run = saved or look_at(place, name)
+    run = saved or look_at(place, name, is_glance=True)
     root, state = run.__durable__.read(path), run.__durable__.state()
     if timeline:
         try:
@@ -111,6 +112,7 @@ def show(
         return _print_json(_facts(operation)) if wants_json else _show_operation(operation)
     if wants_json:
         callbacks = [{"id": c.id, "name": c.name, "path": c.path} for c in run.callbacks]
+        say_what_was_not_read(run)
         return _print_json(
             {
                 "name": name,
@@ -167,7 +169,7 @@ def _cloud_facts(described: dict[str, Any]) -> dict[str, Any]:
         "status": described["Status"],
         "state": described["Status"].lower(),
         "started": described["StartTimestamp"],
-        "handler": described.get("FunctionArn", "").rpartition("function:")[2],
+        "handler": described.get("FunctionArn", "").split(":function:", 1)[-1],
     }
 
 

@@ -92,7 +92,7 @@ def run_on_aws(deployment: Deployment, event: Any, name: str | None, detach: boo
     except KeyboardInterrupt:
         say(f"\nIt goes on running on AWS. {look}")
         sys.exit(130)
-    source.hold()
+    source.hold(is_glance=True)
     conclude(run, deployment)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
+from durable_local._runs.aws import CloudSource
 from durable_local._runs.deployment import Deployment
 from durable_local._runs.hints import DEFAULT_STORE, Place, command, describe_wait
 from durable_local._runs.lambda_api import NotFound
@@ -78,7 +79,7 @@ def refuse_with_aws(*names: str) -> None:
             raise BadUsage(f"{option.opts[0]} is for local runs, and cannot go with --aws.")
 
 
-def look_at(place: Place, name: str) -> Run:
+def look_at(place: Place, name: str, is_glance: bool = False) -> Run:
     """A run, local or on AWS, for a command that runs none of its code."""
     if not isinstance(place, Deployment):
         return open_run(place, name).run
@@ -86,7 +87,7 @@ def look_at(place: Place, name: str) -> Run:
         source = place.find(name)
     except NotFound as error:
         raise BadUsage(f"{error} Try: {command(place, 'list')}") from None
-    source.hold()
+    source.hold(is_glance)
     return Run(name, source)
 
 
@@ -111,12 +112,20 @@ def say(text: str) -> None:
     click.echo(printable(text, keep="\n"), err=True)
 
 
+def say_what_was_not_read(run: Run) -> None:
+    source = run.__durable__
+    if isinstance(source, CloudSource) and source.unread:
+        count = f"{source.unread:,} open parts or invokes"
+        say(f"{count} were not searched for callbacks. Show one by its path.")
+
+
 def say_what_next(place: Place, run: Run) -> None:
     resume, state, callbacks = (
         command(place, "resume", run.name),
         run.__durable__.state(),
         run.callbacks,
     )
+    say_what_was_not_read(run)
     is_local = not isinstance(place, Deployment)  # AWS goes on by itself
     source = run.__durable__
     if (

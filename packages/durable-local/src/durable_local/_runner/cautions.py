@@ -16,7 +16,7 @@ def check_invoke(service: LocalService, callee: Execution, is_plain: bool) -> No
         return
     caller, id = service.executions[callee.caller[0]], callee.caller[1]
     target = caller.starts[id]["FunctionName"]
-    if not is_plain and ":" not in target.rpartition("function:")[2]:
+    if not is_plain and ":" not in target.split(":function:", 1)[-1]:
         caution(
             f"AWS would refuse to invoke the durable function {target!r} by an unqualified name. "
             f"Add a version or an alias, as in '{target}:live'."

@@ -143,6 +143,7 @@ class Invoker:
             reruns=dict(execution.reruns),
             folder=service.log.blobs,
             limits=service.limits,
+            is_part=execution.is_part,
             has_quota=service.limits != "lifted",
             trace_header=execution.trace_header,
         )

@@ -86,7 +86,7 @@ def find_difference(execution: Execution, handler: Handler, folder: Blobs | None
         id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
     }
     visited: set[str] = set()
-    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited)
+    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited, is_part=True)  # no step runs
     event = {
         "DurableExecutionArn": execution.arn,
         "CheckpointToken": "replay",

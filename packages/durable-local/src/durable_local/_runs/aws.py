@@ -1,13 +1,16 @@
 """A run on AWS. Each look at it reads its history."""
 
+import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
+from durable_core.extend.hosts import Kinds
 from durable_core.service import FINISHED
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import RetryRequest
-from durable_local._runs.lambda_api import Denied, LambdaApi, NotFound
+from durable_local._runs.lambda_api import Denied, LambdaApi, NotFound, Rejected
 from durable_local._runs.run import (
     STOPPED,
     OpenCallback,
@@ -22,6 +25,8 @@ from durable_local._views.operations import holds_item
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 5.0
+_PAUSES = ("ExecutionPaused", "ExecutionResumed")
+_CALLEES_IN_A_GLANCE = 10
 _APPEAR_SECONDS = 15.0  # how long a new execution may be unknown to those who read it
 _SETTLE_SECONDS = 3.0  # how long the service may take to invoke again
 
@@ -31,6 +36,9 @@ class CloudSource(RunSource):
         self._arn = arn
         self._api = api
         self._answered: set[str] = set()
+        self.unread = 0
+        """How many open invokes the last search for callbacks has passed over."""
+        self._most_callees: int | None = None
         self._kept: Execution | None = None
         self._appears_by = time.monotonic() + (_APPEAR_SECONDS if is_new else 0)
 
@@ -42,8 +50,31 @@ class CloudSource(RunSource):
         self.follow(lambda execution: None)
 
     def stop(self) -> None:
-        check_running(self.read())
-        self._api.call("stop_durable_execution", DurableExecutionArn=self._arn, Error=STOPPED)
+        """A stop reaches nothing that the execution has invoked, so each part gets its own."""
+        execution = self.read()
+        if execution.status == RunStatus.RUNNING:
+            self._api.call("stop_durable_execution", DurableExecutionArn=self._arn, Error=STOPPED)
+            self._stop_parts(self._read(self._arn))  # it may have started more meanwhile
+        elif not self._stop_parts(execution):
+            check_running(execution)
+
+    def _stop_parts(self, execution: Execution) -> bool:
+        """Returns whether any was still running."""
+        parts = [
+            id
+            for id in _open_invokes(execution)
+            if execution.operations[id].get("SubType") == Kinds.PART.subtype
+        ]
+        has_stopped = False
+        for id in parts:
+            if arn := execution.starts.get(id, {}).get("DurableExecutionArn"):
+                with suppress(NotFound, Rejected):  # it has ended
+                    self._api.call("stop_durable_execution", DurableExecutionArn=arn, Error=STOPPED)
+                    has_stopped = True
+        for id in parts:
+            if not _holds_only_steps(execution, id) and (part := self._callee(execution, id)):
+                has_stopped |= self._stop_parts(part)
+        return has_stopped
 
     def find_callback(self, name: str) -> OpenCallback:
         """AWS cannot say which of two is awaited."""
@@ -103,8 +134,9 @@ class CloudSource(RunSource):
             return "paused"
         return "waiting" if _is_suspended(execution) else "running"
 
-    def hold(self) -> None:
-        """Read it once, for a command that looks several times."""
+    def hold(self, is_glance: bool) -> None:
+        """Read it once, for a command that looks several times. A glance makes only a few calls."""
+        self._most_callees = _CALLEES_IN_A_GLANCE if is_glance else None
         self._kept = self._execution
 
     def follow(self, tell: Callable[[Execution], None]) -> None:
@@ -130,6 +162,8 @@ class CloudSource(RunSource):
         if any(each.id in self._answered for each in callbacks):  # the history is behind
             return False
         invokes = [id for id in _open_invokes(execution) if not execution.is_abandoned(id)]
+        if any(_holds_only_steps(execution, id) for id in invokes):
+            return False
         for id in invokes:
             callee = self._callee(execution, id)
             if callee is None or not self._awaits_only_callbacks(callee, has_settled):
@@ -137,13 +171,16 @@ class CloudSource(RunSource):
         return bool(callbacks or invokes)
 
     def _open(self) -> list[tuple[Execution, str]]:
-        return open_in(self._with_open_callees(self._execution))
-
-    def _with_open_callees(self, execution: Execution) -> Iterator[Execution]:
-        yield execution
-        for id in _open_invokes(execution) if execution.status == RunStatus.RUNNING else ():
-            if callee := self._callee(execution, id):
-                yield from self._with_open_callees(callee)
+        executions, self.unread = [self._execution], 0
+        for execution in executions:  # it grows
+            for id in _open_invokes(execution) if execution.status == RunStatus.RUNNING else ():
+                if _holds_only_steps(execution, id):
+                    continue
+                if self._most_callees is not None and len(executions) > self._most_callees:
+                    self.unread += 1
+                elif callee := self._callee(execution, id):
+                    executions.append(callee)
+        return open_in(executions)
 
     def _callbacks(self, found: list[tuple[Execution, str]]) -> list[OpenCallback]:
         return [OpenCallback(*each, self._send) for each in found]
@@ -187,15 +224,25 @@ def _open_invokes(execution: Execution) -> list[str]:
     ]
 
 
+def _holds_only_steps(execution: Execution, id: str) -> bool:
+    """Whether it is a part of a `map_steps`, which can have no callback and no part of its own."""
+    if execution.operations[id].get("SubType") != Kinds.PART.subtype:
+        return False
+    with suppress(ValueError, LookupError, TypeError):
+        return json.loads(execution.starts[id]["Input"]["Payload"])["retry"] is not None
+    return False
+
+
 def _is_paused(execution: Execution) -> bool:
     kinds = (each["EventType"] for each in reversed(execution.events))
-    last = next((kind for kind in kinds if kind in ("ExecutionPaused", "ExecutionResumed")), None)
+    last = next((kind for kind in kinds if kind in _PAUSES), None)
     return last == "ExecutionPaused"
 
 
 def _is_suspended(execution: Execution) -> bool:
     """A history shows no invocation's start, only its end."""
-    last = execution.events[-1].get("InvocationCompletedDetails")
+    events = (each for each in reversed(execution.events) if each["EventType"] not in _PAUSES)
+    last = next(events).get("InvocationCompletedDetails")  # resuming invokes only if it must
     return last is not None and not (last.get("Error") or {}).get("Payload")
 
 

@@ -79,8 +79,10 @@ class Deployment:
 
     def runs(self) -> list[dict[str, Any]]:
         """Oldest first, as the service describes them."""
-        qualifier = self.function.qualifier
-        found = self._list(**{"Qualifier": qualifier} if qualifier else {})
+        version = self.function.qualifier or ""
+        # AWS refuses an alias here. Its runs may be on any version that it has pointed to.
+        is_version = version.isdecimal() or version.startswith("$")
+        found = self._list(**{"Qualifier": version} if is_version else {})
         return sorted(found, key=lambda each: each["StartTimestamp"])
 
     def _list(self, **filters: str) -> Iterator[dict[str, Any]]:

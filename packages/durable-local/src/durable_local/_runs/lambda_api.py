@@ -1,17 +1,18 @@
 """Lambda's API for those who operate executions. Every failure becomes one clear line."""
 
-import random
 import re
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from durable_local._errors import RunnerError
 
-_FUNCTION = re.compile(r"((?:.*function:)?[^:]+)(?::([^:]+))?")
-_THROTTLED = ("TooManyRequestsException", "ThrottlingException")
+_FUNCTION = re.compile(r"((?:.*?:function:)?[^:]+)(?::([^:]+))?")
 _DENIED = ("AccessDeniedException", "AccessDenied")
-_BACKOFFS = (0.2, 0.5, 1, 2, 4, 8, 16)  # seconds, on top of boto3's own retries
+_ATTEMPTS = 10
+_CALLS_A_SECOND = 12  # of each kind. AWS allows 15 of some, for the whole account.
 _PAGE_SIZE = 1000
 _REMEDIES = {
     "NoCredentialsError": "There are no AWS credentials. Run aws configure, or set AWS_PROFILE.",
@@ -25,6 +26,10 @@ class NotFound(RunnerError):
 
 class Denied(RunnerError):
     pass
+
+
+class Rejected(RunnerError):
+    """The request makes no sense, or no longer does."""
 
 
 class Function(NamedTuple):
@@ -44,37 +49,52 @@ class Function(NamedTuple):
 class LambdaApi:
     def __init__(self, client: Any = None) -> None:
         self._client = client
+        self._recent: dict[str, deque[float]] = {}
 
     def call(self, method: str, **request: Any) -> Any:
-        for backoff in (*_BACKOFFS, None):
-            try:
-                return getattr(self._connect(), method)(**request)
-            except RunnerError:
-                raise
-            except Exception as error:
-                if backoff is None or _code(error) not in _THROTTLED:
-                    raise _explain(method, error) from error
-            time.sleep(backoff * random.SystemRandom().uniform(0.5, 1))
+        with _explaining(method):
+            self._pace(method)
+            return getattr(self._connect(), method)(**request)
 
     def pages(self, method: str, key: str, **request: Any) -> Iterator[Any]:
-        """Not boto3's paginator, which could not go on from a page that was throttled."""
-        while True:
-            page = self.call(method, MaxItems=_PAGE_SIZE, **request)
-            yield from page.get(key) or ()
-            if not page.get("NextMarker"):
-                return
-            request["Marker"] = page["NextMarker"]
+        with _explaining(method):
+            paginator = self._connect().get_paginator(method)
+            self._pace(method)
+            for page in paginator.paginate(PaginationConfig={"PageSize": _PAGE_SIZE}, **request):
+                yield from page.get(key) or ()
+                if page.get("NextMarker"):
+                    self._pace(method)
+
+    def _pace(self, method: str) -> None:
+        if method.startswith("send_"):  # AWS allows thousands of these
+            return
+        recent = self._recent.setdefault(method, deque(maxlen=_CALLS_A_SECOND))
+        if len(recent) == _CALLS_A_SECOND:
+            time.sleep(max(0, recent[0] + 1 - time.monotonic()))
+        recent.append(time.monotonic())
 
     def _connect(self) -> Any:
         if self._client is None:
             try:
                 import boto3
+                from botocore.config import Config
             except ImportError:
                 raise RunnerError("Reaching AWS needs boto3. Run: pip install boto3") from None
-            self._client = boto3.client("lambda")
+            retries = {"mode": "standard", "total_max_attempts": _ATTEMPTS}
+            self._client = boto3.client("lambda", config=Config(retries=retries))
         if not hasattr(self._client, "get_durable_execution_history"):
             raise RunnerError("This boto3 knows no durable functions. Upgrade it to 1.45 or newer.")
         return self._client
+
+
+@contextmanager
+def _explaining(method: str) -> Iterator[None]:
+    try:
+        yield
+    except RunnerError:
+        raise
+    except Exception as error:
+        raise _explain(method, error) from error
 
 
 def _details(error: Exception) -> dict[str, Any]:
@@ -94,5 +114,6 @@ def _explain(method: str, error: Exception) -> RunnerError:
         return RunnerError(_REMEDIES[code])
     if code in _DENIED:
         return Denied(f"These credentials lack the permission lambda:{action}. AWS says: {message}")
-    kind = NotFound if code == "ResourceNotFoundException" else RunnerError
+    kinds = {"ResourceNotFoundException": NotFound, "InvalidParameterValueException": Rejected}
+    kind = kinds.get(code, RunnerError)
     return kind(f"{action} failed with {code}: {message}")

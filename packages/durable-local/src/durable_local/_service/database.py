@@ -103,11 +103,11 @@ class Database:
     def open_like_it(self, path: str, flags: int) -> int:
         return os.open(path, flags, self.path.stat().st_mode & 0o666)
 
-    def release_reserve(self) -> None:
+    def release_reserve(self, keeps_half: bool = True) -> None:
         """On a full disk, even a deletion needs some room. Half is kept for the next."""
         reserve = self.beside("locks") / "reserve"
         with suppress(OSError):
-            os.truncate(reserve, reserve.stat().st_size // 2)
+            os.truncate(reserve, reserve.stat().st_size // 2 if keeps_half else 0)
 
     def shrink(self) -> None:
         """Give free pages back to the disk."""

@@ -102,6 +102,8 @@ class Store(Database):
                 shutil.rmtree(folder, ignore_errors=True)
         while self.query(f"DELETE FROM log WHERE position IN ({orphans}) RETURNING 1"):
             self.shrink()
+        if not ids:
+            self.release_reserve(keeps_half=False)
 
 
 class RunBlobs(DirectoryBlobs):

@@ -73,9 +73,8 @@ def _start(
 def _end(service: LocalService, execution: Execution, update: Any, facts: Facts) -> None:
     kind, action = update["Type"], update["Action"]
     details: dict[str, Any]
-    if action in ("FAIL", "CANCEL") or "Error" in update:
-        change = "Cancelled" if action == "CANCEL" else "Failed"
-        details = {"Error": payload(update.get("Error"))}
+    if action == "FAIL" or "Error" in update:
+        change, details = "Failed", {"Error": payload(update.get("Error"))}
     else:  # a RETRY with a payload shows as a success
         change, details = "Succeeded", {"Result": payload(update.get("Payload"))}
     if kind == "STEP":
@@ -88,7 +87,7 @@ def _end(service: LocalService, execution: Execution, update: Any, facts: Facts)
 
 def _resolve(target: str, known: Container[str]) -> str | None:
     """A function may be known by its whole ARN, by name and qualifier, or by name alone."""
-    qualified = target.rpartition(":function:")[2]
+    qualified = target.split(":function:", 1)[-1]
     names = (target, qualified, qualified.removesuffix(":$LATEST"), qualified.partition(":")[0])
     return next((name for name in names if name in known), None)
 
@@ -106,7 +105,6 @@ NEXT_STATUS: dict[tuple[str, str | None], dict[str, str]] = {
     ("CONTEXT", "READY"): _START,  # only a local retry makes a map or a part READY
     ("CONTEXT", "STARTED"): _ENDS,
     ("WAIT", None): _START,
-    ("WAIT", "STARTED"): {"CANCEL": "CANCELLED"},
     ("CALLBACK", None): _START,
     ("CHAINED_INVOKE", None): _START,
     ("CHAINED_INVOKE", "READY"): _START,

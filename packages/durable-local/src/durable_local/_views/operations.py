@@ -47,7 +47,10 @@ class Operation(OperationInfo):
 def operations_of(execution: Execution) -> list[Operation]:
     records = list(execution.operations.items())
     shown = (id for id, each in records if each.get("SubType") not in Kinds.HIDDEN)
-    return [_view(execution, id) for id in shown if id != execution.id]
+    views = [_view(execution, id) for id in shown if id != execution.id]
+    # A part that Lambda could not start is shown as its last attempt.
+    parts = {(e.parent_id, e.path): e for e in views if e.subtype == Kinds.PART.subtype}
+    return [each for each in views if parts.get((each.parent_id, each.path), each) is each]
 
 
 def find_operation(execution: Execution, path: str) -> Operation:

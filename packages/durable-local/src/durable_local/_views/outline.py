@@ -95,6 +95,10 @@ class Outline:
 
     def status(self, operation: Operation) -> str:
         status = operation.status.lower()
+        if (operation.type, status) == ("WAIT", "started") and self._execution.is_abandoned(
+            operation.id
+        ):
+            return "abandoned"
         return batch_end(status, *counts) if (counts := self._counts(operation)) else status
 
     def tally(self, operation: Operation) -> str | None:

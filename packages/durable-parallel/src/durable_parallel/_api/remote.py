@@ -44,15 +44,11 @@ _marked: dict[str, _Marked] = {}
 
 
 def remote(fn: F) -> F:
-    """Allow `fn` to be mapped on `Lambdas`. It stays a plain function.
-
-    Whoever may invoke the Lambda function can then call `fn`, with any storable arguments.
-    """
+    """Allow `fn` to be mapped on `Lambdas`. It stays a plain function."""
     require_callable(fn, "@remote")
     _marked[_name_of(fn)] = _Marked(fn, Extensions.is_serving.get())
     with suppress(TypeError):
         vars(fn)["_is_remote"] = True  # a script's function reaches a worker as a copy
-    Extensions.claim_input = _claim_input
     return fn
 
 
@@ -82,8 +78,8 @@ def _name_of(fn: Callable[..., Any]) -> str:
     return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
 
 
-def _claim_input(text: str) -> Callable[[str, Context], Any] | None:
-    return _run_part if is_part_event(text) else None
+def claim_input(invocation: Invocation) -> Callable[[str, Context], Any] | None:
+    return _run_part if is_part_event(invocation.input_text, invocation.is_part) else None
 
 
 def _run_part(text: str, ctx: Context) -> Any:
@@ -91,7 +87,7 @@ def _run_part(text: str, ctx: Context) -> Any:
     scope = scope_of(ctx)
     invocation = scope.routine.invocation
     try:
-        event = PartEvent.read(text)
+        event = PartEvent.read(text, invocation.is_part)
         job = _job_for(event, invocation)
     except ServiceError as error:  # from the blob store
         raise scope.routine.abort(error) from error

@@ -1,10 +1,11 @@
 """The parent's side of a map on `Lambdas`: cut the items into parts, and write their events."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from durable_core import LimitError, SerializationError, UsageError
+from durable_core import LimitError, Retry, SerializationError, UsageError
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     USE_BLOBS,
@@ -15,9 +16,10 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import BATCH_ITEMS, INVOKE_BYTES, MIB, OPERATIONS, STORED_BYTES
 from durable_parallel._api.remote import registered_name
-from durable_parallel._batch.spec import Job, Layout, MapPlan, list_items
+from durable_parallel._batch.spec import DEFAULT_RETRY, Job, Layout, MapPlan, list_items
 from durable_parallel._branches.remote import PartBranch, start_part
 from durable_parallel._part_event import PartEvent, compact_json, write_retry, write_workers
+from durable_parallel._part_key import require_key
 from durable_parallel._values.settings import Lambdas, Threads, check_count
 
 _OWN_OPERATIONS = 2  # of a part: its execution and its map
@@ -34,6 +36,8 @@ class Spread:
         fn, self._arguments = _take_apart(plan.fn)
         self._function = registered_name(fn)
         self._retry = write_retry(plan.steps.retry) if plan.steps else None
+        retry = plan.steps.retry if plan.steps else DEFAULT_RETRY
+        self._start_retry = replace(cast(Retry, retry), on=Exception)  # `on` is about the items
         self._plan = plan
         self._inside = write_workers(lambdas.inside)
         self._items, self._count = list_items(items, BATCH_ITEMS)
@@ -61,6 +65,8 @@ class Spread:
 
     def _prepare(self, slot: ContextSlot) -> None:
         self._slot = slot
+        if not (slot.routine.invocation.is_local or slot.has_ended):
+            slot.routine.block(partial(require_key, slot.identity.path))
         if slot.record is None and self._items:
             slot.routine.go_live()
             slot.routine.block(self._check_parts)
@@ -75,7 +81,8 @@ class Spread:
     def _make_branch(self, scope: Scope, start: int, is_new: bool) -> PartBranch:
         indexes = self._indexes(start)
         identity = self._identity(scope.identity, indexes)
-        return PartBranch(scope, identity, indexes, partial(self._write_event, indexes), is_new)
+        event = partial(self._write_event, indexes)
+        return PartBranch(scope, identity, indexes, event, self._start_retry, is_new)
 
     def _write_event(self, indexes: range) -> str:
         plan, batch = self._plan, self._slot.identity
