@@ -1,12 +1,23 @@
-"""NumPy jobs on two workers, each as a whole program: python -m benchmarks.data_jobs TOOL JOB"""
+"""Jobs, each as a whole program: python -m benchmarks.data_jobs TOOL JOB"""
 
+import random
 import sys
 import tempfile
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-WORKERS = 2
+
+class Job(NamedTuple):
+    fn: Callable
+    items: Sequence
+    expected: float
+    workers: int = 2
+    is_small: bool = False
+    """Whether each tool should batch the items."""
 
 
 def largest_singular_value(seed):
@@ -21,63 +32,113 @@ def eight_megabytes(number):
     return np.full(1_000_000, float(number))
 
 
+def nap(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
 def svd():
-    return largest_singular_value, range(64), 64 * 250
+    return Job(largest_singular_value, range(64), 64 * 250)
 
 
 def columns():
     table = np.random.default_rng(0).random((250_000, 100))
-    return partial(sorted_column, table), range(100), 50
+    return Job(partial(sorted_column, table), range(100), 50)
 
 
 def large_results(count=100):
-    return eight_megabytes, range(count), 1_000_000 * sum(range(count))
+    return Job(eight_megabytes, range(count), 1_000_000 * sum(range(count)))
+
+
+def small(count=2000):
+    return Job(abs, range(count), sum(range(count)), is_small=True)
+
+
+def many_small():
+    return small(100_000)
 
 
 def stream(count=2000):
-    return abs, range(count), sum(range(count))
+    return small(count)._replace(is_small=False)
 
 
 def long_stream():
     return stream(20_000)
 
 
-def ours(fn, items):
+def uneven(workers=8):
+    chance = random.Random(0)
+    naps = [0.02 * chance.lognormvariate(0, 1) for _ in range(1500)]
+    return Job(nap, naps, sum(naps), workers)
+
+
+def uneven_on_16():
+    return uneven(16)
+
+
+def total(results):
+    return sum(each.sum() if hasattr(each, "sum") else each for each in results)
+
+
+def ours(job, folder):
     """It stores every result in SQLite, and large ones in files beside it."""
     import durable_local
     import durable_parallel as dp
 
     def handler(event, ctx):
-        return sum(map(np.sum, dp.imap(ctx, fn, items, workers=dp.Processes(WORKERS))))
+        options = {
+            "workers": dp.Processes(job.workers),
+            "batch_size": "auto" if job.is_small else 1,
+        }
+        return total(dp.imap(ctx, job.fn, job.items, **options))
 
-    with tempfile.TemporaryDirectory() as folder:
-        return durable_local.run(handler, store=f"{folder}/runs.db")
+    return durable_local.run(handler, store=f"{folder}/runs.db")
 
 
-def joblib(fn, items):
+def joblib(job, folder, wrap=lambda fn: fn):
     from joblib import Parallel, delayed
 
+    fn, shared = job.fn, ()
     if isinstance(fn, partial):  # it shares an array only as an argument
-        calls = (delayed(fn.func)(*fn.args, item) for item in items)
-    else:
-        calls = (delayed(fn)(item) for item in items)
-    return sum(map(np.sum, Parallel(WORKERS, return_as="generator")(calls)))
+        fn, shared = fn.func, fn.args
+    call = delayed(wrap(fn))
+    return total(Parallel(job.workers, return_as="generator")(call(*shared, e) for e in job.items))
 
 
-def dask(fn, items):
+def joblib_memory(job, folder):
+    from joblib import Memory
+
+    return joblib(job, folder, Memory(folder, verbose=0).cache)
+
+
+def mpire(job, folder):
+    """It forks, so its workers start with all that the parent has loaded."""
+    from mpire import WorkerPool
+
+    fn, options = job.fn, {}
+    if isinstance(fn, partial):
+        fn, options = fn.func, {"shared_objects": fn.args[0]}
+    with WorkerPool(job.workers, **options) as pool:
+        if job.is_small:
+            return total(pool.map(fn, job.items))
+        return total(pool.imap(fn, job.items, chunk_size=1, max_tasks_active=4 * job.workers))
+
+
+def dask(job, folder):
     from distributed import Client, as_completed
 
-    options = {"n_workers": WORKERS, "threads_per_worker": 1, "dashboard_address": None}
+    options = {"n_workers": job.workers, "threads_per_worker": 1, "dashboard_address": None}
     with Client(host="127.0.0.1", **options) as client:
-        if isinstance(fn, partial):
+        if isinstance(fn := job.fn, partial):
             shared = client.scatter(list(fn.args), broadcast=True, hash=False)
-            futures = as_completed(client.submit(fn.func, *shared, item) for item in items)
+            futures = as_completed(client.submit(fn.func, *shared, item) for item in job.items)
         else:
-            futures = as_completed(client.map(fn, items))
-        return sum(np.sum(future.result()) for future in futures)
+            futures = as_completed(client.map(fn, job.items))
+        return total(future.result() for future in futures)
 
 
 if __name__ == "__main__":
-    tool, job = (globals()[name] for name in sys.argv[1:])
-    fn, items, expected = job()
-    assert abs(tool(fn, items) / expected - 1) < 0.01
+    tool, make_job = (globals()[name] for name in sys.argv[1:3])
+    with tempfile.TemporaryDirectory() as scratch:
+        job = make_job()
+        assert abs(tool(job, [*sys.argv[3:], scratch][0]) / job.expected - 1) < 0.01

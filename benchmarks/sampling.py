@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -56,11 +57,17 @@ def full_call(contender, env=None):
         return python("-m", "benchmarks.full_call", **endpoint | (env or {}))
 
 
-def whole_program(tool, env=None, *, job):
-    command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job]
-    began = time.perf_counter()
-    subprocess.run(command, cwd=ROOT, check=True, capture_output=True, env=os.environ | (env or {}))
-    return {"seconds": time.perf_counter() - began}
+def whole_program(tool, env=None, *, job, is_stored=False):
+    """If it `is_stored`, it has run before in the same folder. Deleting that is not timed."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "benchmarks.data_jobs", tool, job, folder]
+        for _ in range(1 + is_stored):
+            os.sync()
+            began = time.perf_counter()
+            subprocess.run(
+                command, cwd=ROOT, check=True, capture_output=True, env=os.environ | (env or {})
+            )
+        return {"seconds": time.perf_counter() - began}
 
 
 def peak_memory(tool, job):

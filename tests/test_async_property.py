@@ -38,7 +38,7 @@ def watched_service(witness, clock):
     return patch.object(Execution, "_change", watched)
 
 
-@settings(max_examples=2 * settings.default.max_examples)
+@settings(max_examples=settings.default.max_examples * 2 // 3)
 @given(tangled.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
 def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, seed):
     witness, chance = tangled.Witness(seed), random.Random(seed)

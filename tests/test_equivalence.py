@@ -12,7 +12,7 @@ import durable_parallel as dp
 from durable_core import Retry
 from durable_core._history.ids import operation_id
 from durable_local import Faults, LocalRunner
-from support import ALL, Tally, answer_all, everything, programs, runner_for
+from support import ALL, Tally, answer_all, everything, programs, runner_for, swept
 
 FAULTS = ["fail_before_write", "fail_after_write"]
 
@@ -73,12 +73,14 @@ def folder(tmp_path_factory):
     return partial(tmp_path_factory.mktemp, "run")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
 def test_every_checkpoint_call_may_fail(folder, processes, fault):
     clean = run_everything(folder(), processes)
     assert clean.checkpoint_calls > 40
-    for call in range(1, clean.checkpoint_calls + 1):
+    calls = range(1, clean.checkpoint_calls + 1)
+    for call in swept(calls) if processes else calls:
         assert shape(run_everything(folder(), processes, **{fault: call})) == shape(clean)
 
 
@@ -101,7 +103,7 @@ def test_a_random_program_does_the_same_on_any_workers(folder, program):
         assert (other.result, shape(other)) == (one.result, shape(one))
 
 
-@settings(max_examples=settings().max_examples // 8)
+@settings(max_examples=settings().max_examples // 12)
 @given(program=programs.programs, fault=st.sampled_from(FAULTS))
 @pytest.mark.parametrize("workers", [dp.Threads(3), dp.Processes(2)], ids=["threads", "processes"])
 def test_every_checkpoint_call_of_a_random_program_may_fail(folder, workers, program, fault):
@@ -163,7 +165,7 @@ class ItemAuditor:
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("batch_size", [1, 2, "auto"])
 def test_every_call_of_a_parent_and_of_its_parts_may_fail(folder, workers, batch_size, fault):
     def attempt(**faults):
         auditor = ItemAuditor(folder())

@@ -14,7 +14,7 @@ from durable_core._serde import data, instances, tags
 from durable_core.extend.hosts import Outcomes
 from durable_local import LocalRunner
 from durable_local._cli import main
-from support import ROOT, additions, answer_all, everything, formats
+from support import ROOT, additions, answer_all, everything, formats, swept
 from support.processes import python, write
 from support.stores import query
 
@@ -189,9 +189,10 @@ def check_goes_on(name, run_name, position, folder, monkeypatch, steps_run):
         assert ends[0] == ends[1], where
 
 
+@pytest.mark.sweep
 @every_workflow
 def test_a_saved_run_goes_on_from_any_point(name, tmp_path, monkeypatch, steps_run):
-    for position in positions(name, tmp_path):
+    for position in swept(positions(name, tmp_path)):
         check_goes_on(name, name, position, tmp_path, monkeypatch, steps_run)
 
 

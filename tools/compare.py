@@ -35,8 +35,14 @@ from benchmarks.sampling import (  # noqa: E402
 from support.plugin import confine_to_loopback  # noqa: E402
 
 SDKS = {"ours": "This SDK", "aws": "AWS's SDK", "asynchronous": "async SDK"}
-TOOLS = {"ours": "This SDK", "joblib": "joblib", "dask": "Dask"}
-PEERS = "aws-durable-execution-sdk-python", "async-durable-execution", "joblib", "dask"
+TOOLS = {
+    "ours": "This SDK",
+    "joblib": "joblib",
+    "joblib_memory": "joblib with Memory",
+    "mpire": "mpire",
+    "dask": "Dask",
+}
+PEERS = "aws-durable-execution-sdk-python", "async-durable-execution", "joblib", "mpire", "dask"
 LAST_RELEASE = "9ce7dd8"
 LATENCY = 0.02
 
@@ -74,8 +80,13 @@ DATA_JOBS = {
     "64 SVDs of 500 x 500": "svd",
     "100 sorts of a column of one 200 MB array": "columns",
     "100 results of 8 MB, summed": "large_results",
-    "2,000 empty items": "stream",
+    '2,000 empty items, "auto"': "small",
+    '100,000 empty items, "auto"': "many_small",
+    "2,000 empty items, a step each": "stream",
+    "1,500 uneven sleeps on 8 workers": "uneven",
+    "1,500 uneven sleeps on 16 workers": "uneven_on_16",
 }
+TOO_SLOW = {("many_small", "dask"), ("many_small", "joblib_memory")}  # they take minutes
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
@@ -126,7 +137,7 @@ def speed(rounds, only):
     for title, (measure, contenders, repeats) in chosen(ORCHESTRATION, only):
         samples = take_turns(contenders, measure, rounds * repeats)
         ours = samples["ours"]
-        over = [f"{ratio(samples[p], ours):.1f}x" if p in samples else "" for p in [*SDKS][1:]]
+        over = [f"{ratio(samples[p], ours):.2f}x" if p in samples else "" for p in [*SDKS][1:]]
         share = f"{ratio(samples['bare'], ours):.2f}" if "bare" in samples else ""
         rows.append(shown([title, duration(middle(ours, "seconds")), *over, share]))
         each = [
@@ -146,11 +157,20 @@ def speed(rounds, only):
 def data(rounds, only):
     rows = []
     for title, job in chosen(DATA_JOBS, only):
-        samples = take_turns([*TOOLS], partial(whole_program, job=job), rounds)
-        over = [f"{ratio(samples[tool], samples['ours']):.2f}x" for tool in [*TOOLS][1:]]
-        memory = " / ".join(f"{peak_memory(tool, job):.0f}" for tool in TOOLS)
+        tools = [tool for tool in TOOLS if (job, tool) not in TOO_SLOW]
+        close, far = tools[:2], tools[2:]  # the closest race gets the most rounds
+        repeats = 3 if "small" in job or "large" in job else 1
+        samples = take_turns(close, partial(whole_program, job=job), rounds * repeats)
+        others = take_turns(["ours", *far], partial(whole_program, job=job), rounds)
+        leads = {
+            tool: ratio(each[tool], each["ours"]) for each in (samples, others) for tool in each
+        }
+        over = [f"{leads[tool]:.2f}x" if tool in leads else "" for tool in [*TOOLS][1:]]
+        memory = " / ".join(f"{peak_memory(tool, job):.0f}" for tool in close)
         rows.append(shown([title, f"{middle(samples['ours'], 'seconds'):.1f} s", *over, memory]))
-    return table(["Job", "Time", "Against joblib", "Against Dask", "MiB"], *rows)
+    return table(
+        ["Job", "Time", *(f"Against {TOOLS[tool]}" for tool in [*TOOLS][1:]), "MiB"], *rows
+    )
 
 
 def growth(rounds, only):

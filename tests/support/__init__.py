@@ -56,6 +56,15 @@ def answer_all(waiting, answer="yes"):
     return waiting
 
 
+def swept(points):
+    """All of them in the long sweep. Otherwise a dozen, evenly spread, and the last."""
+    from hypothesis import settings
+
+    points = list(points)
+    step = 1 if settings.get_current_profile_name() == "long" else max(1, len(points) // 12)
+    return points[::-step][::-1]
+
+
 def event_types(finished):
     return [event["EventType"] for event in finished.history]
 

@@ -27,8 +27,8 @@ leaves = st.one_of(
     st.tuples(st.just("step"), st.sampled_from(["plain", "plain", "pure", "once"]), bugs),
     st.tuples(st.just("step"), st.just("plain"), bugs),
     st.just(("bug",)),
-    st.tuples(st.just("steps"), several_bugs, st.sampled_from([1, 2]), st.booleans()),
-    st.tuples(st.just("stream"), several_bugs, st.sampled_from([1, 2]), st.booleans()),
+    st.tuples(st.just("steps"), several_bugs, st.sampled_from([1, 2, "auto"]), st.booleans()),
+    st.tuples(st.just("stream"), several_bugs, st.sampled_from([1, 2, "auto"]), st.booleans()),
 )
 
 

@@ -272,3 +272,24 @@ def test_the_remedy_for_storing_too_much_works_to_the_letter(tmp_path, monkeypat
     monkeypatch.setattr(limits, "STORED_BYTES", 100_000)
     assert "Offload(blobs, threshold=0)" in attempt(None).error.message
     assert attempt(Offload(DirectoryBlobs(tmp_path), threshold=0)).result == 1
+
+
+@pytest.mark.parametrize("cut", [lambda a: a, np.transpose, lambda a: a[::2, ::-1].astype("M8[s]")])
+def test_a_large_array_comes_back_as_a_writable_one_of_its_own(tmp_path, workers, cut):
+    array = cut(np.arange(90_000).reshape(300, 300))
+
+    @durable(blobs=DirectoryBlobs(tmp_path))
+    def handler(event, ctx):
+        (item,) = dp.map_steps(ctx, lambda _: array, [0], workers=workers).results()
+        for found in (item, ctx.step(lambda: array)):
+            np.testing.assert_array_equal(found, array, strict=True)
+            assert (found.flags.writeable, np.shares_memory(found, array)) == (True, False)
+            assert np.isfortran(found) == np.isfortran(array)
+        ctx.wait(1)
+
+    waiting = LocalRunner(handler).start()
+    (blob,) = tmp_path.iterdir()
+    np.testing.assert_array_equal(np.load(blob), array)
+    assert LocalRunner(handler).run().status == "SUCCEEDED"
+    blob.write_bytes(blob.read_bytes()[:-1] + b"!")
+    assert "has been altered" in waiting.resume().error.message

@@ -159,6 +159,7 @@ def decode_in_a_fresh_process(values):
         assert_alike(DEFAULT_SERDE.loads(text), value)
 
 
+@pytest.mark.sweep
 def test_whatever_they_produce_comes_back_alike():
     drawn = []
     for values in (frames(), arrays(), tables(), TIMES.filter(has_a_named_zone)):

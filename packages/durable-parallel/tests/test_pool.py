@@ -103,16 +103,16 @@ def test_a_forked_child_does_not_keep_its_parents_workers_alive(tmp_path):
     assert output_of(tmp_path, source) == "True"
 
 
-@pytest.mark.parametrize(("free", "most"), [(10**12, 4), (0, 2)])
-def test_spares_come_while_workers_wait_and_memory_allows(monkeypatch, free, most):
+@pytest.mark.parametrize(("free", "expected"), [(10**12, [2, 3, 4, 6, 8, 8, 8, 2]), (0, [2] * 8)])
+def test_spares_come_while_workers_wait_and_memory_allows(monkeypatch, free, expected):
     monkeypatch.setattr(pool_module, "free_memory", lambda pids: free)
     monkeypatch.setattr(pool_module, "peak_memory", lambda pid: 10**8)
     judge, wanted = pool_module.Spares(2), []
-    for waited in (0.09, 0.3, 0.3, 0.3, 0.07, 0.01):
+    for waited in (0.09, 0.3, 0.3, 0.3, 0.3, 0.3, 0.07, 0.01):
         assert judge.note_task(2, 2 * waited)
         judge.judge(range(judge.wanted))
         wanted.append(judge.wanted)
-    assert wanted == [2, min(3, most), most, most, most, 2]
+    assert wanted == expected
 
 
 @pytest.mark.parametrize(("count", "has_spares"), [(None, True), (1, False)])
@@ -128,7 +128,7 @@ def test_only_the_default_count_gets_spares(monkeypatch, count, has_spares):
     monkeypatch.setattr(Connection, "checkpoint", slow_call)
     monkeypatch.setattr(pool_module, "_room_for", lambda pids: 9)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: [0], raising=False)
-    assert len(set(result_of(body))) == 1 + has_spares
+    assert len(set(result_of(body))) in ((2, 3, 4) if has_spares else (1,))
 
 
 def test_a_worker_exits_cleanly_with_its_parent(tmp_path):

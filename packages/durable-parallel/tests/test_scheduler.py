@@ -20,6 +20,9 @@ class Branch:
     def __init__(self, index, only_rebuilds=False):
         self.index, self.only_rebuilds, self.deaths = index, only_rebuilds, 0
 
+    def plan(self, workers):
+        return ()
+
     def begin(self):
         return [], SimpleNamespace(key=self.index)
 

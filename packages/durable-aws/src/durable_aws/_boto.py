@@ -1,6 +1,9 @@
 """boto3's settings, and which of its failures are worth another invocation."""
 
+import gc
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from durable_core import ServiceError
@@ -35,7 +38,27 @@ _PASSING_WORDS = (
 _CONNECTIONS = 256  # each thread of a map may upload at once; they are opened only as needed
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """boto3 loads many objects and no garbage. Looking through them took a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this makes them old, without a look at any
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
 def make_client(service: str) -> Any:
+    with _creating, _without_collections():
+        return _make_client(service)
+
+
+def _make_client(service: str) -> Any:
     import boto3
     from botocore.config import Config
 
@@ -44,8 +67,7 @@ def make_client(service: str) -> Any:
     config = Config(
         connect_timeout=5, read_timeout=50, retries=retries, max_pool_connections=_CONNECTIONS
     )
-    with _creating:
-        return boto3.client(service, config=config)
+    return boto3.client(service, config=config)
 
 
 def error_code(error: Exception) -> str:

@@ -1,13 +1,32 @@
 """Run, test and inspect durable functions: on this machine, or on AWS."""
 
-from durable_local._errors import RunnerError, StoreError
-from durable_local._runner.runner import LocalRunner
-from durable_local._runner.script import run
-from durable_local._runs.deployment import CloudRunner
-from durable_local._runs.run import OpenCallback, Run
-from durable_local._service.connection import Faults
-from durable_local._service.execution import RunStatus
-from durable_local._views.operations import Operation
+from typing import TYPE_CHECKING
+
+from durable_core.extend.hosts import lazily as _lazily
+
+if TYPE_CHECKING:
+    from durable_local._errors import RunnerError, StoreError
+    from durable_local._runner.runner import LocalRunner
+    from durable_local._runner.script import run
+    from durable_local._runs.deployment import CloudRunner
+    from durable_local._runs.run import OpenCallback, Run
+    from durable_local._service.connection import Faults
+    from durable_local._service.execution import RunStatus
+    from durable_local._views.operations import Operation
+else:
+    __getattr__ = _lazily(
+        globals(),
+        {
+            "_errors": "RunnerError StoreError",
+            "_runner.runner": "LocalRunner",
+            "_runner.script": "run",
+            "_runs.deployment": "CloudRunner",
+            "_runs.run": "OpenCallback Run",
+            "_service.connection": "Faults",
+            "_service.execution": "RunStatus",
+            "_views.operations": "Operation",
+        },
+    )
 
 __all__ = [
     "CloudRunner",

@@ -1,33 +1,67 @@
 """Durable map, parallel and flow, on threads, on worker processes or on many machines."""
 
+from typing import TYPE_CHECKING
+
 from durable_core.extend.operations import Extensions as _Extensions
-from durable_parallel._api.maps import map, map_steps, parallel
-from durable_parallel._api.remote import claim_input as _claim_input
-from durable_parallel._api.remote import remote
-from durable_parallel._api.stream import imap
+from durable_core.extend.operations import lazily as _lazily
 from durable_parallel._asyncio.bridge import AsyncBridge as _AsyncBridge
-from durable_parallel._asyncio.context import AsyncContext
-from durable_parallel._flow.graph import Flow
-from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
-from durable_parallel._flow.results import (
-    AsyncNodeContext,
-    FlowError,
-    FlowResult,
-    NodeContext,
-    NodeResult,
-    NodeStatus,
-)
-from durable_parallel._flow.run import flow
-from durable_parallel._values.results import (
-    BatchError,
-    BatchItem,
-    BatchResult,
-    BatchStatus,
-    CompletionReason,
-    ItemStatus,
-    WorkerDiedError,
-)
-from durable_parallel._values.settings import Completion, Lambdas, Processes, Threads
+
+if TYPE_CHECKING:
+    from typing import Any as _Any
+
+    from durable_core.extend.operations import Invocation as _Invocation
+    from durable_parallel._api.maps import map, map_steps, parallel
+    from durable_parallel._api.remote import remote
+    from durable_parallel._api.stream import imap
+    from durable_parallel._asyncio.context import AsyncContext
+    from durable_parallel._flow.graph import Flow
+    from durable_parallel._flow.handles import Condition, FlowDefinitionError, Node, Output
+    from durable_parallel._flow.results import (
+        AsyncNodeContext,
+        FlowError,
+        FlowResult,
+        NodeContext,
+        NodeResult,
+        NodeStatus,
+    )
+    from durable_parallel._flow.run import flow
+    from durable_parallel._values.results import (
+        BatchError,
+        BatchItem,
+        BatchResult,
+        BatchStatus,
+        CompletionReason,
+        ItemStatus,
+        WorkerDiedError,
+    )
+    from durable_parallel._values.settings import Completion, Lambdas, Processes, Threads
+else:
+    __getattr__ = _lazily(
+        globals(),
+        {
+            "_api.maps": "map map_steps parallel",
+            "_api.remote": "remote",
+            "_api.stream": "imap",
+            "_asyncio.context": "AsyncContext",
+            "_flow.graph": "Flow",
+            "_flow.handles": "Condition FlowDefinitionError Node Output",
+            "_flow.results": "AsyncNodeContext FlowError FlowResult NodeContext NodeResult "
+            "NodeStatus",
+            "_flow.run": "flow",
+            "_values.results": "BatchError BatchItem BatchResult BatchStatus "
+            "CompletionReason ItemStatus WorkerDiedError",
+            "_values.settings": "Completion Lambdas Processes Threads",
+        },
+    )
+
+
+def _claim_input(invocation: "_Invocation") -> "_Any":
+    if '"durable:part"' not in invocation.input_text:  # spares every ordinary input a second parse
+        return None
+    from durable_parallel._api.remote import claim_input
+
+    return claim_input(invocation)
+
 
 _Extensions.async_bridge = _AsyncBridge()
 _Extensions.claim_input = _claim_input

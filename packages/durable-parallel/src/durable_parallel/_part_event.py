@@ -36,7 +36,8 @@ class PartEvent(NamedTuple):
     inside: dict[str, Any]
     max_concurrency: int | None
     flat: bool
-    batch_size: int
+    batch_size: Any
+    """A number, or "auto"."""
     retry: dict[str, Any] | None
     """None for `map`, whose items are no steps."""
     timeout: float | int | None
@@ -64,15 +65,13 @@ class PartEvent(NamedTuple):
             raise ValueError(f"its field {min(odd)!r:.40} is missing or unknown")
         for name, kind in cls.__annotations__.items():
             allowed = dict | None if name in ("inside", "retry") else kind
-            if not isinstance(given[name], allowed):
+            if allowed is not Any and not isinstance(given[name], allowed):
                 raise ValueError(f"its {name} cannot be {given[name]!r:.40}")
         return cls(**given)
 
 
 def is_part_event(text: str, is_trusted: bool) -> bool:
     """One with no signature is ordinary input."""
-    if f'"{MARK}"' not in text:  # spares every ordinary input a second parse
-        return False
     try:
         given = json.loads(text)
     except (ValueError, RecursionError):

@@ -27,6 +27,9 @@ from durable_parallel._journal.gate import Gate
 Closing = tuple[Sequence[Update], Outcome]
 """The updates that close a branch, and its outcome."""
 
+Cell = str | Verdict
+"""How an attempt at an item ended. The usual end is just the text of its result."""
+
 _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -41,6 +44,7 @@ class Task(NamedTuple):
     is_fresh: bool
     """Whether nothing can be recorded under it yet, so that a worker need not ask."""
     has_run_before: bool
+    """Of a chunk: whether it has lost a worker, so that it must say how each item ends."""
     killed_attempts: frozenset[str]
     verdicts: Mapping[int, Verdict]
     """By index, on those of its items that ended in a process that was then lost."""
@@ -64,7 +68,7 @@ class Supervisor(Protocol):
 class Body(Protocol):
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None, /
-    ) -> Closing:
+    ) -> "Closing | Ran":
         """The half of a branch that a worker runs."""
 
 
@@ -76,6 +80,13 @@ class Ended(NamedTuple):
     has_written: bool
     has_unstored: bool
     """Whether the outcome may rest on a pure step that is not stored yet."""
+
+
+class Ran(NamedTuple):
+    """The first items of a span have run. Nothing of them is recorded yet."""
+
+    key: int
+    cells: Sequence[Cell]
 
 
 class Suspended(NamedTuple):
@@ -119,7 +130,7 @@ class Woken(NamedTuple):
     key: int
 
 
-Report = Ended | Suspended | Halted | Died | Killed | Declined | Woken
+Report = Ended | Ran | Suspended | Halted | Died | Killed | Declined | Woken
 
 
 _MARGIN_SECONDS = 1.5  # for the last checkpoints
@@ -186,18 +197,21 @@ def run_task(
     task: Task,
     item: Any,
     supervisor: Supervisor | None = None,
-) -> Ended | Suspended | Halted:
+) -> Ended | Ran | Suspended | Halted:
     routine = Routine(
         invocation, journal, is_branch=True, has_run_before=task.has_run_before, watchdog=supervisor
     )
     try:
         if task.is_fresh:
             routine.go_live()
-        updates, outcome = body(routine, task, item, supervisor)
+        ended = body(routine, task, item, supervisor)
     except Suspend as suspend:
         return Suspended(task.key, suspend.awaits, suspend.out_of_time, journal.latch.has_written)
     except BaseException as signal:
         return Halted(task.key, as_signal(signal))
+    if isinstance(ended, Ran):
+        return ended
+    updates, outcome = ended
     has_written = journal.latch.has_written or bool(updates)
     return Ended(task.key, updates, outcome, has_written, routine.has_unstored)
 

@@ -95,6 +95,8 @@ class ClassRegistry:
 def _in_module(name: str) -> type | None:
     module, _, qualname = name.partition(":")
     found: object = sys.modules.get(module)
+    if module in _SDK_PACKAGES:
+        getattr(found, qualname, None)  # our own names load at their first use
     for part in [qualname] if "[" in qualname else qualname.split("."):
         # Not getattr: a module's __getattr__ may import.
         found = getattr(found, "__dict__", {}).get(part)

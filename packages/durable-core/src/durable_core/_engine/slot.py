@@ -1,6 +1,9 @@
 """A slot is one operation's place in the history, and its means of writing there."""
 
+import json
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -32,6 +35,7 @@ USE_BLOBS = (
     "give the handler a store for large values: "
     "@durable(blobs=S3Blobs(bucket)), or DirectoryBlobs(path) on one machine."
 )
+_MOST_AT_ONCE = 1024 * KIB
 _SAME_ORDER = "A handler must make the same operations, in the same order, in every invocation."
 
 
@@ -153,18 +157,20 @@ class Slot:
         self.routine.has_run_before = False
         return record
 
-    def encode(self, serde: Serde[T] | None, value: T) -> tuple[str, T]:
+    def encode(self, serde: Serde[T] | None, value: T, is_used: bool = True) -> tuple[str, T]:
         """The text to store, and the value as replay will give it. No serde means the handler's.
 
-        It is decoded before anything is stored, so that an unreadable result never is.
+        It is decoded before anything is stored, so that an unreadable result never is. Unless the
+        decoded value `is_used`, it may share its memory with `value`.
         """
         storage = self.routine.invocation.storage
-        is_default = serde is None and storage is DEFAULT_STORAGE  # the usual case, and the hottest
-        if is_default and (text := scalar_text(value)):
+        if (serde or storage.serde) is DEFAULT and (text := scalar_text(value)):  # the hottest case
             return text, value
-        return self._encode(serde, value, is_default)
+        return self._encode(serde, value, serde is None and storage is DEFAULT_STORAGE, is_used)
 
-    def _encode(self, serde: Serde[T] | None, value: T, is_default: bool) -> tuple[str, T]:
+    def _encode(
+        self, serde: Serde[T] | None, value: T, is_default: bool, is_used: bool
+    ) -> tuple[str, T]:
         storage, block = self.routine.invocation.storage, self.routine.invocation.bridge.block
         doing = "store its result"
         try:
@@ -177,7 +183,7 @@ class Slot:
                 nonlocal doing
                 draft = storage.draft(serde or storage.serde, value)
                 doing = "read its result"
-                decoded = draft.read()
+                decoded = draft.read(is_used)
                 doing = "store its result"
                 return draft.save(), decoded
 
@@ -185,16 +191,28 @@ class Slot:
         except Exception as error:
             raise self._serde_failed(doing, error) from error
 
-    def decode(self, serde: Serde[T] | None, text: str) -> T:
+    def decode(self, serde: Serde[T] | None, text: str, is_fresh: bool = False) -> T:
+        """It `is_fresh` if this invocation has written it."""
         invocation = self.routine.invocation
         storage, bridge = invocation.storage, invocation.bridge
         serde = serde or storage.serde
         try:
-            if bridge.is_async and (serde is not DEFAULT or needs_fetching(text)):
-                return bridge.block(partial(storage.read, serde, text))  # type: ignore[no-any-return]
-            return storage.read(serde, text)  # type: ignore[no-any-return]
+            if serde is DEFAULT and not needs_fetching(text):
+                return DEFAULT.load_with(text, None)  # type: ignore[no-any-return]
+            return bridge.block(partial(storage.read, serde, text, is_fresh))  # type: ignore[no-any-return]
         except Exception as error:
             raise self._serde_failed("read its result", error) from error
+
+    def decode_at_once(self, serde: Serde[T] | None, texts: Sequence[str]) -> list[T] | None:
+        """Many times as fast as one by one. None unless they are all small and plain JSON."""
+        if (serde or self.routine.invocation.storage.serde) is not DEFAULT:
+            return None
+        if sum(map(len, texts)) > _MOST_AT_ONCE or '"$t"' in (joined := ",".join(texts)):
+            return None
+        with suppress(ValueError):  # a reference to a blob, or a failed item's empty text
+            values: list[T] = json.loads(f"[{joined}]")
+            return values if len(values) == len(texts) else None
+        return None
 
     def put_text(self, text: str) -> str:
         """What to store for text of the SDK's own: itself, or a reference to a blob."""

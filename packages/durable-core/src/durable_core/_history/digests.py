@@ -29,6 +29,7 @@ from durable_core._basics.calling import require_callable
 _DEPTH = 40  # what lies deeper counts as equal, which also ends every circle
 _LONGEST_TEXT = 64  # a longer description is replaced by its hash
 _BLOCK = 2**17  # how many elements of an array are copied at a time
+_EMPTY_HASHER = blake2b(digest_size=8)
 _HANDLE_PACKAGES = frozenset(
     """_thread asyncio botocore concurrent logging multiprocessing queue socket sqlalchemy sqlite3
     ssl subprocess threading unittest""".split()  # noqa: SIM905
@@ -62,18 +63,25 @@ class Digester:
 
     def describe(self, items: Iterable[Any]) -> list[str]:
         values = items if self._key is None else map(self._key, items)
-        texts = [self._text(each, self.depth) for each in values]
+        texts = [
+            hex(each) if type(each) is int else self._text(each, self.depth) for each in values
+        ]
         self._known = {key: self._known[key] for key in self._shared if self._is_buffer(key)}
         self._shared = set()
         return texts
 
     @staticmethod
     def of_all(texts: list[str]) -> str:
-        return _digest(",".join(texts))
+        return Digester.of_each([",".join(texts)])
 
     @staticmethod
     def of_each(texts: list[str]) -> str:
-        return "".join(map(_digest, texts))
+        digests = []
+        for text in texts:
+            hasher = _EMPTY_HASHER.copy()  # twice as fast as making one
+            hasher.update(text.encode("utf-8", "surrogatepass"))
+            digests.append(hasher.digest())
+        return b"".join(digests).hex()
 
     def _is_buffer(self, key: object) -> bool:
         """Only those are kept from one window to the next, where anything else may differ."""
@@ -154,10 +162,6 @@ class Digester:
             return join(name, [state])
         _, arguments, *rest = value.__reduce_ex__(4)
         return join(name, [arguments, *rest[:1], *(list(each or ()) for each in rest[1:3])])
-
-
-def _digest(text: str) -> str:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
 def hash_of(data: Any) -> str:

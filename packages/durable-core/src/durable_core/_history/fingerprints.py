@@ -32,9 +32,9 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from durable_core._basics.modules import is_users_own
 from durable_core._history.digests import Digester, hash_of, is_handle, read_library
 
-_OUR_PACKAGES = {f"durable_{each}" for each in ("aws", "core", "local", "parallel", "runtime")}
 _CACHED_FUNCTION = type(cache(abs))
 _METHODS = (FunctionType, classmethod, staticmethod, property, _CACHED_FUNCTION)
 _ANY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "attrgetter"})
@@ -56,32 +56,6 @@ class Place(NamedTuple):
         for part in self.owner.split(".") if self.owner else ():
             found = getattr(found, "__dict__", {}).get(part)
         return found
-
-
-def is_standard_or_ours(module: str) -> bool:
-    """Every process can import these, and users do not edit them."""
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names or package in _OUR_PACKAGES
-
-
-def is_users_own(name: object) -> bool:
-    """Whether a module is one that its user edits, and no installed library."""
-    if not isinstance(name, str) or name == "__main__":
-        return True
-    members = getattr(sys.modules.get(name), "__dict__", None)
-    if members is None:
-        return not is_standard_or_ours(name) and name.partition(".")[0] not in sys.modules
-    file = members.get("__file__") or next(iter(members.get("__path__") or ()), None)
-    if not isinstance(file, str):
-        return not is_standard_or_ours(name) and "." not in name
-    return name.partition(".")[0] not in _OUR_PACKAGES and is_own_file(file)
-
-
-def is_own_file(path: str) -> bool:
-    if f"site-packages{os.sep}" in path or f"dist-packages{os.sep}" in path:
-        return False
-    # On Lambda libraries lie beside the handler. They then count as the user's own.
-    return not path.startswith((os.path.dirname(os.__file__) + os.sep, "<frozen"))
 
 
 class _Code(NamedTuple):

@@ -11,7 +11,6 @@ lists: a reference to a blob, or `zlib:` and base64. A summary has no `items`. A
 import json
 import re
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from durable_core._basics.failure import Failure
@@ -39,7 +38,7 @@ class Outcomes(NamedTuple):
     @property
     def runs(self) -> str:
         """The statuses, as in `S17F1C2`."""
-        text = "".join(f"{letter}{len(list(run))}" for letter, run in groupby(self.statuses))
+        text = "".join(f"{run[0]}{len(run)}" for run in re.findall("S+|F+|R+|C+", self.statuses))
         # Very many scattered failures would not fit a checkpoint.
         return text if len(text) <= 64 * KIB else _compress(text)
 
@@ -53,7 +52,7 @@ class Outcomes(NamedTuple):
         head = {**self.header, "statuses": self.runs}
         if self.items is None:
             return _as_json(head)
-        ended = [each for each in self.items if each]
+        ended = list(filter(None, self.items))
         for detail, is_compressed in _WAYS_TO_FIT:
             body = _write_items(ended, detail, has_paths=True)
             text = _join(head, body, _compress(body) if is_compressed else put(body))
@@ -90,10 +89,8 @@ def _write_items(ended: Sequence[Outcome], detail: int | None, has_paths: bool) 
     """Equal errors are stored once."""
     table: dict[tuple[Any, ...], int] = {}
     cells: list[Any] = [each.text for each in ended]
-    for place, outcome in enumerate(ended):
-        if outcome.error is None:
-            continue
-        failure = Failure.from_wire(outcome.error)
+    for place, error in [(n, each.error) for n, each in enumerate(ended) if each.error is not None]:
+        failure = Failure.from_wire(error)
         trace, data = failure.stack_trace, failure.data
         if detail is not None:  # without its message, which is what differs between items
             trace, data = trace.removesuffix(f": {failure.message}")[: 20 * detail], ""

@@ -84,7 +84,7 @@ class Trail:
     def add(self, id: str, count: int = ALL_SEEN) -> None:
         """It has been handed more of an operation that it began earlier."""
         if self.seen.get(id, -1) < count:
-            self._own()[id] = count
+            (self._owned if self._owned is self.seen else self._own())[id] = count
 
     def absorb(self, seen: Seen, base: Seen) -> None:
         """It has been handed the outcome of a fork, which began at `base` and ended at `seen`."""

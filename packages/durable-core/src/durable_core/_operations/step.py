@@ -53,6 +53,12 @@ class StepPlan:
             raise ValueError("A timeout must be above 0 seconds. For no limit, pass None.")
         self._takes_info: bool | None = None
 
+    def with_function(self, fn: Callable[[Any], Any]) -> "StepPlan":
+        """For a function that takes an item, and no info."""
+        other = StepPlan(fn, self.retry, self.serde)
+        other._takes_info = False
+        return other
+
     def takes_info(self, given: int) -> bool:
         if self._takes_info is None:  # not sooner, since replay never needs to know
             self._takes_info = takes_info(self.fn, given)
@@ -133,8 +139,10 @@ class StepSlot(Slot):
             return self.update("RETRY", StepOptions={"NextAttemptDelaySeconds": delay}, **fields)
         return self.update("FAIL", **fields)
 
-    def run_attempt(self, plan: StepPlan, *arguments: Any, chunk_id: str = "") -> Verdict:
-        """`chunk_id` is that of the step which records it, if it shares one."""
+    def run_attempt(
+        self, plan: StepPlan, *arguments: Any, chunk_id: str = "", is_item: bool = False
+    ) -> Verdict:
+        """`chunk_id` is that of the step which records it. An item's `result` is not used."""
         if plan.takes_info(len(arguments)):
             arguments += (self._info(),)
         limit = None
@@ -148,7 +156,7 @@ class StepSlot(Slot):
             )
         except Exception as error:
             return self.judge(error, plan)
-        text, self.result = self.encode(plan.serde, value)
+        text, self.result = self.encode(plan.serde, value, is_used=not is_item)
         return tuple.__new__(Verdict, (tuple.__new__(Outcome, (text, None, None)), None))
 
     def call(self, fn: Callable[[], Any], limit: TimeLimit | None = None, id: str = "") -> Any:

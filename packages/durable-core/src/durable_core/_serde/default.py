@@ -10,27 +10,44 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Final
 
-from durable_core._serde.text import compact_json, is_unicode, no_store, too_deep
+from durable_core._serde.directory import DirectoryBlobs, UnnamedBlob
+from durable_core._serde.text import Pieces, compact_json, is_unicode, no_store, too_deep
 from durable_core.limits import VALUE_DEPTH
 
-Fetch = Callable[[str], bytes]
+Fetch = Callable[[str, bool], Any]
+"""Given a key, it returns bytes or, if it is told to, `Pieces`."""
 
+_MOST_OPEN_FILES = 4
 BUFFER_MARK = '{"$t":"blob"'
 
 
 class Buffers:
-    """Those that one value has set aside."""
+    """Those that one value has set aside. A `folder` begins to write each while it is hashed."""
 
-    def __init__(self, threshold: int) -> None:
-        self.by_key: dict[str, bytes] = {}
+    def __init__(self, threshold: int, folder: DirectoryBlobs | None = None) -> None:
+        self.by_key: dict[str, Pieces] = {}
+        self.files: dict[str, UnnamedBlob] = {}
         self._most_inline = threshold * 3 // 4  # base64 would add a third
+        self._folder = folder
 
-    def set_aside(self, data: bytes) -> str | None:
+    def set_aside(self, pieces: Pieces) -> str | None:
         """Returns its key, or None if it is small enough to stay in the text."""
-        if len(data) <= self._most_inline:
+        if pieces.size <= self._most_inline:
             return None
-        self.by_key[key := sha256(data).hexdigest()] = data
+        is_early = len(self.files) < _MOST_OPEN_FILES
+        file, hasher = self._folder.begin(pieces) if self._folder and is_early else None, sha256()
+        for piece in pieces:
+            hasher.update(piece)
+        self.by_key[key := hasher.hexdigest()] = pieces
+        if file:
+            self.files[key] = file
         return key
+
+    def fetch(self, is_used: bool, key: str, in_pieces: bool) -> Any:
+        pieces = self.by_key[key]
+        if not in_pieces:
+            return b"".join(pieces)
+        return Pieces([bytearray().join(pieces)]) if is_used else pieces
 
 
 class BufferSerde:
@@ -55,6 +72,7 @@ def has_buffers(serde: object) -> bool:
 
 
 TAG = "$t"
+_LONGEST_SCALAR = 4096  # a longer text may have to go to a blob store
 _LONGEST_INT_BITS = 2000  # longer ones can pass Python's limit on decimal digits
 
 
@@ -75,8 +93,12 @@ def encode(value: Any, depth: int, buffers: Buffers | None) -> Any:
         return [encode(each, depth + 1, buffers) for each in value]
     elif kind is dict and _has_plain_keys(value):
         return {key: encode(each, depth + 1, buffers) for key, each in value.items()}
-    elif kind is bytes and buffers and (key := buffers.set_aside(value)):
+    elif kind is bytes and buffers and (key := buffers.set_aside(Pieces([value]))):
         return {TAG: "blob", "v": key}
+    elif kind is Pieces:
+        if buffers and (key := buffers.set_aside(value)):
+            return {TAG: "blob", "v": key, "pieces": True}
+        value = b"".join(value)
     from durable_core._serde import tags  # slow to import, and JSON values never need it
 
     tag, data = tags.encode(value, lambda inner: encode(inner, depth + 1, buffers))
@@ -96,7 +118,7 @@ def _decode_object(found: dict[str, Any], fetch: Fetch | None = None) -> Any:
     if found[TAG] == "blob":
         if fetch is None:
             raise no_store()
-        return fetch(found["v"])
+        return fetch(found["v"], "pieces" in found)
     from durable_core._serde import tags
 
     return tags.decode(found[TAG], found["v"])
@@ -112,11 +134,18 @@ def scalar_text(value: Any) -> str | None:
     if kind is int:
         return repr(value) if value.bit_length() <= _LONGEST_INT_BITS else None
     if kind is str:
-        return compact_json(value) if value.isascii() else None
+        return compact_json(value) if len(value) <= _LONGEST_SCALAR and value.isascii() else None
+    if kind is float:
+        return repr(value) if math.isfinite(value) else None
+    if kind is bool:
+        return "true" if value else "false"
     return "null" if value is None else None
 
 
 class _Default(BufferSerde):
+    def __reduce__(self) -> str:
+        return "DEFAULT"  # in a worker too, shortcuts know it by identity
+
     def dump_with(self, value: Any, buffers: Buffers | None) -> str:
         return scalar_text(value) or compact_json(encode(value, 0, buffers))
 

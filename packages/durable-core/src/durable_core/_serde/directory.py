@@ -1,9 +1,15 @@
 """Blobs as files, written so that a power cut loses none that `put` has returned from."""
 
+import io
 import os
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 from durable_core._basics.errors import DiskError
+
+T = TypeVar("T")
 
 
 class DirectoryBlobs:
@@ -13,27 +19,29 @@ class DirectoryBlobs:
         self._path = os.path.abspath(path)
 
     def put(self, key: str, data: bytes) -> None:
-        target = os.path.join(self._path, key)
-        partial = f"{target}.{os.urandom(8).hex()}.part"  # so that no reader sees half a blob
-        try:
-            mode = make_folder(self._path) & 0o666
-            with open(partial, "wb", opener=lambda path, how: os.open(path, how, mode)) as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, target)
-            sync_folder(self._path)
-        except BaseException as error:
-            with suppress(OSError):
-                os.unlink(partial)
-            if isinstance(error, OSError):
-                raise self._fault(error) from error
-            raise
+        self.begin([data]).keep_as(key)
+
+    def begin(self, pieces: Iterable[Any]) -> "UnnamedBlob":
+        return UnnamedBlob(self._path, pieces, self._fault)
 
     def get(self, key: str) -> bytes | None:
+        return self._read(key, lambda file: file.read())
+
+    def get_writable(self, key: str) -> Any:
+        """For an array to lie in. It is read once, into memory that is not cleared first."""
+
+        def read(file: io.BufferedReader) -> Any:
+            from numpy import empty
+
+            memory = empty(os.fstat(file.fileno()).st_size, "u1").data
+            return memory[: file.readinto(memory)]
+
+        return self._read(key, read)
+
+    def _read(self, key: str, read: Callable[[io.BufferedReader], T]) -> T | None:
         try:
             with open(os.path.join(self._path, key), "rb") as file:
-                return file.read()
+                return read(file)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -45,6 +53,51 @@ class DirectoryBlobs:
 
     def __repr__(self) -> str:
         return f"DirectoryBlobs({self._path!r})"
+
+
+class UnnamedBlob:
+    """On its way to the disk, under a name that no reader knows. It is removed unless kept."""
+
+    def __init__(
+        self, folder: str, pieces: Iterable[Any], fault: Callable[[OSError], DiskError]
+    ) -> None:
+        self._folder, self._fault = folder, fault
+        self._path = os.path.join(folder, f"{os.urandom(16).hex()}.part")
+        self._cleanup = ExitStack()
+        self._discard = weakref.finalize(self, self._cleanup.close)
+        with self._or_discarded():
+            mode = make_folder(folder) & 0o666
+            self._descriptor = os.open(
+                self._path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), mode
+            )
+            self._cleanup.callback(_remove, self._path)
+            self._cleanup.callback(os.close, self._descriptor)
+            with open(self._descriptor, "wb", closefd=False) as file:
+                file.writelines(pieces)
+            if hasattr(os, "posix_fadvise"):  # on Linux, this starts the write-back
+                os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def keep_as(self, key: str) -> None:
+        with self._or_discarded():
+            os.fsync(self._descriptor)
+            os.replace(self._path, os.path.join(self._folder, key))
+            sync_folder(self._folder)
+        self._discard()  # only its descriptor is left
+
+    @contextmanager
+    def _or_discarded(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._discard()
+            if isinstance(error, OSError):
+                raise self._fault(error) from error
+            raise
+
+
+def _remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def make_folder(path: str | os.PathLike[str], mode: int | None = None) -> int:

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple, Protocol
 
 from durable_core._basics.errors import SerializationError
 from durable_core._serde import Serde
 from durable_core._serde.default import BUFFER_MARK, DEFAULT, Buffers, has_buffers
-from durable_core._serde.text import no_store, size_in_bytes
+from durable_core._serde.directory import DirectoryBlobs
+from durable_core._serde.text import Pieces, no_store, size_in_bytes
 from durable_core.limits import KIB, PAYLOAD_BYTES
 
 
@@ -22,21 +24,30 @@ class Blobs(Protocol):
         """Return None if there is no such blob."""
 
 
-def fetch(stores: Sequence[Blobs], key: str) -> bytes:
-    """The blob from the first store that has it."""
+def fetch(stores: Sequence[Blobs], key: str, in_pieces: bool, is_fresh: bool) -> Any:
+    """The blob from the first store that has it. A local one that `is_fresh` needs no check."""
     if not (stores and re.fullmatch("[0-9a-f]{64}", key)):
         raise no_store()
     for store in stores:
-        if (data := store.get(key)) is not None:
-            if sha256(data).hexdigest() != key:
+        folder = _as_folder(store)
+        data = folder.get_writable(key) if folder and in_pieces else store.get(key)
+        if data is not None:
+            if not (folder and is_fresh) and sha256(data).hexdigest() != key:
                 raise SerializationError(
                     f"the blob {key} in {store} has been altered: its hash does not match."
                 )
-            return data
+            return Pieces([data if folder else bytearray(data)]) if in_pieces else data
     raise SerializationError(
         f"the blob {key} is missing from {stores[0]}. "
         "Blobs must be kept for as long as their execution runs."
     )
+
+
+def _as_folder(store: Blobs) -> DirectoryBlobs | None:
+    """Not if a subclass has changed how it stores."""
+    methods = (getattr(type(store), name, None) for name in ("put", "get"))
+    is_plain = tuple(methods) == (DirectoryBlobs.put, DirectoryBlobs.get)
+    return store if is_plain and isinstance(store, DirectoryBlobs) else None
 
 
 # Two prefixes, since Offload reads its own references, from a store of its own.
@@ -60,8 +71,8 @@ class Draft(NamedTuple):
     """An encoded value that has been stored nowhere yet."""
 
     text: str
-    read: Callable[[], Any]
-    """Decodes what is in hand."""
+    read: Callable[[bool], Any]
+    """Decodes what is in hand. It is told whether that value will be used."""
     save: Callable[[], str]
     """Stores what is large, and returns the text for the checkpoint."""
 
@@ -78,23 +89,29 @@ class Storage(NamedTuple):
             return serde.__durable__.draft_text(serde.__durable__.serde, value)
         if self.blobs is None or not has_buffers(serde):
             return self.draft_text(serde, value)
-        blobs, buffers = self.blobs, Buffers(self.threshold)
+        blobs, folder = self.blobs, _as_folder(self.blobs)
+        buffers = Buffers(self.threshold, folder)
         text = serde.dump_with(value, buffers)
 
         def save() -> str:
-            for key, data in buffers.by_key.items():
-                blobs.put(key, data)
+            for key, pieces in buffers.by_key.items():
+                if folder:
+                    (buffers.files.get(key) or folder.begin(pieces)).keep_as(key)
+                else:
+                    blobs.put(key, b"".join(pieces))
             return self.put_text(text)
 
-        return Draft(text, lambda: serde.load_with(text, buffers.by_key.__getitem__), save)
+        return Draft(text, lambda used: serde.load_with(text, partial(buffers.fetch, used)), save)
 
     def draft_text(self, serde: Any, value: Any) -> Draft:
         text = checked(serde.dumps(value))
-        return Draft(text, lambda: serde.loads(text), lambda: self.put_text(text))
+        return Draft(text, lambda _: serde.loads(text), lambda: self.put_text(text))
 
-    def read(self, serde: Any, stored: str) -> Any:
+    def read(self, serde: Any, stored: str, is_fresh: bool = False) -> Any:
         text = self.get_text(stored)
-        return serde.load_with(text, self._fetch) if has_buffers(serde) else serde.loads(text)
+        if not has_buffers(serde):
+            return serde.loads(text)
+        return serde.load_with(text, partial(self._fetch, is_fresh=is_fresh))
 
     def put_text(self, text: str) -> str:
         if self.blobs is None:
@@ -108,15 +125,12 @@ class Storage(NamedTuple):
 
     def get_text(self, stored: str) -> str:
         if stored.startswith(self.prefix) and _KEY.fullmatch(stored, len(self.prefix)):
-            return self._fetch(stored.removeprefix(self.prefix)).decode()
+            return str(self._fetch(stored.removeprefix(self.prefix), False), "utf-8")
         return stored
 
-    def is_in_blobs(self, stored: str) -> bool:
-        """Whether the payload refers to a store such as this."""
-        return self.prefix in stored or BUFFER_MARK in stored
-
-    def _fetch(self, key: str) -> bytes:
-        return fetch([each for each in (self.blobs, *self.also_read) if each is not None], key)
+    def _fetch(self, key: str, in_pieces: bool, is_fresh: bool = False) -> Any:
+        stores = [each for each in (self.blobs, *self.also_read) if each is not None]
+        return fetch(stores, key, in_pieces, is_fresh)
 
 
 DEFAULT_STORAGE = Storage()

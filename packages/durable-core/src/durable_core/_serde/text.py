@@ -1,6 +1,7 @@
 """What the serdes share about JSON text."""
 
 import json
+from typing import Any
 
 from durable_core._basics.errors import SerializationError
 from durable_core.limits import VALUE_DEPTH
@@ -31,3 +32,14 @@ def is_unicode(text: str) -> bool:
 
 def size_in_bytes(text: str) -> int:
     return len(text) if text.isascii() else len(text.encode())
+
+
+class Pieces(tuple[Any, ...]):
+    """Buffers that are stored end to end, and so need not be copied into one first.
+
+    They are read back as bytes, or as `Pieces` whose memory is the reader's to keep and to change.
+    """
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self))

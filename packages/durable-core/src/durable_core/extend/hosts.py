@@ -5,6 +5,7 @@ from durable_core._basics.calling import receiver, signature
 from durable_core._basics.delays import in_seconds, whole_seconds
 from durable_core._basics.errors import DiskError, Suspend, is_debugger_quit, is_interruption
 from durable_core._basics.failure import Failure
+from durable_core._basics.lazy import lazily
 from durable_core._engine.forks import ThisProcess
 from durable_core._history.ids import Identity, Kinds
 from durable_core._history.inferring import infer_facts
@@ -38,6 +39,7 @@ __all__ = [
     "infer_facts",
     "is_debugger_quit",
     "is_interruption",
+    "lazily",
     "make_folder",
     "moment",
     "receiver",

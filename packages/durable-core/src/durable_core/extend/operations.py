@@ -11,6 +11,8 @@ from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.classes import classes
 from durable_core._basics.errors import Abort, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure
+from durable_core._basics.lazy import lazily
+from durable_core._basics.modules import is_standard_or_ours, is_users_own
 from durable_core._engine.forks import ThisProcess, exit_at_once
 from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
@@ -25,6 +27,7 @@ from durable_core._operations.child import ContextSlot
 from durable_core._operations.future import race
 from durable_core._operations.invoke import InvokeSlot
 from durable_core._operations.step import StepPlan, StepSlot, Verdict
+from durable_core._serde.default import scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, needs_fetching
 
 __all__ = [
@@ -62,10 +65,14 @@ __all__ = [
     "classes",
     "exit_at_once",
     "is_interruption",
+    "is_standard_or_ours",
+    "is_users_own",
+    "lazily",
     "needs_fetching",
     "options",
     "race",
     "require_callable",
+    "scalar_text",
     "scope_of",
     "sum_up",
 ]

@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from durable_core import DurableError, SerializationError
 from durable_core.extend.hosts import Kinds, moment
@@ -35,8 +32,6 @@ from durable_local._service.service import state_of
 from durable_local._service.store import RunLog, Store, StoredRun
 from durable_local._views.operations import Operation, history_of, with_parts
 from durable_local._views.text import as_json, brief, printable
-from durable_local._views.timeline import timeline_page
-from durable_local._views.tree import draw_tree, state_style
 
 _UNFINISHED = ("ATTACHED", "READY", "WAITING")
 
@@ -47,6 +42,12 @@ _UNFINISHED = ("ATTACHED", "READY", "WAITING")
 @aws_option
 def list_runs(wants_json: bool, store: str, aws: str | None) -> None:
     """List the runs."""
+    # Here and below, since rich is slow to import, and most commands draw nothing.
+    from rich.table import Table
+    from rich.text import Text
+
+    from durable_local._views.tree import state_style
+
     if isinstance(place := place_of(store, aws), Deployment):
         runs = [_cloud_facts(each) for each in place.runs()]
     else:
@@ -89,6 +90,9 @@ def show(
     The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part. NAME may also
     be a file that durable history --json or the AWS command line has written.
     """
+    from durable_local._views.timeline import timeline_page
+    from durable_local._views.tree import draw_tree
+
     place = place_of(store, aws)
     saved = _saved_run(store, name) if aws is None else None
     run = saved or look_at(place, name, is_glance=True)
@@ -228,6 +232,8 @@ def _print_json(value: Any) -> None:
 
 
 def _print(renderable: Any) -> None:
+    from rich.console import Console
+
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # Only a terminal has a width to wrap at.
     console = Console(width=None if sys.stdout.isatty() else 1000)

@@ -245,7 +245,8 @@ def _write_plan(search: Search) -> Plan:
         elif node in removed:
             if node.has_record:
                 changes[node.execution]["Removed"].append(node.id)
-            if node.type != "CONTEXT" and any(map(_has_used_key, node.walk())):
+            is_chunk = node.type == "STEP" and node.role == "chunk"  # its id is also an item's
+            if node.type != "CONTEXT" and not is_chunk and any(map(_has_used_key, node.walk())):
                 changes[node.execution]["Rerun"].append(node.id)
             if (callee := node.execution.callees.get(node.id)) and callee.status == "RUNNING":
                 superseded.append(callee)

@@ -1,6 +1,5 @@
 """Warns of what works here, but what AWS would refuse."""
 
-import logging
 import warnings
 
 from durable_core.extend.hosts import size_in_bytes
@@ -40,6 +39,8 @@ def caution(message: str) -> None:
     try:
         warnings.warn(message, stacklevel=1)
     except UserWarning:  # a filter has made it an error, but the run must go on
+        import logging
+
         logging.getLogger("durable").warning(message)
 
 

@@ -10,9 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 from durable_core.limits import INVOCATION_SECONDS
 from durable_local._errors import RunnerError
 from durable_local._runner.invoker import Handler
@@ -75,8 +72,7 @@ class Job(LocalRunner):
         is_strict: bool = False,
         skip_waits: bool = False,
     ) -> None:
-        self._console = Console(stderr=True, force_jupyter=False)
-        self._display = ProgressDisplay(self._console)
+        self._display = ProgressDisplay()
         if not is_strict and invocation_timeout == INVOCATION_SECONDS:
             invocation_timeout = math.inf  # or cores would idle before each pause
         super().__init__(
@@ -107,4 +103,4 @@ class Job(LocalRunner):
             self.say(NOTHING_RAN)
 
     def say(self, text: str) -> None:
-        self._console.print(Text(printable(text, keep="\n")), soft_wrap=True)
+        self._display.say(printable(text, keep="\n"))

@@ -6,6 +6,7 @@ from typing import Any
 
 from durable_local._errors import RunnerError, StoreError, without_traceback
 from durable_local._runner.invoker import Handler, is_durable
+from durable_local._runner.jobs import Job
 from durable_local._runner.source import Source
 from durable_local._runs.hints import DEFAULT_STORE, advise_retry, command, describe_wait
 from durable_local._runs.run import Run
@@ -29,8 +30,6 @@ def run(
     the stored result once it has ended. Waits and retry delays of up to 15 minutes take their
     time, and a longer one raises `RunnerError`, unless it is told to `skip_waits`.
     """
-    from durable_local._runner.jobs import Job  # rich is slow to import
-
     job = Job(handler if is_durable(handler) else durable(handler), store, skip_waits=skip_waits)
     current = job.begin(event, name)
     where = os.fspath(store)

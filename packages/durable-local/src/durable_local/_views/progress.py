@@ -1,16 +1,12 @@
 """The progress display of `durable run`: live bars on a terminal, plain lines elsewhere."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-
-from rich.console import Console
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+from typing import Any
 
 from durable_core import DurableError, InvocationInfo, Observer, OperationInfo, Progress
 from durable_local._views.text import batch_end, brief, duration_text, printable
@@ -49,13 +45,20 @@ class _Repeats:
 
 
 class ProgressDisplay(Observer):
-    def __init__(self, console: Console) -> None:
+    def __init__(self) -> None:
         self.look_up: Callable[[OperationInfo], list[DurableError]] = lambda chunk: []
         """Finds the failed items of a chunk, whose own record has succeeded."""
         self.look_around: Callable[[str], Progress | None] = lambda arn: None
         """For an execution that is a part, finds how far the rest of its map has come."""
         self._around: Progress | None = None
-        self._console = console
+        self._console: Any = None
+        if (
+            sys.stderr and sys.stderr.isatty()
+        ):  # rich is slow to import, and a log has no use for it
+            from rich.console import Console
+
+            console = Console(stderr=True, force_jupyter=False)
+            self._console = console if console.is_terminal else None
         self._batches: dict[str, _Batch] = {}
         self._printed: dict[str, float] = {}
         self._failures: dict[tuple[str, str], _Repeats] = {}
@@ -66,7 +69,9 @@ class ProgressDisplay(Observer):
     @contextmanager
     def showing(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._console.is_terminal:
+            if self._console:
+                from rich.live import Live
+
                 live = Live(console=self._console, get_renderable=self._bars, transient=True)
                 stack.enter_context(live)
             stack.callback(self._tell_repeats)
@@ -76,9 +81,9 @@ class ProgressDisplay(Observer):
         """The job is sitting out a wait or a retry delay."""
         now = time.monotonic()
         self._wait = path, now + seconds
-        if not self._console.is_terminal and now >= self._quiet_until:
+        if not self._console and now >= self._quiet_until:
             self._quiet_until = now + max(seconds, _WAIT_LINE_EVERY)
-            self._say(f"{brief(path)}: waiting, {duration_text(seconds)} left")
+            self.say(f"{brief(path)}: waiting, {duration_text(seconds)} left")
 
     def invocation_started(self, invocation: InvocationInfo) -> None:
         self._around = self.look_around(invocation.execution_arn)
@@ -97,12 +102,12 @@ class ProgressDisplay(Observer):
             )
             batch.progress = progress
         if (
-            not self._console.is_terminal
+            not self._console
             and now - self._printed.get(progress.id, -_LINE_EVERY) >= _LINE_EVERY
             and _is_top(progress.path)
         ):
             self._printed[progress.id] = now
-            self._say(f"{brief(progress.path)}: {batch.facts()}")
+            self.say(f"{brief(progress.path)}: {batch.facts()}")
 
     def operation_retried(self, operation: OperationInfo) -> None:
         if operation.error:
@@ -121,7 +126,7 @@ class ProgressDisplay(Observer):
                 counts = progress.total_count, progress.success_count, progress.failure_count
                 status = batch_end(status, *counts)
             line = f"{brief(operation.path)}: {status}{facts}{_reason(operation.error)}"
-            self._say(line, "" if status == "succeeded" else "red")
+            self.say(line, "" if status == "succeeded" else "red")
         elif operation.error and operation.error.path == operation.path:
             self._tell_failure("failed", operation.error)
         else:
@@ -137,9 +142,9 @@ class ProgressDisplay(Observer):
             if not is_first:
                 repeats.untold += 1
         if is_first:
-            self._say(f"{brief(error.path)}: {what}{_reason(error)}", "yellow")
+            self.say(f"{brief(error.path)}: {what}{_reason(error)}", "yellow")
             if frames and len(self._failures) <= _MOST_TRACES:
-                self._say(printable(error.stack_trace, keep="\n"), "dim")
+                self.say(printable(error.stack_trace, keep="\n"), "dim")
         elif now - repeats.told_at >= _LINE_EVERY:
             self._tell_repeats()
 
@@ -149,17 +154,27 @@ class ProgressDisplay(Observer):
                 count, repeats.untold, repeats.told_at = repeats.untold, 0, time.monotonic()
             if count:
                 times = "once" if count == 1 else f"{count:,} times"
-                self._say(f"The same {brief(error_type)} was raised {times} more.", "yellow")
+                self.say(f"The same {brief(error_type)} was raised {times} more.", "yellow")
 
     def invocation_ended(self, invocation: InvocationInfo) -> None:
         if not self._around:  # the next part goes on with the same bar
             with self._lock:
                 self._batches.clear()
 
-    def _say(self, line: str, style: str = "") -> None:
-        self._console.print(Text(line, style), soft_wrap=True)
+    def say(self, line: str, style: str = "") -> None:
+        if self._console:
+            from rich.text import Text
 
-    def _bars(self) -> Table:
+            self._console.print(Text(line, style), soft_wrap=True)
+        elif sys.stderr:
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    def _bars(self) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
         table = Table.grid(padding=(0, 2))
         with self._lock:
             batches = list(self._batches.values())[:_MOST_BARS]

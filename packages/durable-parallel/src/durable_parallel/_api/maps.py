@@ -16,15 +16,17 @@ from durable_core.extend.operations import (
     require_callable,
     scope_of,
 )
-from durable_parallel._api.spreading import Spread
 from durable_parallel._asyncio.context import AsyncContext, Started, perform
 from durable_parallel._batch.run import run_batch
 from durable_parallel._batch.spec import (
     DEFAULT_RETRY,
+    BatchSize,
     Job,
     MapPlan,
     as_name,
+    check_batch_size,
     context_layout,
+    evenly,
     list_items,
 )
 from durable_parallel._branches.base import Branch
@@ -37,7 +39,6 @@ from durable_parallel._values.settings import (
     Lambdas,
     Processes,
     Threads,
-    check_count,
 )
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ class _MapOptions(_Options[T], total=False):
 class _StepOptions(_Options[T], total=False):
     workers: Threads | Processes | Lambdas
     retry: RetryStrategy
-    batch_size: int
+    batch_size: BatchSize
     timeout: Duration | None
     item_name: Callable[..., str] | None
     item_key: Callable[[Any], object] | None
@@ -200,7 +201,7 @@ def parallel(
         items=(),
         count=count,
         layout=layout,
-        make_branch=make_branch,
+        make_branches=evenly(make_branch, count),
         make_body=lambda _: MapBody(call_branch, item_serde),
         is_async=all(iscoroutinefunction(each) for each in functions),
         workers=workers,
@@ -264,7 +265,7 @@ def map_steps(
     workers: Threads | Processes | Lambdas = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
-    batch_size: int = 1,
+    batch_size: BatchSize = 1,
     completion: Completion = DEFAULT_COMPLETION,
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
@@ -278,12 +279,13 @@ def map_steps(
         retry: Judges each attempt that raises or times out. By default an item gets six.
         timeout: Seconds for one attempt at one item. A worker process is killed for it.
         batch_size: How many items share a step. They still succeed and fail one by one.
+            With "auto", as many as take about 50 ms.
 
     The other options are those of `map`.
     """
     scope_of(ctx)
     require_callable(fn, "map_steps")
-    check_count("batch_size", batch_size or 0)
+    check_batch_size(batch_size)
     plan = MapPlan(
         fn=fn,
         steps=StepPlan(fn, retry, item_serde, timeout),
@@ -306,7 +308,9 @@ def _run_map(
     workers: Threads | Processes | Lambdas,
 ) -> Any:
     if isinstance(workers, Lambdas):
-        job = Spread(plan, workers, items).job()
+        from durable_parallel._api.spreading import Spread
+
+        job = Spread(plan, workers, items).job(scope_of(ctx).routine.invocation)
     else:
         job = plan.job(workers, *list_items(items, plan.layout.most_items))
     return _run_batch(ctx, Kinds.MAP, name, job)

@@ -22,7 +22,7 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import INVOKE_BYTES
 from durable_parallel._batch.run import Batch, run_batch
-from durable_parallel._batch.spec import Job, MapPlan
+from durable_parallel._batch.spec import Job, MapPlan, check_batch_size
 from durable_parallel._part_event import PartEvent, is_part_event, read_retry, read_workers
 from durable_parallel._values.settings import check_count
 
@@ -106,7 +106,7 @@ def _job_for(event: PartEvent, invocation: Invocation) -> Job:
     if (marked := _marked.get(event.function)) is None or marked.is_too_late:
         raise ValueError(f"{event.function!r:.100} is not a function that @dp.remote has marked")
     check_count("its first_index", event.first_index, least=0)
-    check_count("its batch_size", event.batch_size)
+    check_batch_size(event.batch_size, "its batch_size")
     # Never the handler's own serde, which may be Pickle.
     read = partial(invocation.storage.read, DEFAULT_STORAGE.serde)
     match read(event.arguments), read(event.items):

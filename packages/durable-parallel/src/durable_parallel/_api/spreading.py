@@ -11,12 +11,13 @@ from durable_core.extend.operations import (
     USE_BLOBS,
     ContextSlot,
     Identity,
+    Invocation,
     Kinds,
     Scope,
 )
 from durable_core.limits import BATCH_ITEMS, INVOKE_BYTES, MIB, OPERATIONS, STORED_BYTES
 from durable_parallel._api.remote import registered_name
-from durable_parallel._batch.spec import DEFAULT_RETRY, Job, Layout, MapPlan, list_items
+from durable_parallel._batch.spec import DEFAULT_RETRY, Job, Layout, MapPlan, evenly, list_items
 from durable_parallel._branches.remote import PartBranch, start_part
 from durable_parallel._part_event import PartEvent, compact_json, write_retry, write_workers
 from durable_parallel._part_key import require_key
@@ -45,16 +46,19 @@ class Spread:
         self._most_open = min(lambdas.count, plan.max_concurrency or lambdas.count)
         self._stored_arguments: str | None = None
 
-    def job(self) -> Job:
+    def job(self, invocation: Invocation) -> Job:
         plan, size = self._plan, self._part_size
+        uploads = invocation.storage.blobs is not None and not invocation.is_local
         return Job(
             items=self._items,
             texts=plan.digester.describe(self._items) if plan.digester else None,
             count=self._count,
             layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size),
-            make_branch=self._make_branch,
+            make_branches=evenly(self._make_branch, self._count, size),
             make_body=lambda _: start_part,
-            workers=Threads(),  # they only write events, which may mean uploading blobs
+            workers=Threads(
+                None if uploads else 1
+            ),  # they only write events, and one keeps them in order
             max_concurrency=self._most_open,
             completion=plan.completion,
             item_serde=None,
@@ -126,7 +130,7 @@ class Spread:
     def _check_parts(self) -> None:
         """Refuse now whatever can be known, so that no part starts in vain."""
         plan, path = self._plan, self._slot.identity.path
-        most = (OPERATIONS - _OWN_OPERATIONS) * plan.batch_size
+        most = (OPERATIONS - _OWN_OPERATIONS) * plan.layout.branch_size
         if (size := len(self._indexes(0))) > most and not plan.flat:
             raise LimitError(
                 f"A part of {path} would have {size:,} items, but an execution may have "

@@ -1,9 +1,7 @@
 """imap: a stream of results, made of one map for each window of its items."""
 
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any, Generic, TypedDict, TypeVar, Unpack, overload
 
@@ -19,9 +17,14 @@ from durable_core.extend.operations import (
     scope_of,
 )
 from durable_parallel._asyncio.context import AsyncContext
-from durable_parallel._batch.run import run_batch
-from durable_parallel._batch.spec import DEFAULT_RETRY, Job, MapPlan, refuse_sets
-from durable_parallel._values.results import BatchItem
+from durable_parallel._batch.run import Batch, run_batch
+from durable_parallel._batch.spec import (
+    DEFAULT_RETRY,
+    BatchSize,
+    MapPlan,
+    check_batch_size,
+    refuse_sets,
+)
 from durable_parallel._values.settings import (
     DEFAULT_WORKERS,
     Processes,
@@ -34,6 +37,8 @@ T = TypeVar("T")
 X = TypeVar("X")
 
 STEPS_IN_A_WINDOW = 128  # part of the stored format: a running execution depends on it
+_AUTO_SECONDS = 1.0
+_MOST_AUTO_ITEMS = 2**16
 
 
 class _Options(TypedDict, Generic[T], total=False):
@@ -42,7 +47,7 @@ class _Options(TypedDict, Generic[T], total=False):
     window: int | None
     retry: RetryStrategy
     timeout: Duration | None
-    batch_size: int
+    batch_size: BatchSize
     item_serde: Serde[T] | None
     item_key: Callable[[Any], object] | None
 
@@ -97,20 +102,21 @@ def imap(
     window: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
     timeout: Duration | None = None,
-    batch_size: int = 1,
+    batch_size: BatchSize = 1,
     item_serde: Serde[Any] | None = None,
     item_key: Callable[[Any], object] | None = None,
 ) -> Any:
     """Yield `fn(item[, info])` for each item, in order, each run as a step.
 
-    Items are drawn and run a `window` at a time, by default 128 times `batch_size`, so they may
-    be endless. A failed item raises its `StepError` in its turn. The rest is as for `map_steps`.
+    Items are drawn and run a `window` at a time, so they may be endless. By default the first has
+    128 times `batch_size`, and later ones grow with the workers. A failed item raises its
+    `StepError` in its turn. The rest is as for `map_steps`.
     """
     scope = scope_of(ctx)
     require_callable(fn, "imap")
     refuse_sets(items)
     check_settings(workers, None)
-    check_count("batch_size", batch_size or 0)
+    check_batch_size(batch_size)
     check_count("window", window)
     steps = StepPlan(fn, retry, item_serde, timeout)
     plan = MapPlan(
@@ -121,11 +127,9 @@ def imap(
         digester=Digester(item_key),
         defers_decoding=True,
     )
-    # One more than fits is enough to refuse a window.
-    window = min(window or STEPS_IN_A_WINDOW * batch_size, plan.layout.most_items + 1)
     if isinstance(ctx, AsyncContext):
         scope = scope.nursery.current_task().numbering.scope
-    stream = _Stream(scope, name, iter(items), window, partial(plan.job, workers))
+    stream = _Stream(scope, name, iter(items), window, plan, workers)
     return _AsyncStream(ctx, stream) if isinstance(ctx, AsyncContext) else stream
 
 
@@ -137,17 +141,23 @@ class _Stream:
         scope: Scope,
         name: str | None,
         items: Iterator[Any],
-        window: int,
-        make_job: Callable[[list[Any], int, int], Job],
+        window: int | None,
+        plan: MapPlan,
+        workers: Threads | Processes,
     ) -> None:
         self._scope = scope
         self._identity = scope.next_identity(Kinds.STREAM, name)
         self._items = items
-        self._window = window
-        self._make_job = make_job
+        self._plan, self._workers = plan, workers
+        self._is_fixed = window is not None
+        self._usual = STEPS_IN_A_WINDOW * (1 if plan.batch_size == "auto" else plan.batch_size)
+        # One more than fits is enough to refuse a window.
+        self._window = min(window or self._usual, plan.layout.most_items + 1)
         self._windows = self._drawn = 0
+        self._batch: Batch
         self._window_id = ""
-        self._results: deque[BatchItem[Any]] = deque()
+        self._values: list[Any] | None = None
+        self._taken = self._count = 0
         self._items_error: Exception | None = None
 
     def __iter__(self) -> "_Stream":
@@ -158,34 +168,44 @@ class _Stream:
         return self.next_on(self._scope.routine)
 
     def next_on(self, routine: Routine) -> Any:
-        if not self._results and (values := self._draw()):
-            job = self._make_job(values, len(values), self._drawn)
-            self._run_window(routine, replace(job, is_window=True))
-        if not self._results:
-            error, self._items_error = self._items_error, None
-            raise StopIteration if error is None else error
-        item = self._results.popleft()
-        routine.trail.add(self._window_id, item.index + 1)
-        if item.error is None:
-            return item.result
-        raise item.error
+        if self._taken == self._count:
+            if not (values := self._draw()):
+                error, self._items_error = self._items_error, None
+                raise StopIteration if error is None else error
+            self._run_window(routine, values)
+        index = self._taken
+        self._taken += 1
+        routine.trail.add(self._window_id, index + 1)
+        return self._values[index] if self._values else self._batch.value_of(index)
 
     def _draw(self) -> list[Any]:
         """If the items' iterator raises, that comes after the results of what it has given."""
         values: list[Any] = []
         try:
-            for value in islice(self._items, self._window):
-                values.append(value)
+            values.extend(islice(self._items, self._window))
         except Exception as error:
             self._items, self._items_error = iter(()), error
         return values
 
-    def _run_window(self, routine: Routine, job: Job) -> None:
-        batch = run_batch(routine, self._identity.window(self._windows + 1), job)
-        self._results.extend(batch.result.items)
-        self._window_id = batch.slot.identity.id
+    def _run_window(self, routine: Routine, values: list[Any]) -> None:
+        job = self._plan.job(self._workers, values, len(values), self._drawn)
+        identity = self._identity.window(self._windows + 1)
+        self._batch = run_batch(routine, identity, replace(job, next_window=self._next_size))
+        self._window_id, self._values = self._batch.slot.identity.id, self._batch.plain_values()
+        self._taken, self._count = 0, job.count
         self._windows += 1
         self._drawn += job.count
+        if not self._is_fixed:
+            self._window = self._batch.next_window or self._usual
+
+    def _next_size(self, workers: int) -> int:
+        """Nothing, for the usual size. It grows by steps, so that a `break` wastes little."""
+        size = min(4 * self._window, self._usual * workers // 2)
+        if self._plan.batch_size == "auto":
+            in_time = self._plan.sizer.items_in(_AUTO_SECONDS * workers)
+            size = max(size, min(in_time, 16 * self._window, _MOST_AUTO_ITEMS))
+        size = min(size, self._plan.layout.most_items // 8)
+        return 0 if self._is_fixed or size <= self._usual else size
 
 
 class _AsyncStream:

@@ -1,10 +1,12 @@
 """A batch is a map or a parallel: run its items, decide its end, and store that."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
-from durable_core import LimitError, NonDeterminismError, Progress, UsageError
+from durable_core import DurableError, LimitError, NonDeterminismError, Progress, UsageError
 from durable_core.extend.operations import (
     ContextSlot,
     Facts,
@@ -16,6 +18,7 @@ from durable_core.extend.operations import (
     needs_fetching,
 )
 from durable_core.limits import BATCH_ITEMS, OPERATIONS, PAYLOAD_BYTES
+from durable_core.service import ErrorObject
 from durable_parallel._batch.pairing import check_format_1, pair_items
 from durable_parallel._batch.running import run_branches, sitting_out, tell_progress
 from durable_parallel._batch.scheduler import Scheduler
@@ -30,6 +33,7 @@ from durable_parallel._values.results import (
 )
 from durable_parallel._values.settings import reason_to_end
 
+_TEXT = attrgetter("text")
 _STATUSES = {
     "S": ItemStatus.SUCCEEDED,
     "F": ItemStatus.FAILED,
@@ -44,13 +48,15 @@ def run_batch(routine: Routine, identity: Identity, job: Job) -> "Batch":
 
 class Batch:
     result: BatchResult[Any]
+    """That of a window has no items, since its stream asks for each `value_of` in its turn."""
+    next_window = 0
 
     def __init__(self, slot: ContextSlot, job: Job) -> None:
         _check_size(slot, job)
         self._facts: Facts = {"FirstIndex": job.first_index}
         if job.texts is not None:
             self._facts |= pair_items(slot, job.texts, job.first_index)
-        if job.is_window:
+        if job.next_window:
             self._facts["Role"] = "window"
         if job.prepare:
             job.prepare(slot)
@@ -58,6 +64,7 @@ class Batch:
         self.outcomes: list[Outcome | None] = [None] * job.count
         self._job = job
         self._statuses = ["C"] * job.count
+        self._fresh = bytearray(job.count)
         self._failed_flat: list[Facts] = []
         self._successes = self._failures = 0
         self._reason: CompletionReason | None = None
@@ -70,9 +77,9 @@ class Batch:
         elif slot.record and slot.only_rebuilds:
             self.result = self._rebuild(slot.record.result)
         else:
-            self._run_items(range(0, self._job.count, self._job.layout.branch_size))
+            self._run_items(lambda start: True)
             self.result = self._close()
-        if self._job.is_window:
+        if self._job.next_window:
             slot.hand_over(0)  # the stream yields its results one by one
         else:
             slot.hand_over()
@@ -81,12 +88,15 @@ class Batch:
     def _close(self) -> BatchResult[Any]:
         slot, job = self.slot, self._job
         reason = self._reason or CompletionReason.ALL_COMPLETED
-        header = {"layout": job.layout.name, "reason": reason}
+        header: dict[str, Any] = {"layout": job.layout.name, "reason": reason}
+        if job.next_window and (size := job.next_window(self._scheduler.most_running)):
+            header["next"] = self.next_window = size
         summary = Outcomes("".join(self._statuses), None, header)
         result, text, is_large = self._result(reason), "", False
+        texts = list(map(_TEXT, filter(None, self.outcomes)))
         if job.serde:
             text, result = slot.encode(job.serde, result)
-        elif sum(len(each.text) + 3 for each in self.outcomes if each) > PAYLOAD_BYTES:
+        elif sum(map(len, texts)) + 3 * len(texts) > PAYLOAD_BYTES:
             is_large = True
         else:
             text = summary._replace(items=self.outcomes).write()
@@ -94,10 +104,10 @@ class Batch:
         slot.close(Outcome(text, facts=facts), summary.write, is_large)
         return result
 
-    def _run_items(self, starts: Iterable[int]) -> None:
+    def _run_items(self, is_wanted: Callable[[int], bool]) -> None:
         slot, job = self.slot, self._job
         scope = slot.enter()
-        branches = [job.make_branch(scope, index, slot.record is None) for index in starts]
+        branches = list(job.make_branches(slot, scope, is_wanted))
         begun = (index for each in branches if each.has_begun for index in each.indexes)
         check_format_1(slot, job.items, job.first_index, begun)
         unfinished = []
@@ -112,17 +122,17 @@ class Batch:
             self._scheduler.add(branch)
         body = job.make_body(slot.identity)
         run_branches(slot, scope, self._scheduler, job.workers, body, job.is_async, self._facts)
-        for branch in branches:
+        for branch in dict.fromkeys([*branches, *self._scheduler.begun]):
             self._collect(branch)
 
     def _collect(self, branch: Branch) -> None:
+        own = slice(branch.index, branch.index + branch.size)
         if branch.has_ended:
-            for index, outcome in enumerate(branch.outcomes, branch.index):
-                self.outcomes[index] = outcome
-                self._statuses[index] = "S" if outcome.error is None else "F"
+            self.outcomes[own] = branch.outcomes
+            self._statuses[own] = ["S" if each.error is None else "F" for each in branch.outcomes]
+            self._fresh[own] = bytes([branch.is_fresh]) * branch.size
         elif branch.has_begun:
-            for index in branch.indexes:
-                self._statuses[index] = "R"
+            self._statuses[own] = "R" * branch.size
 
     def _ended(self, branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
         self._settle(branch, outcome)
@@ -153,24 +163,44 @@ class Batch:
     def _tell_progress(self) -> None:
         tell_progress(self.slot, self._job.count, self._successes, self._failures)
 
+    def plain_values(self) -> list[Any] | None:
+        """All the results, if every item has succeeded and they are quick to read."""
+        if self._statuses.count("S") < self._job.count:
+            return None
+        return self.slot.decode_at_once(self._job.item_serde, list(map(_TEXT, self.outcomes)))
+
+    def value_of(self, index: int) -> Any:
+        """The result of an item that has ended, or else its error is raised."""
+        outcome = self.outcomes[index]
+        assert outcome
+        if outcome.error is not None:
+            raise self._error_of(index, outcome.error)
+        return self.slot.decode(self._job.item_serde, outcome.text, self._fresh[index] == 1)
+
+    def _error_of(self, index: int, stored: ErrorObject) -> DurableError:
+        error = self._job.layout.rebuild_error(stored, self._path(index))
+        # A batch is handed over whole, so one item's error stands for them all.
+        return self.slot.blame(error, index if self._job.next_window else 0)
+
     def _result(self, reason: CompletionReason) -> BatchResult[Any]:
-        job = self._job
+        job, decode = self._job, self.slot.decode
         items: list[BatchItem[Any]] = []
+        if job.next_window:
+            return BatchResult(items, reason)
+        if not job.defers_decoding and (values := self.plain_values()):
+            succeeded = repeat(ItemStatus.SUCCEEDED)
+            return BatchResult(list(map(BatchItem, range(job.count), succeeded, values)), reason)
         statuses = map(_STATUSES.__getitem__, self._statuses)
         for index, (status, outcome) in enumerate(zip(statuses, self.outcomes, strict=True)):
             if outcome is None:
                 item: BatchItem[Any] = BatchItem(index, status)
-            elif outcome.error is None:
-                if job.defers_decoding or needs_fetching(outcome.text):
-                    load = partial(self.slot.decode, job.item_serde, outcome.text)
-                    item = defer(BatchItem(index, status), "result", load)
-                else:
-                    item = BatchItem(index, status, self.slot.decode(job.item_serde, outcome.text))
+            elif outcome.error is not None:
+                item = BatchItem(index, status, error=self._error_of(index, outcome.error))
+            elif job.defers_decoding or needs_fetching(outcome.text):
+                load = partial(decode, job.item_serde, outcome.text, self._fresh[index] == 1)
+                item = defer(BatchItem(index, status), "result", load)
             else:
-                error = job.layout.rebuild_error(outcome.error, self._path(index))
-                # A batch is handed over whole, so one item's error stands for them all.
-                self.slot.blame(error, index if job.is_window else 0)
-                item = BatchItem(index, status, error=error)
+                item = BatchItem(index, status, decode(job.item_serde, outcome.text))
             items.append(item)
         return BatchResult(items, reason)
 
@@ -180,6 +210,7 @@ class Batch:
             recorded = f"{len(stored.statuses)} items ({layout})"
             raise self.slot.mismatch(recorded, f"{job.count} items ({job.layout.name})")
         self._statuses = list(stored.statuses)
+        self.next_window = stored.header.get("next", 0)
         self._reason = CompletionReason(stored.header["reason"])
         return self._reason
 
@@ -201,8 +232,7 @@ class Batch:
         if stored is None or "layout" not in stored.header:  # a check of a history enters them all
             return self._restore(Outcome(text))
         reason = self._adopt(stored)
-        starts = range(0, job.count, job.layout.branch_size)
-        self._run_items(index for index in starts if stored.statuses[index] in "SF")
+        self._run_items(lambda start: stored.statuses[start] in "SF")
         for index, (then, now) in enumerate(zip(stored.statuses, self._statuses, strict=True)):
             if then != now:
                 change = f"was recorded as {_STATUSES[then]}, but replays as {_STATUSES[now]}"
@@ -223,11 +253,11 @@ def _check_size(slot: ContextSlot, job: Job) -> None:
         )
         raise slot.routine.abort(LimitError(message))
     used = slot.routine.journal.count()
-    if job.is_window:  # the history no longer shows what lay in earlier windows
+    if job.next_window:  # the history no longer shows what lay in earlier windows
         used += job.layout.operations(job.first_index)
     left = max(0, OPERATIONS - 1 - (used if slot.routine.invocation.has_quota else 0))
     needed = job.layout.operations(count)
-    if needed > left and job.is_window:
+    if needed > left and job.next_window:
         message = (
             f"{path} needs {needed:,} more operations after {job.first_index:,} items, but an "
             f"execution may have {OPERATIONS:,}. Give imap a larger batch_size"

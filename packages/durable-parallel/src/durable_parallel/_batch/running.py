@@ -68,7 +68,7 @@ def run_branches(
         make_workers = partial(LoopWorkers, count, routine.invocation, fiber, body)
         fiber = None  # the scheduler stays on the loop
     else:  # it may refuse the function, so it comes before any checkpoint
-        prepare = partial(_prepare, scope, settings, body, first)
+        prepare = partial(_prepare, scope, settings, body, first, scheduler.waiting_items)
         make_workers = routine.call(scope, partial(routine.invocation.bridge.block, prepare))
     slot.open(facts=facts)
     if not slot.only_rebuilds:
@@ -104,7 +104,9 @@ def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) 
         workers.close(at_once)
 
 
-def _prepare(scope: Scope, settings: Threads | Processes, body: Body, first: Branch) -> MakeWorkers:
+def _prepare(
+    scope: Scope, settings: Threads | Processes, body: Body, first: Branch, items: int
+) -> MakeWorkers:
     routine = scope.routine
     if isinstance(settings, Threads):
         count = settings.count or (_NESTED_THREADS if routine.is_branch else _THREADS)
@@ -112,6 +114,9 @@ def _prepare(scope: Scope, settings: Threads | Processes, body: Body, first: Bra
         count = settings.count or usable_cores()  # on threads, or nesting would multiply processes
     else:
         # Imported late, since a map on threads needs neither cloudpickle nor subprocess.
+        from durable_parallel._workers.processes.pool import pool
+
+        pool.warm_up(settings.count or usable_cores(), items)
         from durable_parallel._workers.processes.pickling import Packer
         from durable_parallel._workers.processes.workers import ProcessWorkers
 

@@ -23,11 +23,12 @@ What must stay true:
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
 from durable_core.extend.operations import Invocation, Outcome, Suspend, Update
-from durable_parallel._branches.base import Branch
+from durable_core.service import Status
+from durable_parallel._branches.base import Branch, Piece
 from durable_parallel._journal.gate import Cancelled, SharedJournal
 from durable_parallel._tasks import (
     Declined,
@@ -35,6 +36,7 @@ from durable_parallel._tasks import (
     Ended,
     Halted,
     Killed,
+    Ran,
     Report,
     Suspended,
     Woken,
@@ -57,7 +59,7 @@ class Scheduler:
         self._capacity = max_concurrency or math.inf
         self._waiting: deque[Branch] = deque()
         self._ready: deque[Branch] = deque()
-        # Killed for a timeout, which is not stored until the branch has run again.
+        # Killed for a timeout, or rid of a deadly item. Neither is stored until it has run again.
         self._timed_out: deque[Branch] = deque()
         self._running: dict[int, tuple[Branch, float]] = {}
         self._parked: dict[int, tuple[Branch, Mapping[str, str]]] = {}
@@ -65,6 +67,9 @@ class Scheduler:
         self._is_cancelling = False
         self._joins = True
         self._is_late = False
+        self.most_running = 1
+        self.begun: list[Branch] = []
+        """Those that it has started, and the pieces that they have become."""
 
     def add(self, branch: Branch) -> None:
         if self._may_run(branch):
@@ -89,6 +94,10 @@ class Scheduler:
         if self._waiting and self._capacity > 0:
             return self._waiting[0]
         return None
+
+    @property
+    def waiting_items(self) -> int:
+        return sum(each.size for each in self._waiting)
 
     def run(self, workers: Workers, journal: SharedJournal) -> None:
         """Return once every branch has ended or been stopped. Otherwise suspend."""
@@ -115,6 +124,9 @@ class Scheduler:
                 running = self._running.pop(report.key, None)
                 if running and isinstance(report, Ended) and report.updates:
                     self._journal.post(*report.updates)
+                elif running and isinstance(report, Ran):
+                    for piece in running[0].cut(report.cells, 0)[0]:
+                        self._journal.post(*piece.updates)
             return not self._running
         for report in reports:
             self._take(report)
@@ -152,6 +164,8 @@ class Scheduler:
                 if awaits := branch.still_awaits():  # replaying it would only find that out
                     self._park(branch, awaits)
                 else:
+                    self._waiting.extendleft(branch.plan(self.most_running))
+                    self.begun.append(branch)
                     self._start(branch)
 
     def _park(self, branch: Branch, awaits: Mapping[str, str]) -> None:
@@ -160,6 +174,7 @@ class Scheduler:
 
     def _start(self, branch: Branch) -> None:
         self._running[branch.index] = branch, time.monotonic()
+        self.most_running = max(self.most_running, len(self._running))
         opening, task = branch.begin()
         if opening:
             self._journal.post(*opening)
@@ -178,6 +193,8 @@ class Scheduler:
         match report:
             case Ended():
                 self._finish(branch, report.updates, report.outcome, report.has_unstored)
+            case Ran():
+                self._take_pieces(*branch.cut(report.cells, time.monotonic() - began))
             case Suspended(out_of_time=True):
                 self._is_late = True
                 self._requeue(branch)
@@ -193,13 +210,27 @@ class Scheduler:
                 branch.note_death(report.verdicts)
                 if branch.deaths < MOST_DEATHS:
                     self._requeue(branch)
+                elif closing := branch.give_up(report.cause, report.stack):
+                    self._finish(branch, *closing)
                 else:
-                    self._finish(branch, *branch.give_up(report.cause, report.stack))
+                    self._timed_out.append(branch)
             case Declined():
                 self._journal.commit()
                 self._requeue(branch)
             case Halted():
                 raise report.signal
+
+    def _take_pieces(self, pieces: Sequence[Piece], rest: Iterable[Branch]) -> None:
+        self._capacity += 1 - len(pieces)
+        self._waiting.extendleft(filter(self._may_run, rest))
+        for branch, updates, outcome in pieces:
+            self.begun.append(branch)
+            if outcome:
+                self._finish(branch, updates, outcome)
+            else:
+                self._journal.post(*updates)
+                if self._may_run(branch):
+                    self._park(branch, {branch.identity.id: Status.PENDING})
 
     def _requeue(self, branch: Branch) -> None:
         if self._may_run(branch):
@@ -222,4 +253,4 @@ def _is_progress(report: Report) -> bool:
     """Replay alone is not progress, and says nothing of an item's time."""
     if isinstance(report, Ended | Suspended):
         return report.has_written
-    return isinstance(report, Died | Killed)  # both are stored before the invocation pauses
+    return isinstance(report, Ran | Died | Killed)  # these are stored before the invocation pauses

@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from inspect import iscoroutinefunction
 from itertools import islice
 from operator import length_hint
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from durable_core import DurableError, Retry, Serde, StepError
 from durable_core.extend.operations import (
@@ -23,11 +23,14 @@ from durable_core.limits import BATCH_ITEMS, OPERATIONS
 from durable_core.service import ErrorObject
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody
+from durable_parallel._branches.spans import Cutter, Sizer, SpansBody
 from durable_parallel._branches.steps import StepsBody, StepsBranch
 from durable_parallel._tasks import Body
 from durable_parallel._values.settings import Completion, Processes, Threads, check_settings
 
 X = TypeVar("X")
+
+BatchSize = int | Literal["auto"]
 
 DEFAULT_RETRY = Retry()
 EVERY_ITEM = Completion.all_completed()
@@ -37,9 +40,10 @@ class Layout(NamedTuple):
     """How a batch's items lie in the history."""
 
     name: str
-    """It is stored: "nested", "flat", "steps of N" or "parts of N"."""
+    """It is stored: "nested", "flat", "steps of N", "steps of auto" or "parts of N"."""
     rebuild_error: Callable[[ErrorObject, str], DurableError]
     branch_size: int = 1
+    """The most items that one branch holds."""
 
     def operations(self, items: int) -> int:
         """How many the items need at least. A flat branch may record nothing."""
@@ -52,6 +56,19 @@ class Layout(NamedTuple):
         return min(BATCH_ITEMS, OPERATIONS * self.branch_size)
 
 
+MakeBranches = Callable[[ContextSlot, Scope, Callable[[int], bool]], Iterable[Branch]]
+"""Takes the batch's slot and scope, and says by its first index whether a branch is wanted."""
+
+
+def evenly(make: Callable[[Scope, int, bool], Branch], count: int, size: int = 1) -> MakeBranches:
+    """`make` takes the scope, the index of the branch's first item, and whether all is new."""
+    return lambda slot, scope, is_wanted: (
+        make(scope, start, slot.record is None)
+        for start in range(0, count, size)
+        if is_wanted(start)
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     items: Sequence[Any]
@@ -59,8 +76,7 @@ class Job:
     """Of a map: what stands for each item in its digest."""
     count: int
     layout: Layout
-    make_branch: Callable[[Scope, int, bool], Branch]
-    """Takes the batch's scope, the index of the branch's first item, and whether all is new."""
+    make_branches: MakeBranches
     make_body: Callable[[Identity], Body]
     workers: Threads | Processes
     max_concurrency: int | None
@@ -69,7 +85,8 @@ class Job:
     serde: Serde[Any] | None
     first_index: int = 0
     """That of its first item in paths and names, if it is a part, or a window of a stream."""
-    is_window: bool = False
+    next_window: Callable[[int], int] | None = None
+    """If it is a window: given how many ran at once, the size of the next. That is stored."""
     prepare: Callable[[ContextSlot], None] | None = None
     """Called with the batch's slot, before anything is stored."""
     defers_decoding: bool = False
@@ -89,7 +106,7 @@ class MapPlan:
     fn: Callable[..., Any]
     steps: StepPlan | None = None
     """If it is given, each item is a step. Otherwise each has a context."""
-    batch_size: int = 1
+    batch_size: BatchSize = 1
     flat: bool = False
     item_name: Callable[..., str] | None = None
     digester: Digester | None = None
@@ -99,22 +116,28 @@ class MapPlan:
     item_serde: Serde[Any] | None = None
     serde: Serde[Any] | None = None
     defers_decoding: bool = False
+    sizer: Sizer = field(default_factory=Sizer)
 
     @property
     def layout(self) -> Layout:
         if self.steps:
-            return Layout(f"steps of {self.batch_size}", StepError.as_raised, self.batch_size)
+            size = BATCH_ITEMS if self.batch_size == "auto" else self.batch_size
+            return Layout(f"steps of {self.batch_size}", StepError.as_raised, size)
         return context_layout(self.flat)
 
     def job(
         self, workers: Threads | Processes, items: Sequence[Any], count: int, first_index: int = 0
     ) -> Job:
+        make_branches: MakeBranches = partial(self._cut, items, first_index)
+        if self.batch_size != "auto":
+            make = partial(self._make_branch, items, first_index)
+            make_branches = evenly(make, count, self.batch_size)
         return Job(
             items=items,
             texts=self.digester.describe(items) if self.digester else None,
             count=count,
             layout=self.layout,
-            make_branch=partial(self._make_branch, items, first_index),
+            make_branches=make_branches,
             make_body=partial(self._make_body, first_index),
             workers=workers,
             max_concurrency=self.max_concurrency,
@@ -134,12 +157,27 @@ class MapPlan:
     def _make_body(self, first_index: int, batch: Identity) -> Body:
         if self.steps is None:
             return MapBody(self.fn, self.item_serde, first_index)
-        return StepsBody(self.steps, batch, first_index, self.batch_size > 1)
+        kind = SpansBody if self.batch_size == "auto" else StepsBody
+        return kind(self.steps, batch, first_index)
+
+    def _cut(
+        self,
+        items: Sequence[Any],
+        first_index: int,
+        slot: ContextSlot,
+        scope: Scope,
+        is_wanted: Callable[[int], bool],
+    ) -> Iterable[Branch]:
+        least = 1
+        if slot.routine.invocation.has_quota:  # half of what is left stays for retries
+            least = -(-len(items) // max(1, (OPERATIONS - slot.routine.journal.count()) // 2))
+        branches = Cutter(scope, items, first_index, self.sizer, least).branches(slot)
+        return (each for each in branches if is_wanted(each.index))
 
     def _make_branch(
         self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
     ) -> Branch:
-        if self.batch_size > 1:
+        if self.batch_size != 1:
             return self._make_chunk(items, first_index, scope, start, is_new)
         item, index = items[start], first_index + start
         name = self.name_item(item, index)
@@ -153,20 +191,26 @@ class MapPlan:
     def _make_chunk(
         self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
     ) -> Branch:
-        chunk = items[start : start + self.batch_size]
+        size = self.layout.branch_size
+        chunk = items[start : start + size]
         indexes = range(first_index + start, first_index + start + len(chunk))
         name = f"map-items-{indexes[0]}-{indexes[-1]}"
         if self.item_name:
             name = self.name_item(chunk[0], indexes[0])
             if len(chunk) > 1:
                 name += f" to {self.name_item(chunk[-1], indexes[-1])}"
-        identity = scope.identity.chunk(Kinds.STEP, start // self.batch_size, name, indexes)
+        identity = scope.identity.chunk(Kinds.STEP, start // size, name, indexes)
         if self.item_name and not is_new:
             # A retry may have replaced the item that it is named after.
             record = scope.routine.journal.get(identity.id)
             if record and record.facts.get("Role") == "chunk":
                 identity = identity._replace(name=record.facts["Name"])
         return StepsBranch(scope, identity, start, chunk, is_new, is_chunk=True)
+
+
+def check_batch_size(size: object, what: str = "batch_size") -> None:
+    if size != "auto" and (type(size) is not int or size < 1):
+        raise ValueError(f'{what} must be a whole number of at least 1, or "auto", not {size!r}.')
 
 
 def context_layout(flat: bool) -> Layout:

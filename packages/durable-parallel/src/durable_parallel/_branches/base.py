@@ -1,8 +1,8 @@
 """What the parent keeps about any branch: how it is recalled, begun and given up."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from durable_core.extend.operations import (
     Failure,
@@ -16,8 +16,16 @@ from durable_core.extend.operations import (
     Verdict,
 )
 from durable_core.service import ErrorObject
-from durable_parallel._tasks import Closing, Task
-from durable_parallel._values.results import WorkerDiedError
+from durable_parallel._tasks import Cell, Closing, Task
+
+
+class Piece(NamedTuple):
+    """A step that a span has turned into."""
+
+    branch: "Branch"
+    updates: Sequence[Update]
+    outcome: Outcome | None
+    """None if it awaits a retry."""
 
 
 class Branch(ABC):
@@ -27,6 +35,8 @@ class Branch(ABC):
     """Whether its `item` is a list of them."""
     only_rebuilds = False
     """Whether it has ended, and runs only because its result was too large to store."""
+    is_fresh = False
+    """Whether all of its results were made, and their blobs written, in this invocation."""
     runs_elsewhere = False
     """Whether it goes on while it is parked, so that an early end of its batch has to join it."""
 
@@ -60,6 +70,14 @@ class Branch(ABC):
     def indexes(self) -> range:
         return range(self.index, self.index + self.size)
 
+    def plan(self, workers: int) -> Iterable["Branch"]:
+        """It is about to start, beside so many. It may leave some of its items to others."""
+        return ()
+
+    def cut(self, cells: Sequence[Cell], seconds: float) -> tuple[list[Piece], Iterable["Branch"]]:
+        """What a span has become: the steps that have run, and what is left to run."""
+        raise NotImplementedError
+
     def still_awaits(self) -> Mapping[str, str] | None:
         """What it would suspend on at once, if the history alone proves that."""
         return None
@@ -80,7 +98,7 @@ class Branch(ABC):
         return self._outcomes
 
     def count_failures(self) -> int:
-        return sum(each.error is not None for each in self.outcomes)
+        return self.size - [each.error for each in self.outcomes].count(None)
 
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
         self._killed_attempts |= {attempt}
@@ -101,7 +119,7 @@ class Branch(ABC):
 
     def record_deaths(self) -> list[Sequence[Update]]:
         """The updates by which a later invocation goes on counting."""
-        error = Failure(WorkerDiedError.__name__, "Its worker died.", path=self.identity.path)
+        error = Failure("WorkerDiedError", "Its worker died.", path=self.identity.path)
         first = (self._stored_deaths or 0) + 1
         slots = map(self._death, range(first, self.deaths + 1))
         return [
@@ -109,8 +127,13 @@ class Branch(ABC):
             for each in slots
         ]
 
-    def give_up(self, cause: str, stack: str) -> Closing:
-        path = self.identity.path
+    def give_up(self, cause: str, stack: str) -> Closing | None:
+        """None if only one of its items has been given up, and it goes on with the others."""
+        return self.fail(self._death_error(self.identity.path, cause, stack))
+
+    def _death_error(self, path: str, cause: str, stack: str) -> ErrorObject:
+        from durable_parallel._values.results import WorkerDiedError  # no worker needs these
+
         message = (
             f"{path} was tried {self.deaths} times, and each time its worker died ({cause}). "
             "Look for a crash in native code, a call to exit, or a lack of memory."
@@ -118,7 +141,7 @@ class Branch(ABC):
         failure = Failure.capture(WorkerDiedError(message), path)
         if stack:
             failure = failure._replace(stack_trace=f"{stack}\n{failure.stack_trace}")
-        return self.fail(failure.to_wire())
+        return failure.to_wire()
 
     def _split(self, outcome: Outcome) -> Sequence[Outcome]:
         return (outcome,)

@@ -6,9 +6,9 @@ one attempt to the next.
 """
 
 from collections.abc import Mapping, Sequence
-from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, cast
 
 from durable_core.extend.operations import (
     USE_BLOBS,
@@ -25,17 +25,24 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Status
-from durable_parallel._branches.base import Branch
-from durable_parallel._tasks import Closing, Supervisor, Task
+from durable_parallel._branches.attempts import Attempts
+from durable_parallel._branches.base import Branch, Piece
+from durable_parallel._tasks import Cell, Closing, Ran, Supervisor, Task
 
 
 class StepsBranch(Branch):
+    spares_neighbours = False
+    """Whether an item that keeps killing its worker fails alone."""
+
     def __init__(
         self, scope: Scope, identity: Identity, index: int, item: Any, is_new: bool, is_chunk: bool
     ) -> None:
         super().__init__(scope, identity, index, item)
         self.slot = (StepSlot if is_new else StepSlot.claim)(scope.routine, identity)
         self.has_begun = self.slot.record is not None
+        self.is_fresh = not self.has_begun
+        self._has_lost_a_worker = False
+        self._suspect: int | None = None
         if is_chunk:
             self.is_chunk, self.size = True, len(item)
 
@@ -49,13 +56,14 @@ class StepsBranch(Branch):
         return None
 
     def begin(self) -> tuple[Sequence[Update], Task]:
-        """The task's inputs say whether its START has been posted."""
+        """The task's inputs say whether its START has been posted, and whether it is a chunk."""
         if self.has_begun:
-            return [], self._task(self._reread().record, False, False)
+            inputs = False, self.is_chunk
+            return [], self._task(self._reread().record, False, inputs, self._has_lost_a_worker)
         # Only the first START may go ahead of its result, since a START erases stored items.
         is_announced = self.scope.routine.invocation.announce_steps
         opening = _opening(self.slot, self.is_chunk) if is_announced else []
-        return opening, self._task(None, True, is_announced)
+        return opening, self._task(None, True, (is_announced, self.is_chunk))
 
     def fail(self, error: ErrorObject) -> Closing:
         slot, outcome = self._reread(), Outcome(error=error)
@@ -63,6 +71,49 @@ class StepsBranch(Branch):
             ended = _ended(slot, self.index, self.size, self._verdicts)
             outcome = _pack(slot, [each or outcome for each in ended])
         return [*_opening(slot, self.is_chunk), slot.ending(outcome)], outcome
+
+    def conclude(self, cells: Sequence[Cell]) -> Piece:
+        """Its first attempt has run already, as part of a span."""
+        verdicts = [each for each in cells if not isinstance(each, str)]
+        delay = max((each.delay for each in verdicts if each.delay is not None), default=None)
+        outcomes: list[Outcome | None]
+        if verdicts:
+            outcomes = list(map(_outcome_of, cells))
+        else:  # the usual case, twice as fast
+            outcomes = list(
+                map(tuple.__new__, repeat(Outcome), zip(cells, repeat(None), repeat(None)))
+            )
+        outcome = _pack(self.slot, outcomes) if self.is_chunk else outcomes[0]
+        assert outcome
+        self.has_begun = True
+        if delay is None:
+            self._outcomes = cast(list[Outcome], outcomes)
+        updates = [*_opening(self.slot, self.is_chunk), self.slot.ending(outcome, delay)]
+        return Piece(self, updates, outcome if delay is None else None)
+
+    def note_death(self, verdicts: Mapping[int, Verdict]) -> None:
+        super().note_death(verdicts)
+        if not self.spares_neighbours:
+            return
+        suspect = None
+        if self._has_lost_a_worker or self.size == 1:  # it has said how each item ended
+            ended = _ended(self._reread(), self.index, self.size, {})
+            unended = (n for n, each in zip(self.indexes, ended, strict=True) if not each)
+            suspect = next((n for n in unended if n not in self._verdicts), None)
+        if self._suspect not in (None, suspect):
+            self.deaths = 1
+        self._suspect, self._has_lost_a_worker = suspect, True
+
+    def give_up(self, cause: str, stack: str) -> Closing | None:
+        if not self.spares_neighbours:
+            return super().give_up(cause, stack)
+        if (index := self._suspect) is not None:
+            assert self.identity.items
+            shown = self.identity.items[0] + index - self.index
+            path = self.scope.identity.item(Kinds.STEP, index, None, shown).path
+            verdict = Verdict(Outcome(error=self._death_error(path, cause, stack)))
+            self._verdicts = {**self._verdicts, index: verdict}
+        return None
 
     def _split(self, outcome: Outcome) -> Sequence[Outcome]:
         if not self.is_chunk:
@@ -77,46 +128,39 @@ class StepsBody(NamedTuple):
     plan: StepPlan
     batch: Identity
     first_index: int
-    is_chunk: bool
 
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
-    ) -> Closing:
+    ) -> Closing | Ran:
         slot = StepSlot(routine, task.identity, task.record)
-        announce = list if task.inputs else partial(_opening, slot, self.is_chunk)
-        if self.is_chunk:
+        is_announced, is_chunk = task.inputs
+        announce = list if is_announced else partial(_opening, slot, is_chunk)
+        if is_chunk:
             attempt = partial(self._attempt_chunk, slot, task, item, supervisor)
         else:
-            attempt = partial(slot.run_attempt, self.plan, item)
+            attempt = partial(slot.run_attempt, self.plan, item, is_item=True)
         return slot.drive(attempt, announce, waits=False)
 
     def _attempt_chunk(
         self, slot: StepSlot, task: Task, items: Sequence[Any], supervisor: Supervisor | None
     ) -> Verdict:
         outcomes = _ended(slot, task.key, task.size, task.verdicts)
+        attempts = Attempts(self.plan, self.batch, self.first_index, slot.routine, task, supervisor)
         delays = []
         for offset, item in enumerate(items):
-            if outcomes[offset]:
-                continue
-            index = task.key + offset
-            verdict = task.verdicts.get(index) or self._attempt_item(slot, index, item, supervisor)
-            if verdict.delay is None:
-                outcomes[offset] = verdict.outcome
-            else:
-                delays.append(verdict.delay)
+            if not outcomes[offset]:
+                cell = attempts.run(task.key + offset, item)
+                outcomes[offset] = _outcome_of(cell)
+                if not isinstance(cell, str) and cell.delay is not None:
+                    delays.append(cell.delay)
         return Verdict(_pack(slot, outcomes), max(delays, default=None))
 
-    def _attempt_item(
-        self, chunk: StepSlot, index: int, item: Any, supervisor: Supervisor | None
-    ) -> Verdict:
-        chunk.routine.go_live()  # so that a cancelled chunk stops between items
-        # The identity that it would have as a step of its own, so batch_size changes no key.
-        identity = self.batch.item(Kinds.STEP, index, None, self.first_index + index)
-        slot = StepSlot(chunk.routine, identity, chunk.record)
-        verdict = copy_context().run(slot.run_attempt, self.plan, item, chunk_id=chunk.identity.id)
-        if supervisor and self.plan.timeout is not None:  # a later item may get us killed
-            supervisor.keep(index, verdict)
-        return verdict
+
+def _outcome_of(cell: Cell) -> Outcome | None:
+    """None if the item is to be tried again."""
+    if isinstance(cell, str):
+        return tuple.__new__(Outcome, (cell, None, None))
+    return cell.outcome if cell.delay is None else None
 
 
 def _opening(slot: StepSlot, is_chunk: bool) -> list[Update]:

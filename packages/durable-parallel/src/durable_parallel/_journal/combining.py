@@ -26,7 +26,7 @@ from typing import cast
 from durable_core.extend.operations import DirectJournal, Record, Routine, Update
 from durable_core.limits import CALL_BYTES, ID_STEM
 from durable_core.service import Operation
-from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._journal.gate import SharedJournal, Unawaited
 
 _FIRST_BACKOFF = 0.25
 _LONGEST_BACKOFF = 30.0
@@ -103,7 +103,7 @@ class CombiningJournal:
         # Groups of updates are numbered in order, and a waiter holds the number that it awaits.
         self._posted = direct.queued
         self._stored = 0
-        self._waiters: deque[tuple[int, Callable[[], None] | None]] = deque()
+        self._waiters: deque[tuple[int, Callable[[], None] | None, bool]] = deque()
         self._send_by = time.monotonic() + _POST_DELAY if direct.queued else math.inf
         self._is_calling = False
         self._is_closed = False
@@ -187,7 +187,8 @@ class CombiningJournal:
             self._posted += 1
 
     def _add_waiter(self, done: Callable[[], None] | None) -> None:
-        self._waiters.append((self._posted, done))
+        # A worker process has work to do first, and others keep the cores busy meanwhile.
+        self._waiters.append((self._posted, done, not isinstance(done, Unawaited)))
         self._returning -= 1
         if self._returning == 0:
             self._gathered.notify()
@@ -255,8 +256,9 @@ class CombiningJournal:
     def _release_waiters(self) -> None:
         self._returning = 0
         while self._waiters and (self.failure or self._waiters[0][0] <= self._stored):
-            self._returning += 1
-            if done := self._waiters.popleft()[1]:
+            _, done, comes_back = self._waiters.popleft()
+            self._returning += comes_back
+            if done:
                 done()
         self._call_ended.notify_all()
         self._work_arrived.notify()

@@ -5,6 +5,7 @@ A gate can be shut while the others stay open, which is how a branch or a task i
 
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from durable_core.extend.operations import Record, Suspend, Update, is_interruption
@@ -44,6 +45,10 @@ class SharedJournal(Protocol):
     @property
     def is_in_worker(self) -> bool:
         """Whether it writes through a parent process."""
+
+
+class Unawaited(partial[None]):
+    """A `done` whose committer should not be waited for, to fill the next call."""
 
 
 class Cancelled(BaseException):

@@ -26,6 +26,13 @@ def usable_cores() -> int:
     return max(1, math.ceil(cores / _runtimes()))
 
 
+def working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
 def peak_memory(pid: int) -> int | None:
     """In bytes, or None if the system does not say."""
     return _kilobytes(f"{PROC}/{pid}/status", "VmHWM:")

@@ -7,7 +7,9 @@ from typing import Any
 import numpy
 
 from durable_core._serde.attributes import Encode
+from durable_core._serde.text import Pieces
 
+_LEAST_UNCOPIED = 2**15
 _VIEWS = ("recarray", "matrix", "memmap")
 
 
@@ -37,6 +39,11 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
     if is_scalar and dtype.kind in "biuf" and dtype.itemsize <= 8:
         return ["number", encode(value.item()), type(value).__name__]
     file = io.BytesIO()
+    if value.nbytes >= _LEAST_UNCOPIED and not (is_scalar or dtype.names):
+        header = numpy.lib.format.header_data_from_array_1_0(value)
+        numpy.lib.format.write_array_header_1_0(file, header)
+        elements = value.ravel("F" if header["fortran_order"] else "C").view("u1")
+        return ["array", encode(Pieces([file.getvalue(), elements.data]))]
     numpy.save(file, value, allow_pickle=False)
     return ["scalar" if is_scalar else "array", encode(file.getvalue())]
 
@@ -81,7 +88,18 @@ def read(kind: str, data: Any, *more: Any) -> Any:
         case "masked", (mask, fill, is_hard):
             mask = numpy.ma.nomask if mask is None else mask
             return numpy.ma.array(data, mask=mask, fill_value=fill, hard_mask=is_hard, shrink=False)
+    if isinstance(data, Pieces):
+        return _view_of(data)
     array = numpy.lib.format.read_array(
         io.BytesIO(data), allow_pickle=False, max_header_size=sys.maxsize
     )
     return array[()] if kind == "scalar" else array
+
+
+def _view_of(pieces: Pieces) -> Any:
+    """The header begins the first piece, and the elements end the last."""
+    file = io.BytesIO(pieces[0][:_LEAST_UNCOPIED])
+    numpy.lib.format.read_magic(file)
+    shape, is_fortran, dtype = numpy.lib.format.read_array_header_1_0(file)
+    elements = numpy.frombuffer(pieces[-1], dtype, offset=file.tell() if len(pieces) == 1 else 0)
+    return elements.reshape(shape, order="F" if is_fortran else "C")

@@ -9,7 +9,6 @@ import os
 import pickle
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, BinaryIO, NamedTuple
 
 from durable_core.limits import MIB
@@ -33,13 +32,10 @@ class Packed(NamedTuple):
         return len({number for number, _, _ in self.buffers})
 
 
-@dataclass
 class _Copy:
-    file: BinaryIO
-    offset: int
-    original: memoryview
-    """Held, so that nothing else can come to lie at its address."""
-    is_shared: bool = False
+    def __init__(self, file: BinaryIO, offset: int, original: memoryview) -> None:
+        self.file, self.offset, self.is_shared = file, offset, False
+        self.original = original  # held, so that nothing else can come to lie at its address
 
 
 class SharedBuffers:
@@ -73,6 +69,12 @@ class SharedBuffers:
         shared = [key for key, copy in self._copies.items() if copy.is_shared and key not in used]
         for key in shared[:-_MOST_KEPT]:
             del self._copies[key]
+
+
+def dumps_by_value(value: Any) -> bytes:
+    import cloudpickle  # late, since most workers never need it
+
+    return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
 def is_large(buffer: pickle.PickleBuffer) -> bool:

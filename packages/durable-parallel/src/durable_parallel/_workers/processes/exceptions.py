@@ -3,14 +3,14 @@
 Log formatters and error trackers walk those themselves, so formatted text would not do.
 """
 
+import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple, cast
 
-import cloudpickle
-
 from durable_core.extend.operations import classes
+from durable_parallel._workers.processes.buffers import dumps_by_value
 
 _MOST_LINKS = 20  # a chain of causes may be a circle
 
@@ -44,7 +44,7 @@ def send_error(error: BaseException, links: int = _MOST_LINKS) -> SentError:
 
     pickled, text, members = b"", "", []
     with suppress(Exception):
-        pickled = cloudpickle.dumps(error)
+        pickled = dumps_by_value(error)
     with suppress(Exception):
         text = str(error)
     notes = []
@@ -93,7 +93,7 @@ def _load(sent: SentError) -> BaseException:
             if outcome.__name__ == sent.name:
                 return cast(BaseException, outcome(sent.text))
     with suppress(Exception):
-        error = cloudpickle.loads(sent.pickled)
+        error = pickle.loads(sent.pickled)
         if isinstance(error, BaseException) and str(error) == sent.text:
             return error
     kind = Exception if sent.is_exception else BaseException

@@ -6,13 +6,13 @@ act once, so the two sides compare them by their marks. What an item adds is the
 
 import logging
 import os
+import pickle
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import cloudpickle
-
+from durable_parallel._workers.processes.buffers import dumps_by_value
 from durable_parallel._workers.processes.exceptions import SentError, receive_error, send_error
 
 _PLAIN = (str, int, float, bool, type(None))
@@ -168,7 +168,7 @@ def _pack(value: Any) -> Any:
         with suppress(RecursionError):  # value by value, so that one odd one spoils no other
             return {key: _pack(each) for key, each in value.items()}
     try:
-        return _Pickled(cloudpickle.dumps(value), str(value))
+        return _Pickled(dumps_by_value(value), str(value))
     except Exception:
         return str(value)
 
@@ -179,6 +179,6 @@ def _unpack(value: Any) -> Any:
     if not isinstance(value, _Pickled):
         return value
     try:
-        return cloudpickle.loads(value.data)
+        return pickle.loads(value.data)
     except Exception:
         return value.text

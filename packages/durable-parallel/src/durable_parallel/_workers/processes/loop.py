@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
-from durable_parallel._workers.processes.messages import READ_SIZE, ToParent
+from durable_parallel._workers.processes.messages import READ_SIZE, ToParent, read_frames
 from durable_parallel._workers.processes.process import Process
 
 _READING = selectors.EVENT_READ
@@ -69,7 +69,7 @@ class Loop:
                 data = b""
             if not data:
                 raise EOFError
-            yield from process.reader.feed(data)
+            yield from read_frames(process.received, data)
 
     def close(self) -> None:
         self._selector.close()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from durable_core.extend.fingerprints import Place
 from durable_core.extend.operations import Identity, Invocation, Kind, Outcome, Update, Verdict
-from durable_parallel._tasks import Ended, Pace, Suspended, Task
+from durable_parallel._tasks import Ended, Pace, Ran, Suspended, Task
 from durable_parallel._workers.processes.buffers import Packed
 from durable_parallel._workers.processes.exceptions import SentError
 from durable_parallel._workers.processes.logs import SentRecord
@@ -113,7 +113,7 @@ class Raised(NamedTuple):
 
 
 class Finished(NamedTuple):
-    report: Ended | Suspended | Raised
+    report: Ended | Ran | Suspended | Raised
     seconds: float
     seconds_storing: float
     is_spoiled: bool
@@ -214,19 +214,13 @@ def _load(data: bytearray) -> Any:
     raise ValueError("This is no message of ours.")
 
 
-class FrameReader:
-    """Finds whole messages in a stream. Half of one, from a worker that died, is never seen."""
-
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> Iterator[Any]:
-        buffer = self._buffer
-        buffer += data
-        while len(buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-            if len(buffer) < end:
-                return
-            message = _load(buffer[_LENGTH.size : end])
-            del buffer[:end]
-            yield message
+def read_frames(buffer: bytearray, data: bytes) -> Iterator[Any]:
+    """The whole messages in a stream. Half of one, from a worker that died, is never seen."""
+    buffer += data
+    while len(buffer) >= _LENGTH.size:
+        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
+        if len(buffer) < end:
+            return
+        message = _load(buffer[_LENGTH.size : end])
+        del buffer[:end]
+        yield message

@@ -19,8 +19,15 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from durable_core import SerializationError, UsageError
-from durable_core.extend.fingerprints import is_standard_or_ours, is_users_own
-from durable_core.extend.operations import DEFAULT_STORAGE, Identity, Kinds, StepPlan, classes
+from durable_core.extend.operations import (
+    DEFAULT_STORAGE,
+    Identity,
+    Kinds,
+    StepPlan,
+    classes,
+    is_standard_or_ours,
+    is_users_own,
+)
 from durable_parallel._tasks import Body
 from durable_parallel._workers.processes import generators
 from durable_parallel._workers.processes.arrays import MappedArrays, reduce_arrow, reduce_polars
@@ -234,7 +241,7 @@ class Packer:
         self.pickling = Pickling()
         self._batch, path = batch, batch.path
         self._has_chunks = has_chunks
-        self._checked: dict[str, PackedWithFiles] = {}
+        self._checked: dict[str, tuple[Any, PackedWithFiles]] = {}
         self._buffers = SharedBuffers()
         try:
             self.body = self._pack(body)
@@ -249,11 +256,12 @@ class Packer:
             ) from error
 
     def check_first(self, branch: Identity, item: Any) -> None:
-        self._checked[branch.id] = self.pack(branch, item)
+        self._checked[branch.id] = item, self.pack(branch, item)
 
     def pack(self, branch: Identity, item: Any) -> PackedWithFiles:
         try:
-            return self._checked.pop(branch.id, None) or self._pack(item)
+            checked = self._checked.pop(branch.id, None)
+            return checked[1] if checked and checked[0] is item else self._pack(item)
         except Exception as error:
             path = branch.path
             if self._has_chunks and branch.items and not isinstance(error, MemoryError):

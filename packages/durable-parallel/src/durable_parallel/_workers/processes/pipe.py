@@ -29,7 +29,7 @@ class Parent:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._reader = messages.FrameReader()
+        self._received = bytearray()
         self._sending = threading.RLock()  # a signal handler or a finalizer may log
         self._unsent: deque[bytes] = deque()
         self._changed = threading.Condition()
@@ -127,7 +127,7 @@ class Parent:
             self._is_reading = False
             self._changed.notify_all()
         self._is_gone = not data
-        for message in self._reader.feed(data):
+        for message in messages.read_frames(self._received, data):
             if not isinstance(message, messages.Answer):
                 self._orders.append(message)
             elif then := self._awaited.pop(message.number, None):

@@ -18,15 +18,17 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from durable_parallel._workers.machine import free_memory, peak_memory
-from durable_parallel._workers.processes.process import Launch, Process
+from durable_parallel._workers.machine import free_memory, peak_memory, usable_cores
+from durable_parallel._workers.processes.process import Launch, Process, plan_launch
 
 _ADD_ABOVE = 0.1  # the share of their time that workers spend on waiting
 _DROP_BELOW = 0.05
 _EVIDENCE_WAITED = 0.1  # seconds
 _EVIDENCE_TOTAL = 2.0
+_MOST_FOR_A_CORE = 4
 _MEMORY_MARGIN = 4  # times the largest worker, for each one that is added
 
 
@@ -50,7 +52,7 @@ class Spares:
         if share < _DROP_BELOW:
             self.wanted = self._cores
         elif share > _ADD_ABOVE and len(workers) >= self.wanted:
-            more = min(math.ceil(self.wanted * share), 2 * self._cores - self.wanted)
+            more = min(math.ceil(self.wanted * share), _MOST_FOR_A_CORE * self._cores - self.wanted)
             if more:
                 self.wanted += min(more, _room_for(workers))
 
@@ -124,6 +126,15 @@ class Pool:
                 self._retire(self._idle.pop(0))
             self._all.add(process := Process(launch))
             return process
+
+    def warm_up(self, workers: int, tasks: int) -> None:
+        """If there is none yet, start those that a batch is about to ask for."""
+        with self._lock, suppress(OSError):  # `borrow` will meet the same, and say so
+            if not self._all:
+                launch = plan_launch(workers)
+                for _ in range(min(workers, tasks, usable_cores())):
+                    self._all.add(process := Process(launch))
+                    self._idle.append(process)
 
     def free_permit(self) -> None:
         with self._lock:

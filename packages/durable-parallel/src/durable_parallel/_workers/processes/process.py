@@ -1,6 +1,7 @@
 """One worker process: what is fixed when it starts, and the parent's end of it.
 
-A warm one serves only a batch that would start its like.
+A warm one serves only a batch that would start its like. This module and the pool import little, so
+that workers can start while the parent loads the rest.
 """
 
 import os
@@ -16,10 +17,8 @@ from contextlib import ExitStack, suppress
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from durable_core.extend.fingerprints import is_users_own
-from durable_parallel._workers.machine import usable_cores
-from durable_parallel._workers.processes.messages import READ_SIZE, FrameReader
-from durable_parallel._workers.processes.surroundings import working_directory
+from durable_core.extend.operations import is_users_own
+from durable_parallel._workers.machine import usable_cores, working_directory
 
 _FLAGS = {
     "optimize": "-O",
@@ -144,6 +143,7 @@ _BOOT = (
     "gc.disable();"  # imports make no garbage, and the first batch brings the parent's setting
     "__import__('durable_parallel._workers.processes.worker', fromlist=['main']).main()"
 )
+_REPORT_BYTES = 2**16
 _OWN_FRAMES = ("/durable_core/", "/durable_parallel/", '"<string>"')
 
 
@@ -179,7 +179,8 @@ class Process:
         os.set_blocking(self._crash_report, False)
         self.launch = launch
         self.pid = self._popen.pid
-        self.reader = FrameReader()
+        self.received = bytearray()
+        """The start of a message whose end is still to come."""
         self.unsent: deque[tuple[memoryview, Sequence[BinaryIO]]] = deque()
         self.batch: object = None
         """The batch that it was last set up for."""
@@ -197,8 +198,9 @@ class Process:
             self.socket.shutdown(socket.SHUT_RDWR)
 
     def await_exit(self, seconds: float) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(seconds)
+        give_up = time.monotonic() + seconds
+        while self.is_alive() and time.monotonic() < give_up:  # Popen's own pauses grow to 50 ms
+            time.sleep(0.001)
 
     def kill(self) -> Death:
         """End it and its own children, if it has not ended. What it sent can still be read."""
@@ -215,7 +217,7 @@ class Process:
     def _read_stack(self) -> str:
         """What faulthandler wrote, if native code crashed."""
         try:
-            lines = os.read(self._crash_report, READ_SIZE).decode(errors="replace").splitlines()
+            lines = os.read(self._crash_report, _REPORT_BYTES).decode(errors="replace").splitlines()
         except BlockingIOError:
             return ""
         return "\n".join(line for line in lines if not any(own in line for own in _OWN_FRAMES))

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import pickle
 import resource
 import socket
 import sys
@@ -13,10 +14,9 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from durable_parallel._workers.machine import read_umask
+from durable_parallel._workers.machine import read_umask, working_directory
 from durable_parallel._workers.processes import logs
+from durable_parallel._workers.processes.buffers import dumps_by_value
 
 Surroundings = dict[str, Any]
 
@@ -50,13 +50,6 @@ def follow(surroundings: Surroundings) -> None:
     for name, value in surroundings.items():
         setting = _SETTINGS[name]
         setting.write(importlib.import_module(setting.module), value)
-
-
-def working_directory() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
 
 
 def _enter_directory(_: ModuleType, directory: str | None) -> None:
@@ -124,13 +117,13 @@ def _set_filters(_: ModuleType, filters: list[tuple[Any, ...]]) -> None:
 def _read_numpy(numpy: Any) -> tuple[dict[str, str], bytes | None]:
     modes = numpy.geterr()
     is_called = not {"call", "log"}.isdisjoint(modes.values())
-    return modes, cloudpickle.dumps(numpy.geterrcall()) if is_called else None
+    return modes, dumps_by_value(numpy.geterrcall()) if is_called else None
 
 
 def _set_numpy(numpy: Any, setting: tuple[dict[str, str], bytes | None]) -> None:
     modes, call = setting
     numpy.seterr(**modes)
-    numpy.seterrcall(call and cloudpickle.loads(call))
+    numpy.seterrcall(call and pickle.loads(call))
 
 
 def _attribute(module: str, name: str) -> _Setting:

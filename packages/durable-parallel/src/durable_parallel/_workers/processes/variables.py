@@ -15,7 +15,8 @@ from importlib import import_module
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from durable_core.extend.fingerprints import Fingerprinter, Place, is_users_own
+from durable_core.extend.fingerprints import Fingerprinter, Place
+from durable_core.extend.operations import is_users_own
 from durable_parallel._workers.processes.generators import generator_of
 
 Route = tuple[Any, ...]

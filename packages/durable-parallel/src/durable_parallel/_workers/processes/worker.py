@@ -29,12 +29,11 @@ from durable_core.extend.operations import (
     exit_at_once,
 )
 from durable_parallel._journal.gate import Cancelled, Gate
-from durable_parallel._tasks import Body, Ended, Halted, Suspended, pace_of, run_task
+from durable_parallel._tasks import Body, Ended, Halted, Ran, Suspended, pace_of, run_task
 from durable_parallel._workers.processes import logs, messages
 from durable_parallel._workers.processes.buffers import unpack
 from durable_parallel._workers.processes.exceptions import send_error
 from durable_parallel._workers.processes.generators import Loading
-from durable_parallel._workers.processes.pickling import loaded_caches
 from durable_parallel._workers.processes.pipe import Parent, PipeJournal, PipeSupervisor
 from durable_parallel._workers.processes.surroundings import follow
 from durable_parallel._workers.processes.variables import Follower, Unfollowable
@@ -102,7 +101,8 @@ class Worker:
     def _release(self) -> None:
         self._body, self._unfollowed = None, []
         self._follower.undo()
-        loaded_caches.clear()
+        if pickling := sys.modules.get(f"{__package__}.pickling"):  # only some functions load it
+            pickling.loaded_caches.clear()
         _close(self._body_files)
 
     def _fetch_class(self, name: str) -> type | None:
@@ -113,7 +113,7 @@ class Worker:
         task = start.task
         journal = PipeJournal(self._parent, start)
         gate = Gate(journal)
-        report: Ended | Suspended | Halted
+        report: Ended | Ran | Suspended | Halted
         began = time.monotonic()
         files = self._parent.take_descriptors(start.item.file_count)
         try:
@@ -173,7 +173,9 @@ class Worker:
             follow(self._setup.surroundings)
 
 
-def _portable(report: Ended | Suspended | Halted) -> Ended | Suspended | messages.Raised:
+def _portable(
+    report: Ended | Ran | Suspended | Halted,
+) -> Ended | Ran | Suspended | messages.Raised:
     if not isinstance(report, Halted):
         return report
     signal = report.signal
@@ -224,4 +226,5 @@ def main() -> None:
     os.register_at_fork(after_in_child=parent.disown)
     logs.forward_records(parent.tell)
     _forward_warnings(parent)
+    gc.freeze()  # no collection, nor the exit, need look at what is loaded so far
     Worker(parent).serve()

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, cast
 
 from durable_core.extend.operations import Abort, Invocation, Suspend, Verdict, classes
-from durable_parallel._journal.gate import Cancelled, SharedJournal
+from durable_parallel._journal.gate import Cancelled, SharedJournal, Unawaited
 from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
@@ -259,7 +259,7 @@ class ProcessWorkers:
         journal, soon = self._journal, self._loop.soon
         match question:
             case messages.Commit(updates):
-                done = partial(soon, lambda: answer(not (journal.failure or journal.is_stopping)))
+                done = Unawaited(soon, lambda: answer(not (journal.failure or journal.is_stopping)))
                 journal.commit_then(tuple(updates), done)
             case messages.Watch(awaits):
                 journal.watch(awaits, partial(soon, lambda: answer(None)))

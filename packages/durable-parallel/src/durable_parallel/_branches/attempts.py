@@ -1,0 +1,76 @@
+"""Attempts at the items of a chunk, which have no records of their own."""
+
+import sys
+from contextvars import copy_context
+from typing import Any
+
+from durable_core.extend.operations import (
+    DEFAULT_STORAGE,
+    Identity,
+    Kinds,
+    Routine,
+    StepPlan,
+    StepSlot,
+    Verdict,
+    classes,
+    scalar_text,
+)
+from durable_parallel._tasks import Cell, Supervisor, Task
+
+
+class Attempts:
+    def __init__(
+        self,
+        plan: StepPlan,
+        batch: Identity,
+        first_index: int,
+        routine: Routine,
+        task: Task,
+        supervisor: Supervisor | None,
+    ) -> None:
+        self._plan, self._batch, self._first_index = plan, batch, first_index
+        self._routine, self._task = routine, task
+        # A later item may get us killed, or has done so before.
+        self._keeper = supervisor if plan.timeout is not None or task.has_run_before else None
+        self._is_on_thread = supervisor is None
+        invocation = routine.invocation
+        needs_slot = plan.takes_info(1) or plan.timeout or invocation.trace
+        self._is_quick = not (needs_slot or self._keeper or task.verdicts)
+        self._is_default = (plan.serde or invocation.storage.serde) is DEFAULT_STORAGE.serde
+
+    def run(self, index: int, item: Any) -> Cell:
+        routine, variables = self._routine, copy_context()
+        if (
+            self._is_on_thread
+        ):  # so that a cancelled chunk stops between items. A process is killed.
+            routine.go_live()
+        if not self._is_quick:
+            return self._task.verdicts.get(index) or variables.run(self._in_slot, index, item)
+        # An id and a slot cost more than a small item, so only an unusual end gets them.
+        modules, value, error = len(sys.modules), None, None
+        try:
+            value = variables.run(self._plan.fn, item)
+        except BaseException as raised:
+            error = raised
+        if len(sys.modules) > modules:
+            classes.note_imports(modules)
+        is_usual = error is None and self._is_default and routine.is_current
+        if is_usual and routine.signal is None and (text := scalar_text(value)):
+            return text
+
+        def end_as_it_did(_: Any) -> Any:
+            if error is not None:
+                raise error
+            return value
+
+        return variables.run(self._in_slot, index, item, self._plan.with_function(end_as_it_did))
+
+    def _in_slot(self, index: int, item: Any, plan: StepPlan | None = None) -> Verdict:
+        # The identity that it would have as a step of its own, so batch_size changes no key.
+        identity = self._batch.item(Kinds.STEP, index, None, self._first_index + index)
+        slot = StepSlot(self._routine, identity, self._task.record)
+        chunk_id = self._task.identity.id
+        verdict = slot.run_attempt(plan or self._plan, item, chunk_id=chunk_id, is_item=True)
+        if self._keeper:
+            self._keeper.keep(index, verdict)
+        return verdict

@@ -1,0 +1,164 @@
+"""batch_size="auto". A span is the items that a worker is given, and has no record.
+
+    a gap --plan--> a Span --its worker--> Ran: as far as it got in time --cut--> chunks, and a gap
+
+So a chunk's range is decided only as it is stored. It is known by its first index, and its name
+holds its range. Replay adopts the stored ones, and plans the gaps between them anew.
+"""
+
+import math
+import re
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from durable_core.extend.operations import ContextSlot, Identity, Kinds, Routine, Scope, Update
+from durable_core.limits import KIB
+from durable_core.service import ErrorObject
+from durable_parallel._branches.attempts import Attempts
+from durable_parallel._branches.base import Piece
+from durable_parallel._branches.steps import StepsBody, StepsBranch
+from durable_parallel._tasks import Cell, Closing, Pace, Ran, Supervisor, Task
+
+_AIM = 0.05  # seconds of work
+_LONGEST = 4 * _AIM  # items may turn slow, and the other workers should then get their share
+_SHORTEST = _AIM / 10
+_GROWTH = 16
+_MOST_CHARACTERS = 48 * KIB  # two such, escaped once more, fit a checkpoint
+_MOST_RETRIES = 64  # their next attempts are one step, however slow they are
+_NAME = re.compile(r"map-item(?:s-(\d+))?-(\d+)")
+
+
+class Sizer:
+    """How fast the items have been. A stream keeps one for all of its windows."""
+
+    seconds_each: float = math.inf
+    fastest: float = math.inf
+    """Since a stream last asked. Unlike the last, it holds no worker's start."""
+    largest: int = 0
+
+    def note(self, count: int, seconds: float) -> None:
+        self.seconds_each = max(seconds, 1e-6) / count
+        self.fastest = min(self.fastest, self.seconds_each)
+        self.largest = max(self.largest, count)
+
+    def items_in(self, seconds: float) -> int:
+        fastest, self.fastest = self.fastest, math.inf
+        return int(seconds / fastest)
+
+    def next_size(self, left: int, workers: int) -> int:
+        share = max(math.ceil(left / workers), _SHORTEST / self.seconds_each)
+        return max(1, int(min(_AIM / self.seconds_each, share, _GROWTH * self.largest)))
+
+
+class Cutter(NamedTuple):
+    """Makes the branches of one map."""
+
+    scope: Scope
+    items: Sequence[Any]
+    first_index: int
+    sizer: Sizer
+    least: int
+    """How many items a chunk needs, for the map to stay within the quota of operations."""
+
+    def branches(self, batch: ContextSlot) -> Iterator[StepsBranch]:
+        records = batch.routine.journal.children(batch.identity.id) if batch.record else []
+        stored = []
+        for operation in (each.operation for each in records):
+            if operation.get("SubType") == Kinds.WORKER_DIED.subtype:
+                continue
+            if name := _NAME.fullmatch(operation.get("Name") or ""):
+                start, last = (int(n) - self.first_index for n in (name[1] or name[2], name[2]))
+                indexes = range(start, min(last + 1, len(self.items)))
+            if not (name and indexes and self.identity(indexes, True).id == operation["Id"]):
+                raise batch.mismatch("items in another layout", 'batch_size="auto"')
+            stored.append(self.step(indexes, is_chunk=name[1] is not None, is_new=False))
+        end = 0
+        for branch in sorted(stored, key=lambda each: each.index):
+            yield from self.gap(range(end, branch.index))
+            yield branch
+            end = branch.indexes.stop
+        yield from self.gap(range(end, len(self.items)))
+
+    def gap(self, indexes: range) -> list["Span"]:
+        return [Span(self, indexes)] if indexes else []
+
+    def identity(self, indexes: range, is_chunk: bool) -> Identity:
+        batch, start = self.scope.identity, indexes.start
+        shown = range(self.first_index + start, self.first_index + indexes.stop)
+        if not is_chunk:
+            return batch.item(Kinds.STEP, start, f"map-item-{shown.start}", shown.start)
+        return batch.chunk(Kinds.STEP, start, f"map-items-{shown[0]}-{shown[-1]}", shown)
+
+    def step(self, indexes: range, is_chunk: bool, is_new: bool) -> StepsBranch:
+        start, identity = indexes.start, self.identity(indexes, is_chunk)
+        item = self.items[start : indexes.stop] if is_chunk else self.items[start]
+        branch = StepsBranch(self.scope, identity, start, item, is_new, is_chunk)
+        branch.spares_neighbours = is_chunk
+        return branch
+
+
+class Span(StepsBranch):
+    spares_neighbours = True
+
+    def __init__(self, cutter: Cutter, indexes: range) -> None:
+        identity, first = cutter.identity(indexes, True), [cutter.items[indexes.start]]
+        super().__init__(cutter.scope, identity, indexes.start, first, is_new=True, is_chunk=True)
+        self.size, self._cutter = len(indexes), cutter
+
+    def plan(self, workers: int) -> Iterable["Span"]:
+        cutter, whole = self._cutter, self.indexes
+        own = whole[: max(cutter.least, cutter.sizer.next_size(self.size, workers))]
+        self.size, self.identity = len(own), cutter.identity(own, True)
+        if self.size > 1:
+            self.item = cutter.items[own.start : own.stop]
+        return cutter.gap(whole[self.size :])
+
+    def begin(self) -> tuple[Sequence[Update], Task]:
+        """The task's inputs say how many items it should run, however slow they are."""
+        return [], self._task(None, True, self._cutter.least, self._has_lost_a_worker)
+
+    def fail(self, error: ErrorObject) -> Closing:
+        raise AssertionError("Only the item that kills its workers fails.")
+
+    def cut(self, cells: Sequence[Cell], seconds: float) -> tuple[list[Piece], Iterable["Span"]]:
+        cutter, ran = self._cutter, self.indexes[: len(cells)]
+        cutter.sizer.note(len(cells), seconds)
+        self.has_begun = False  # its pieces stand for it from now on
+        last = cells[-1]
+        # In a chunk it would be escaped once more, and might not fit.
+        is_large = len(last if isinstance(last, str) else last.outcome.text) > _MOST_CHARACTERS
+        pieces = []
+        if chunked := ran[:-1] if is_large else ran:
+            pieces.append(cutter.step(chunked, True, is_new=True).conclude(cells[: len(chunked)]))
+        if is_large:
+            pieces.append(cutter.step(ran[-1:], False, is_new=True).conclude([last]))
+        return pieces, cutter.gap(self.indexes[len(cells) :])
+
+
+class SpansBody(StepsBody):
+    def __call__(
+        self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
+    ) -> Closing | Ran:
+        if task.record:  # a later attempt at a stored chunk
+            return super().__call__(routine, task, item, supervisor)
+        attempt = Attempts(self.plan, self.batch, self.first_index, routine, task, supervisor).run
+        cells: list[Cell] = []
+        began, characters, retries = time.monotonic(), 0, 0
+        known = max(task.verdicts, default=-1) - task.key + 1  # these have run, so they must stay
+        for index, each in enumerate(item, task.key):
+            cells.append(cell := attempt(index, each))
+            if isinstance(cell, str):
+                characters += len(cell) + 3
+            else:
+                characters += len(cell.outcome.text) + 3
+                retries += cell.delay is not None
+            if len(cells) < known:
+                continue
+            if characters > _MOST_CHARACTERS or retries >= max(_MOST_RETRIES, task.inputs):
+                break
+            if (seconds := time.monotonic() - began) > _LONGEST:
+                pace = Pace(routine.invocation.deadline, seconds / len(cells), has_progressed=True)
+                if len(cells) >= task.inputs or pace.is_late():
+                    break
+        return Ran(task.key, cells)
