@@ -58,6 +58,10 @@ def many_small():
     return small(100_000)
 
 
+def some_small():
+    return small(10_000)
+
+
 def stream(count=2000):
     return small(count)._replace(is_small=False)
 
@@ -93,6 +97,14 @@ def ours(job, folder):
         return total(dp.imap(ctx, job.fn, job.items, **options))
 
     return durable_local.run(handler, store=f"{folder}/runs.db")
+
+
+def cached_map(job, folder):
+    import durable_local
+    import durable_parallel as dp
+
+    options = {"workers": dp.Processes(job.workers), "store": f"{folder}/runs.db"}
+    return total(durable_local.cached_map(job.fn, job.items, **options))
 
 
 def joblib(job, folder, wrap=lambda fn: fn):

@@ -87,6 +87,11 @@ DATA_JOBS = {
     "1,500 uneven sleeps on 16 workers": "uneven_on_16",
 }
 TOO_SLOW = {("many_small", "dask"), ("many_small", "joblib_memory")}  # they take minutes
+CACHED_JOBS = {
+    "2,000 empty items": "small",
+    "100 results of 8 MB": "large_results",
+    "100 items over one 200 MB array": "columns",
+}
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
@@ -173,6 +178,29 @@ def data(rounds, only):
     )
 
 
+def cache(rounds, only):
+    rows, tools = [], ("cached_map", "joblib_memory")
+    for title, job in chosen(CACHED_JOBS, only):
+        leads = []
+        for is_stored in (False, True):
+            samples = take_turns(
+                tools, partial(whole_program, job=job, is_stored=is_stored), rounds
+            )
+            leads.append(f"{ratio(samples[tools[1]], samples[tools[0]]):.2f}")
+        rows.append(shown([title, *leads]))
+    sizes = {"small": 2000, "some_small": 10_000, "many_small": 100_000}
+    times = [whole_program(tools[0], job=job)["seconds"] for job in sizes]
+    memory = [peak_memory(tools[0], job) for job in sizes]
+    slopes = [
+        (each[2] - each[1]) / 90_000 / ((each[1] - each[0]) / 8000) for each in (times, memory)
+    ]
+    shown(slopes)
+    return table(["Job", "Times as fast, cold", "When all are stored"], *rows) + (
+        f"\nFrom 10,000 empty items to 100,000, each further one costs {slopes[0]:.2f} of the time "
+        f"and {slopes[1]:.2f} of the memory that it does from 2,000 to 10,000.\n"
+    )
+
+
 def growth(rounds, only):
     rows = []
     for title, settings in chosen(GROWTH, only):
@@ -235,7 +263,7 @@ def machines(rounds, only):
     ) + table(["Parts", "The parent's invocations", "Its CPU time", "Its stored bytes"], *rows)
 
 
-SECTIONS = {each.__name__: each for each in (speed, data, growth, release, machines)}
+SECTIONS = {each.__name__: each for each in (speed, data, cache, growth, release, machines)}
 
 
 def main():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from durable_core.extend.operations import Abort, Invocation, Outcome, Suspend
-from durable_parallel._batch.running import _run_to_end
+from durable_parallel._batch.running import run_to_end
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._tasks import Declined, Died, Ended, Halted, Killed, Suspended, Woken
 
@@ -59,7 +59,7 @@ class Stage:
 
     def play(self):
         try:
-            _run_to_end(self.scheduler, self, self)
+            run_to_end(self.scheduler, self, self)
         except (Suspend, Abort) as signal:
             self.signal = signal
             self.log.append(type(signal).__name__)

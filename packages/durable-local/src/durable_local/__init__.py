@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from durable_core.extend.hosts import lazily as _lazily
 
 if TYPE_CHECKING:
+    from durable_local._cache.mapping import cached_map, register_joblib
     from durable_local._errors import RunnerError, StoreError
     from durable_local._runner.runner import LocalRunner
-    from durable_local._runner.script import run
+    from durable_local._runner.script import load, run
     from durable_local._runs.deployment import CloudRunner
     from durable_local._runs.run import OpenCallback, Run
     from durable_local._service.connection import Faults
@@ -19,7 +20,8 @@ else:
         {
             "_errors": "RunnerError StoreError",
             "_runner.runner": "LocalRunner",
-            "_runner.script": "run",
+            "_runner.script": "load run",
+            "_cache.mapping": "cached_map register_joblib",
             "_runs.deployment": "CloudRunner",
             "_runs.run": "OpenCallback Run",
             "_service.connection": "Faults",
@@ -38,5 +40,8 @@ __all__ = [
     "RunStatus",
     "RunnerError",
     "StoreError",
+    "cached_map",
+    "load",
+    "register_joblib",
     "run",
 ]

@@ -60,6 +60,8 @@ class Host:
     """Given each call's updates, with their facts, just before the client is."""
     time_to_sit_out: Callable[[Mapping[str, str]], float | None] | None = None
     """Given what is awaited: how long to sleep before asking again, or None to suspend."""
+    note_map: Callable[[str, str, Any], None] | None = None
+    """Told each map's id, path and function, so that a job can notice other data."""
 
     def with_options(
         self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
@@ -130,6 +132,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         notifier=notifier,
         storage=host.storage,
         time_to_sit_out=host.time_to_sit_out,
+        note_map=host.note_map,
         reruns=host.reruns,
         reopened=host.reopened,
         started=execution.get("StartTimestamp", 0) / 1000,

@@ -117,6 +117,10 @@ class Invocation:
     """When the execution did, in epoch seconds."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
+    note_map: Callable[[str, str, Any], None] | None = None
+    """As in `Host`."""
+    purpose: str = ""
+    """Only work of the same purpose shares warm worker processes."""
     key_prefix: str | None = None
     trace: Trace | None = None
     bridge: Bridge = SEQUENTIAL
@@ -154,4 +158,4 @@ class Invocation:
         """A copy that holds none of the user's objects, so its storage has to travel apart."""
         context = LambdaContextCopy(self.lambda_context, self.deadline)
         bare = replace(self, notifier=Notifier(), storage=DEFAULT_STORAGE, time_to_sit_out=None)
-        return replace(bare, lambda_context=context)
+        return replace(bare, lambda_context=context, note_map=None)

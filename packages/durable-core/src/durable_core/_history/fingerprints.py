@@ -10,17 +10,18 @@ A miss only costs time, so doubt means changed. What must stay true:
 """
 
 import dis
-import io
 import marshal
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import date, time
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial, partialmethod
 from importlib.util import resolve_name
+from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -38,8 +39,13 @@ from durable_core._history.digests import Digester, hash_of, is_handle, read_lib
 _CACHED_FUNCTION = type(cache(abs))
 _METHODS = (FunctionType, classmethod, staticmethod, property, _CACHED_FUNCTION)
 _ANY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "attrgetter"})
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+_SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _MANY = 64  # a container of more is first tried as plain data, which is far quicker
+_MOST_NAMES = 100_000  # a larger container is not searched for the names of files
+_LONGEST_PATH = 1024
 _DEEPEST = 150
+_LARGE = 2**20
 
 
 class Place(NamedTuple):
@@ -65,6 +71,8 @@ class _Code(NamedTuple):
     imports: tuple[tuple[int, str, tuple[str, ...]], ...]
     """For each: how many dots it begins with, the module, and the names that it takes."""
     strings: tuple[str, ...]
+    bare: frozenset[str]
+    """The variables that it uses as a whole, and not only for an attribute."""
 
 
 def _read_code(code: CodeType) -> _Code:
@@ -79,6 +87,7 @@ def _read_equal_code(code: CodeType, _: bytes) -> _Code:
     attributes: set[str] = set()
     imports: list[tuple[int, str, tuple[str, ...]]] = []
     strings: list[str] = []
+    bare: set[str] = set()
     last: list[Any] = [0, None]
     instructions = list(dis.get_instructions(code))
     kept = [each for each in instructions if each.opname not in ("NOP", "EXTENDED_ARG")]
@@ -94,6 +103,7 @@ def _read_equal_code(code: CodeType, _: bytes) -> _Code:
             attributes |= inner.attributes
             imports += inner.imports
             strings += inner.strings
+            bare |= inner.bare
             value = inner.text
         elif following.argval == "__firstlineno__":
             value = None
@@ -108,13 +118,17 @@ def _read_equal_code(code: CodeType, _: bytes) -> _Code:
         elif each.opcode in dis.hasconst:
             strings += [s for s in (value if type(value) is tuple else [value]) if type(s) is str]
             value = sorted(map(repr, value)) if type(value) is frozenset else value
+        if each.opname.startswith(_LOADS) and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            bare.update(value if type(value) is tuple else [value])
         parts.append((each.opname, hex(value) if type(value) is int else value))
         last = [last[1], each.argval]
     for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
         parts.append([positions.get(offset) for offset in entry[:3]])
     text = hash_of(ascii(parts).encode())
     unique = tuple(dict.fromkeys(named))
-    return _Code(text, unique, frozenset(attributes), tuple(imports), tuple(strings))
+    return _Code(
+        text, unique, frozenset(attributes), tuple(imports), tuple(strings), frozenset(bare)
+    )
 
 
 class _PlainOnly(pickle.Pickler):
@@ -126,16 +140,30 @@ class Fingerprinter(Digester):
     """`text_of` describes one value. `settle` then describes the places that it has reached."""
 
     depth = _DEEPEST
+    sees_code = True
+    is_wary = False
+    """Whether a module that is passed around reaches all that it holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffers: dict[object, Any] | None = None) -> None:
+        """Walkers that share `buffers` hash a large array only once."""
         super().__init__()
+        self.buffers = {} if buffers is None else buffers
+        self.code_places: set[str] = set()
+        """Those that hold a function, a class or a module."""
+        self.texts: set[str] = set()
+        """If it is wary: the constants and values that may name a file."""
+        self.names: set[str] = set()
+        """The globals that reached code names."""
         self.places: dict[Place, str] = {}
         self.libraries: set[str] = set()
         self.doubts: set[str] = set()
         """What could not be compared or followed."""
         self._pending: dict[Place, Any] = {}
         self._modules: dict[str, ModuleType] = {}
-        self._attributes: set[str] = set()
+        self.attributes: set[str] = set()
+        self._bare: set[str] = set()
+        self._passed_around: set[str] = set()
+        self._aliases: dict[str, set[str]] = {}
         self._classes: set[type] = set()
         self._open: dict[int, int] = {}
         self._has_new_names = False
@@ -147,6 +175,14 @@ class Fingerprinter(Digester):
             self._known.popitem()  # a part of a circle is known only along with the rest
         return text
 
+    def text_without_closure(self, fn: FunctionType) -> str:
+        tag, (_, *parts) = self._take_function_apart(fn)
+        return tag + self.text_of(parts)
+
+    def forget(self) -> None:
+        """Look afresh at all but large arrays."""
+        self._known.clear()
+
     def settle(self) -> dict[Place, str]:
         """Returns the places that are new since the last call."""
         new: dict[Place, str] = {}
@@ -154,12 +190,21 @@ class Fingerprinter(Digester):
             while self._pending:
                 place, value = self._pending.popitem()
                 self.places[place] = ""  # it is under way
-                self.places[place] = new[place] = self.text_of(value)
+                is_module = issubclass(type(value), ModuleType)
+                text = self._describe_module(value) if is_module else self.text_of(value)
+                self.places[place] = new[place] = text
+                if is_module or isinstance(value, (*_METHODS, type)):
+                    self.code_places.add(str(place))
+                if is_module:
+                    self._aliases.setdefault(value.__name__, set()).add(place.name)
             self._has_new_names = False
-            reaches_all = not _ANY_NAME.isdisjoint(self._attributes)
+            reaches_all = not _ANY_NAME.isdisjoint(self.attributes)
             for name, module in list(self._modules.items()):
                 members = vars(module)
-                for each in list(members) if reaches_all else self._attributes & members.keys():
+                aliases = self._aliases.get(name, {name.rpartition(".")[2]})
+                is_passed = name in self._passed_around or not aliases.isdisjoint(self._bare)
+                is_whole = reaches_all or (self.is_wary and is_passed)
+                for each in list(members) if is_whole else self.attributes & members.keys():
                     if not each.startswith("__"):
                         self.reach(Place(name, "", each), members[each])
         return new
@@ -172,8 +217,10 @@ class Fingerprinter(Digester):
         """Take in the attributes that it names and the modules that it imports."""
         read = _read_code(code)
         names = {*read.attributes, *read.strings, *_ANY_NAME.intersection(read.globals)}
-        self._has_new_names |= not names <= self._attributes
-        self._attributes |= names
+        self._has_new_names |= not (names <= self.attributes and read.bare <= self._bare)
+        self._bare |= read.bare
+        self.names.update(read.globals)
+        self.attributes |= names
         for dots, name, taken in read.imports:
             if package or not dots:
                 name = resolve_name("." * dots + name, package)
@@ -182,14 +229,26 @@ class Fingerprinter(Digester):
                     self.note_import(each)
         for text in read.strings:
             self.note_text(text)
-        return read.text
+        return read.text if self.sees_code else ""
 
     def note_import(self, name: str) -> None:
         if isinstance(module := sys.modules.get(name), ModuleType):
             self._describe_module(module)
 
     def note_text(self, text: str) -> None:
-        """A constant, which may name a file."""
+        if self.is_wary and 0 < len(text) <= _LONGEST_PATH:
+            self.texts.add(text)
+
+    def note_cache(self, cached: Any) -> None:
+        """A function of `functools.cache`."""
+
+    def stand_in(self, value: Any) -> str | None:
+        """A text to take for the value, in place of looking into it."""
+        return None
+
+    @staticmethod
+    def is_own(module: object) -> bool:
+        return is_users_own(module)
 
     def _too_deep(self) -> str:
         self.doubts.add(f"a value is nested over {_DEEPEST} deep")
@@ -202,10 +261,42 @@ class Fingerprinter(Digester):
     def _text(self, value: Any, room: int) -> str:
         if type(value) is float:
             return repr(value)
+        if type(value) is str:
+            self.note_text(value)
+        elif (key := self._buffer_key(value)) is not None:
+            return self._text_of_buffer(key, value)
         if (opened := self._open.get(id(value))) is not None:
             self._least_room = 0
             return f"^{opened - room}"
         return super()._text(value, room)
+
+    def _text_of_buffer(self, key: object, value: Any) -> str:
+        """It is held weakly, so that a stream of large items does not pile up."""
+        if key not in self.buffers or self.buffers[key][0]() is None:
+            inner = Fingerprinter()
+            inner.is_wary = True
+            text = inner._describe(value, self.depth)
+            inner.settle()
+            text = hash_of(ascii([text, sorted(inner.places.items())]).encode())
+            self.buffers[key] = weakref.ref(value), text, inner.libraries, inner.texts, inner.doubts
+        _, text, libraries, texts, doubts = self.buffers[key]
+        self.libraries |= libraries
+        self.texts |= texts
+        self.doubts |= doubts
+        return str(text)
+
+    def _buffer_key(self, value: Any) -> object:
+        """For a large array, or a large frame, which is taken not to change while a call lasts."""
+        kind = type(value)
+        if kind.__name__ == "ndarray" and value.nbytes >= _LARGE and not value.dtype.hasobject:
+            return (
+                value.__array_interface__["data"][0],
+                value.shape,
+                value.strides,
+                str(value.dtype),
+            )
+        is_frame = kind.__name__ == "DataFrame" and kind.__module__.startswith(("pandas", "polars"))
+        return id(value) if is_frame and len(value) >= _MANY else None
 
     def _describe(self, value: Any, room: int) -> str:
         self._open[id(value)] = room + 1
@@ -226,21 +317,32 @@ class Fingerprinter(Digester):
             return kind.__name__ + hash_of(value if kind is bytes else bytes(value)), ()
         if kind in (bool, complex, range, type(...), type(NotImplemented)):
             return repr(value), ()
+        if text := self.stand_in(value):
+            return text, ()
         if issubclass(kind, ModuleType):
+            self._passed_around.add(vars(value).get("__name__", ""))
             return self._describe_module(value), ()
         if issubclass(kind, type):
             return self._take_class_apart(value)
         if kind is FunctionType:
             return self._take_function_apart(value)
-        if kind.__module__ == "unittest.mock":
+        # The last two can be closed like a handle, but are data.
+        if kind.__module__ == "unittest.mock" or kind.__name__ in ("generator", "mmap"):
             raise TypeError
+        if kind is _CACHED_FUNCTION:
+            self.note_cache(value)
+        for module, name in _SHARED_GENERATORS:  # each process has its own
+            if value is getattr(sys.modules.get(module), name, None):
+                return f"{module}.{name}", ()
+        if isinstance(value, PurePath):
+            return "path", (kind, str(value))
         if (parts := _wrapped(value)) is not None:
             return kind.__name__, parts
         if isinstance(value, Enum):
             return "member", (kind, value.name, value.value)
         if isinstance(value, date | time):
             return "when", (kind, value.isoformat(), str(getattr(value, "tzinfo", "")), repr(value))
-        if is_handle(value) or isinstance(value, ContextVar):
+        if is_handle(value) or isinstance(value, ContextVar) or kind.__name__ == "SystemRandom":
             return self._take_handle_apart(value)
         if (parts := _read_exactly(value)) is not NotImplemented:
             return "data", (kind, parts)
@@ -257,17 +359,32 @@ class Fingerprinter(Digester):
     def _describe_plain(self, value: Any) -> str | None:
         try:
             _PlainOnly(_Nowhere(), 5).dump(value)  # marshal would take an array for its bytes
-            return hash_of(marshal.dumps(value, 2))  # later versions follow identity
+            text = hash_of(marshal.dumps(value, 2))  # later versions follow identity
         except (ValueError, RecursionError):
             return None
+        waiting = [value] if self.is_wary and len(value) <= _MOST_NAMES else []
+        while waiting:
+            if type(each := waiting.pop()) is str:
+                self.note_text(each)
+            elif type(each) in (tuple, list, dict, set, frozenset) and len(each) <= _MOST_NAMES:
+                waiting += each.values() if type(each) is dict else each
+        return text
 
     def _take_handle_apart(self, value: Any) -> tuple[str, Iterable[Any]]:
         """One of the user's own may hold settings beside its connection."""
         kind = type(value)
         if is_users_own(kind.__module__):
             return "handle", (kind, getattr(value, "__dict__", None))
-        name = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
-        return f"handle {kind.__qualname__}", [name] if isinstance(name, str) else ()
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # a handler
+            return "wrapper", [value.__wrapped__]
+        if not hasattr(value, "close") or kind.__module__.startswith("logging"):
+            return f"handle {kind.__qualname__}", ()
+        holders = value, getattr(value, "fid", None), getattr(value, "fp", None)
+        names = (getattr(each, key, None) for each in holders for key in ("filename", "name"))
+        files = [
+            name for name in names if isinstance(name, str | PurePath) and os.path.isfile(name)
+        ]
+        return f"handle {kind.__qualname__}", files  # as that of h5py or of an .npz has
 
     def _describe_module(self, module: ModuleType) -> str:
         name = vars(module).get("__name__", "")
@@ -283,30 +400,32 @@ class Fingerprinter(Digester):
             self.libraries.add(cls.__module__.partition(".")[0])
             return tag, ()
         members = dict(_members_of(cls))
+        if not self.sees_code:
+            members = {k: each for k, each in members.items() if not isinstance(each, _METHODS)}
         if Place(cls.__module__, cls.__qualname__, "").find_owner() is not cls:
             return tag, (type(cls), cls.__bases__, members)
         if cls not in self._classes:
             self._classes.add(cls)
             for name, each in members.items():
                 self.reach(Place(cls.__module__, cls.__qualname__, name), each)
-        return tag, (type(cls), cls.__bases__, sorted(members))
+        return tag, (type(cls), cls.__bases__, sorted(members) if self.sees_code else ())
 
     def _take_function_apart(self, fn: FunctionType) -> tuple[str, Iterable[Any]]:
         scope, code = fn.__globals__, fn.__code__
         module = scope.get("__name__", "")
         held = [fn.__closure__, fn.__defaults__, fn.__kwdefaults__, vars(fn)]
         if scope is vars(sys.modules["functools"]) and hasattr(fn, "registry"):
-            return "dispatcher", [dict(fn.registry)]
+            return "dispatcher", [None, dict(fn.registry)]
         if not is_users_own(module):
             self.libraries.add(module.partition(".")[0])
             tag = f"function {module}:{code.co_qualname} {fn.__module__}:{fn.__qualname__}"
             is_librarys = not is_users_own(fn.__module__) and "<locals>" not in fn.__qualname__
-            return tag, () if is_librarys else held
+            return tag, [None] if is_librarys else held
         text = self.note_code(code, scope.get("__package__"))
         names = _read_code(code).globals
         if {"globals", "eval", "exec"}.intersection(names):
             names = tuple(name for name in scope if not name.startswith("_"))
-        found = {name: scope[name] for name in names if name in scope and name != "__file__"}
+        found = {name: scope[name] for name in names if name in scope}
         if getattr(sys.modules.get(module), "__dict__", None) is not scope:
             return f"function {text}", [*held, found]
         for name, each in found.items():

@@ -2,6 +2,7 @@
 
 import io
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,12 +29,11 @@ class DirectoryBlobs:
         return self._read(key, lambda file: file.read())
 
     def get_writable(self, key: str) -> Any:
-        """For an array to lie in. It is read once, into memory that is not cleared first."""
+        """For an array to lie in. NumPy's memory, unlike a bytearray's, is not cleared first."""
 
         def read(file: io.BufferedReader) -> Any:
-            from numpy import empty
-
-            memory = empty(os.fstat(file.fileno()).st_size, "u1").data
+            size, numpy = os.fstat(file.fileno()).st_size, sys.modules.get("numpy")
+            memory = memoryview(numpy.empty(size, "u1") if numpy else bytearray(size))
             return memory[: file.readinto(memory)]
 
         return self._read(key, read)

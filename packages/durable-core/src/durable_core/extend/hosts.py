@@ -1,22 +1,23 @@
 """For what runs a handler: serve an invocation, and read the history that it leaves."""
 
 from durable_core._api.serve import Host, serve
-from durable_core._basics.calling import receiver, signature
+from durable_core._basics.calling import receiver, require_callable, signature
 from durable_core._basics.delays import in_seconds, whole_seconds
 from durable_core._basics.errors import DiskError, Suspend, is_debugger_quit, is_interruption
-from durable_core._basics.failure import Failure
+from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
+from durable_core._basics.modules import is_own_file, is_standard_or_ours
 from durable_core._engine.forks import ThisProcess
 from durable_core._history.ids import Identity, Kinds
 from durable_core._history.inferring import infer_facts
 from durable_core._history.journal import DirectJournal
 from durable_core._history.outcomes import Outcomes
-from durable_core._history.records import Facts, Record, Update, moment
+from durable_core._history.records import Facts, Outcome, Record, Update, moment
 from durable_core._serde.default import DEFAULT as DEFAULT_SERDE
 from durable_core._serde.directory import make_folder
 from durable_core._serde.plain import PLAIN as PLAIN_JSON
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
-from durable_core._serde.text import size_in_bytes
+from durable_core._serde.text import Pieces, size_in_bytes
 
 __all__ = [
     "DEFAULT_SERDE",
@@ -29,20 +30,26 @@ __all__ = [
     "Host",
     "Identity",
     "Kinds",
+    "Outcome",
     "Outcomes",
+    "Pieces",
     "Record",
     "Storage",
     "Suspend",
     "ThisProcess",
     "Update",
+    "add_note",
     "in_seconds",
     "infer_facts",
     "is_debugger_quit",
     "is_interruption",
+    "is_own_file",
+    "is_standard_or_ours",
     "lazily",
     "make_folder",
     "moment",
     "receiver",
+    "require_callable",
     "serve",
     "signature",
     "size_in_bytes",

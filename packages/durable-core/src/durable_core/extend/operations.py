@@ -19,7 +19,7 @@ from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import USE_BLOBS, Slot
 from durable_core._history.digests import Digester
-from durable_core._history.ids import Identity, Kind, Kinds
+from durable_core._history.ids import HANDLER, Identity, Kind, Kinds
 from durable_core._history.journal import DirectJournal
 from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Record, Trail, Update
@@ -28,10 +28,11 @@ from durable_core._operations.future import race
 from durable_core._operations.invoke import InvokeSlot
 from durable_core._operations.step import StepPlan, StepSlot, Verdict
 from durable_core._serde.default import scalar_text
-from durable_core._serde.storage import DEFAULT_STORAGE, needs_fetching
+from durable_core._serde.storage import DEFAULT_STORAGE, Storage, needs_fetching
 
 __all__ = [
     "DEFAULT_STORAGE",
+    "HANDLER",
     "USE_BLOBS",
     "Abort",
     "BaseAsyncContext",
@@ -56,6 +57,7 @@ __all__ = [
     "Slot",
     "StepPlan",
     "StepSlot",
+    "Storage",
     "Suspend",
     "ThisProcess",
     "Trail",

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from durable_local._cli import building, inspecting, running, steering
+from durable_local._cli import building, inspecting, pruning, running, steering
 from durable_local._cli.shared import BadUsage
 from durable_local._errors import RunnerError
 
@@ -32,7 +32,8 @@ class _Commands(click.Group):
         inspecting.history,
         steering.callback,
         steering.stop,
-        steering.rm,
+        pruning.rm,
+        pruning.prune,
         running.replay,
         building.build,
     ],

@@ -29,9 +29,9 @@ from durable_local._runs.run import Run
 from durable_local._runs.saved import SavedSource
 from durable_local._service.execution import Execution
 from durable_local._service.service import state_of
-from durable_local._service.store import RunLog, Store, StoredRun
+from durable_local._service.store import RunLog, Store, StoredRun, size_of
 from durable_local._views.operations import Operation, history_of, with_parts
-from durable_local._views.text import as_json, brief, printable
+from durable_local._views.text import as_json, brief, printable, size_text
 
 _UNFINISHED = ("ATTACHED", "READY", "WAITING")
 
@@ -55,17 +55,21 @@ def list_runs(wants_json: bool, store: str, aws: str | None) -> None:
         runs = [_run_facts(opened, row) for row in opened.runs()] if opened else []
     if wants_json:
         return _print_json(runs)
+    if not isinstance(place, Deployment) and opened and (cached := size_of(opened.beside("cache"))):
+        say(f"Cached results take {size_text(cached)}.")
     if not runs:
         return say(f"There are no runs in {aws or store}.")
-    table = Table("NAME", "STATE", "STARTED", "HANDLER", box=None, pad_edge=False)
+    table = Table("NAME", "STATE", "STARTED", "SIZE", "HANDLER", box=None, pad_edge=False)
     for run in runs:
         table.add_row(
             Text(printable(run["name"])),
             Text(printable(run["state"]), state_style(run["state"])),
             f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}",
+            size_text(run["bytes"]) if "bytes" in run else "",
             Text(printable(Path(run["handler"] or "").name)),
         )
-    return _print(table)
+    _print(table)
+    return None
 
 
 @click.command()
@@ -181,6 +185,7 @@ def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "name": row.name,
         "status": "RUNNING" if row.state in _UNFINISHED else row.state,
+        "bytes": RunLog(store, row).size(),
     }
     try:
         return facts | {
@@ -218,7 +223,7 @@ def _stored_value(operation: Operation) -> Any:
 
 def _facts(operation: Operation) -> dict[str, Any]:
     facts = vars(operation) | {"result": _stored_value(operation)}
-    del facts["execution_arn"], facts["payload"], facts["facts"], facts["_reader"]
+    del facts["execution_arn"], facts["payload"], facts["facts"], facts["_execution"]
     return facts | {"error": _error_facts(operation.error)}
 
 

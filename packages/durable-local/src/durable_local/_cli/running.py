@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import click
 
@@ -22,6 +21,7 @@ from durable_local._cli.shared import (
     Opened,
     existing_store,
     open_run,
+    read_duration,
     read_json,
     read_json_file,
     refuse_with_aws,
@@ -101,8 +101,6 @@ Move = Callable[[Run], object]
 skip_option = click.option(
     "--skip-waits", is_flag=True, help="Skip waits and retry delays, instead of sitting them out."
 )
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 
 
 @click.command()
@@ -124,6 +122,7 @@ _PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
     metavar="SECONDS",
     help="The longest that one invocation may take.",
 )
+@click.option("--fresh", is_flag=True, help="Remove the run of that name first.")
 @click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
 @skip_option
 @store_option
@@ -135,6 +134,7 @@ def run(
     name: str | None,
     functions: tuple[str, ...],
     invocation_timeout: float,
+    fresh: bool,
     strict: bool,
     skip_waits: bool,
     store: str,
@@ -146,7 +146,7 @@ def run(
     if (aws is None) == (target is None):
         raise BadUsage("Give either a handler, as FILE.py[:HANDLER], or --aws FUNCTION:QUALIFIER.")
     if aws is not None:
-        refuse_with_aws("functions", "invocation_timeout", "strict", "skip_waits", "store")
+        refuse_with_aws("functions", "invocation_timeout", "fresh", "strict", "skip_waits", "store")
         run_on_aws(Deployment(aws), event, name, detach)
     assert target
     if detach:
@@ -155,7 +155,7 @@ def run(
         raise BadUsage("--function takes NAME=FILE.py[:HANDLER].")
     targets = {key: absolute_target(to) for key, to in (each.split("=", 1) for each in functions)}
     source = Source(target, targets, os.getcwd(), invocation_timeout, strict)
-    _drive(source, event, name, store, Run.resume, skip_waits)
+    _drive(source, event, name, store, Run.resume, skip_waits, "remove" if fresh else "check")
 
 
 @click.command()
@@ -201,9 +201,7 @@ def retry(
 @store_option
 def advance(name: str, duration: str, store: str) -> None:
     """Move a run's clock by a DURATION such as 90s, 1h30m or 3d, and continue it."""
-    if not re.fullmatch(f"(?:{_PART})+", text := duration.strip().lower()):
-        raise BadUsage(f"{duration!r} is not a duration. Write it like 90s, 15m, 1h30m or 3d.")
-    seconds = sum(float(count) * _SECONDS[unit or "s"] for count, unit in re.findall(_PART, text))
+    seconds = read_duration(duration)
     _continue(name, store, lambda run: run.advance(seconds).resume(), False)
 
 
@@ -246,7 +244,13 @@ def _drive_stored(opened: Opened, store: str, move: Move, skip_waits: bool) -> N
 
 
 def _drive(
-    source: Source, event: Any, name: str | None, store: str, move: Move, skip_waits: bool
+    source: Source,
+    event: Any,
+    name: str | None,
+    store: str,
+    move: Move,
+    skip_waits: bool,
+    if_known: Literal["remove", "check", "go on"] = "go on",
 ) -> None:
     path = Path(store).resolve()
     with suppress(OSError):
@@ -256,10 +260,15 @@ def _drive(
         functions = {k: load_handler(v, may_be_plain=True) for k, v in source.functions.items()}
         job = Job(handler, path, functions, source.invocation_timeout, source.is_strict, skip_waits)
         _show_logs()
+        if if_known == "remove":
+            job.forget(name)
         try:
             run = job.begin(event, name)
         except SerializationError as error:
             raise BadUsage(f"The input cannot be used: {error}") from None
+        if if_known == "check":
+            verb = "resume" if run.status == RunStatus.RUNNING else "retry"
+            job.check_unchanged(run.name, "add --fresh", f"run: {command(store, verb, run.name)}")
         replace(source, handler=absolute_target(source.handler)).remember(path, run.name)
         try:
             job.carry_on(run, move)

@@ -1,6 +1,7 @@
 """What the commands have in common: the store, errors, and the commands that they suggest."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from durable_local._service.store import RunLog, Store, StoredRun
 from durable_local._views.text import printable
 
 _MOST_HINTS = 10
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 
 store_option = click.option(
     "--store", default=DEFAULT_STORE, show_default=True, metavar="PATH", help="The SQLite store."
@@ -89,6 +92,12 @@ def look_at(place: Place, name: str, is_glance: bool = False) -> Run:
         raise BadUsage(f"{error} Try: {command(place, 'list')}") from None
     source.hold(is_glance)
     return Run(name, source)
+
+
+def read_duration(duration: str) -> float:
+    if not re.fullmatch(f"(?:{_PART})+", text := duration.strip().lower()):
+        raise BadUsage(f"{duration!r} is not a duration. Write it like 90s, 15m, 1h30m or 3d.")
+    return sum(float(count) * _SECONDS[unit or "s"] for count, unit in re.findall(_PART, text))
 
 
 def read_json(what: str, data: bytes | str) -> Any:

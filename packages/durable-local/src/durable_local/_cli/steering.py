@@ -1,11 +1,10 @@
-"""The commands that change a run without running its code: callback, stop and rm."""
+"""The commands that change a run without running its code: callback and stop."""
 
 import click
 
 from durable_local._cli.shared import (
     BadUsage,
     aws_option,
-    find_run,
     look_at,
     place_of,
     say,
@@ -56,12 +55,3 @@ def stop(name: str, store: str, aws: str | None) -> None:
     """End a run for good."""
     look_at(place_of(store, aws), name).stop()
     say(f"Stopped {name}.")
-
-
-@click.command()
-@click.argument("name")
-@store_option
-def rm(name: str, store: str) -> None:
-    """Remove a run from the store."""
-    find_run(store, name)[1].remove()
-    say(f"Removed {name}.")

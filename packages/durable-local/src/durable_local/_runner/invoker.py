@@ -104,6 +104,7 @@ class Settings:
     limits: str | None = None
     show_wait: ShowWait | None = None
     """If it is given, short waits are sat out, and no wait is skipped."""
+    note_map: Callable[[str, str, Any], None] | None = None
 
 
 class Invoker:
@@ -143,6 +144,7 @@ class Invoker:
             reruns=dict(execution.reruns),
             folder=service.log.blobs,
             limits=service.limits,
+            note_map=settings.note_map,
             is_part=execution.is_part,
             has_quota=service.limits != "lifted",
             trace_header=execution.trace_header,

@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from durable_core import Observer
 from durable_core.limits import INVOCATION_SECONDS
-from durable_local._errors import RunnerError
+from durable_local._errors import RunnerError, StoreError
+from durable_local._runner.fingerprint import Fingerprint
 from durable_local._runner.invoker import Handler
 from durable_local._runner.runner import LocalRunner
 from durable_local._runs.run import Run
@@ -81,15 +83,35 @@ class Job(LocalRunner):
             store=store,
             invocation_timeout=invocation_timeout,
             announce_steps=True,
-            observers=[self._display],
+            observers=[self._display, cast(Observer, self)],
         )
         limits = "strict" if is_strict else "lifted"
         show_wait = None if skip_waits else self._display.waiting
-        self._settings = replace(self._settings, limits=limits, show_wait=show_wait)
+        self._settings = replace(
+            self._settings, limits=limits, show_wait=show_wait, note_map=self._note_map
+        )
+
+    def _note_map(self, id: str, path: str, fn: Any) -> None:
+        self._fingerprint.note_map(id, path, fn)
+
+    def forget(self, name: str | None) -> None:
+        """Remove the run of that name, if there is one."""
+        if name is not None and self._store and self._store.find(name):
+            self._store.log_of(name).remove()
+
+    def check_unchanged(self, name: str, fresh: str, go_on: str) -> None:
+        """`fresh` and `go_on` say how to ask for each of the ways on."""
+        ways_on = f"To start again, {fresh}."
+        if self.service.root.status != RunStatus.SUCCEEDED:
+            ways_on += f" To keep what is stored and go on with today's code, {go_on}."
+        if not self.service.retry_request:
+            self._fingerprint.check(name, ways_on)
 
     def begin(self, event: Any, name: str | None) -> Run:
         run, driver = self._open(event, name)
         self.service = driver.service
+        settings = self._settings
+        self._fingerprint = Fingerprint(self.service, settings.handler, settings.functions.values())
         self._display.look_up = partial(failed_items, driver.service)
         self._display.look_around = partial(progress_around, driver.service)
         return run
@@ -98,9 +120,23 @@ class Job(LocalRunner):
         self.say(f"Run {run.name}")
         invocations = run.invocations
         with self._display.showing():
-            move_until_stopped(run, move)
+            move_until_stopped(run, partial(self._move, move))
         if run.status != RunStatus.RUNNING and run.invocations == invocations:
             self.say(NOTHING_RAN)
+
+    def _move(self, move: Callable[[Run], object], run: Run) -> None:
+        """The fingerprint is stored only once the run is ours: a refusal changes nothing."""
+        try:
+            move(run)
+            if run.status == RunStatus.RUNNING:  # it may not have been due
+                self._fingerprint.note_start()
+        finally:
+            if self._fingerprint.has_started:
+                with suppress(StoreError):  # the runner has met that too
+                    self._fingerprint.note_end()
+
+    def invocation_started(self, invocation: object) -> None:
+        self._fingerprint.note_start()
 
     def say(self, text: str) -> None:
         self._display.say(printable(text, keep="\n"))

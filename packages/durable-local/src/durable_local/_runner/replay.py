@@ -1,9 +1,9 @@
 """Checks today's code against a saved history, and runs no step."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from durable_core import Blobs, DurableError, Observer
 from durable_core.extend.hosts import DirectJournal, Kinds, Record, Storage, Suspend
@@ -78,7 +78,12 @@ def _check_own_payloads(execution: Execution) -> None:
             )
 
 
-def find_difference(execution: Execution, handler: Handler, folder: Blobs | None) -> str | None:
+def find_difference(
+    execution: Execution,
+    handler: Handler,
+    folder: Blobs | None,
+    note_map: Callable[[str, str, Any], None] | None = None,
+) -> str | None:
     """What the handler does that the history does not show, or the reverse."""
     _check_own_payloads(execution)
     parents = {operation.get("ParentId") for operation in execution.operations.values()}
@@ -86,7 +91,9 @@ def find_difference(execution: Execution, handler: Handler, folder: Blobs | None
         id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
     }
     visited: set[str] = set()
-    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited, is_part=True)  # no step runs
+    host = _ReplayHost(_Nowhere(), folder=folder, visited=visited, note_map=note_map)
+    # No step runs, so a part's history needs no key.
+    host = replace(host, is_part=note_map is None)
     event = {
         "DurableExecutionArn": execution.arn,
         "CheckpointToken": "replay",

@@ -11,6 +11,9 @@ from durable_local._runner.source import Source
 from durable_local._runs.hints import DEFAULT_STORE, advise_retry, command, describe_wait
 from durable_local._runs.run import Run
 from durable_local._service.execution import RunStatus
+from durable_local._service.service import LocalService
+from durable_local._service.store import Store
+from durable_local._views.operations import load_value
 from durable_runtime import durable
 
 _EMPTY: Any = {}
@@ -23,20 +26,30 @@ def run(
     name: str | None = None,
     store: str | os.PathLike[str] = DEFAULT_STORE,
     skip_waits: bool = False,
+    fresh: bool = False,
+    retry: bool = False,
 ) -> Any:
     """Run a handler as `durable run` does, and return its result, or raise its error.
 
     Progress goes to stderr. With a `name`, calling it again goes on where the run was, and gives
     the stored result once it has ended. Waits and retry delays of up to 15 minutes take their
     time, and a longer one raises `RunnerError`, unless it is told to `skip_waits`.
+
+    If the code or the data has changed since, it raises `RunnerError`. `fresh` removes the old run
+    first. `retry` goes on with today's code: it resumes an unfinished run, or retries a failed one.
     """
     job = Job(handler if is_durable(handler) else durable(handler), store, skip_waits=skip_waits)
+    if fresh:
+        job.forget(name)
     current = job.begin(event, name)
+    if not retry or current.status == RunStatus.SUCCEEDED:
+        job.check_unchanged(current.name, "pass fresh=True", "pass retry=True")
+    has_failed = current.status not in (RunStatus.RUNNING, RunStatus.SUCCEEDED)
     where = os.fspath(store)
     if target := _target_of(handler):
         Source(target, {}, os.getcwd()).remember(store, current.name)
     try:
-        job.carry_on(current, Run.resume)
+        job.carry_on(current, Run.retry if retry and has_failed else Run.resume)
     except KeyboardInterrupt as interrupt:
         job.say(f"\nInterrupted. To go on, call run again with name={current.name!r}.")
         raise without_traceback(interrupt) from None
@@ -56,6 +69,17 @@ def run(
         job.say(advise_retry(where, job.service.root))
         raise error
     return current.result
+
+
+def load(name: str, path: str, *, store: str | os.PathLike[str] = DEFAULT_STORE) -> Any:
+    """The stored value of the operation at `path`, decoded. That of a map is its `BatchResult`.
+
+    It loads pickles too, so use it only on a store that you trust.
+    """
+    opened = Store(store) if os.path.exists(store) else None
+    if opened is None or opened.find(name) is None:
+        raise RunnerError(f"There is no run named {name!r} in {os.fspath(store)}.")
+    return load_value(LocalService(opened.log_of(name)).root, path)
 
 
 def _target_of(handler: Handler) -> str | None:

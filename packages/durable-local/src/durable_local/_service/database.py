@@ -114,7 +114,9 @@ class Database:
         with self._lock, self.errors():
             self._db.executescript("PRAGMA incremental_vacuum")  # `execute` would free one page
         with suppress(StoreError):  # on a full disk, it works once enough has been deleted
-            self.query("PRAGMA wal_checkpoint(PASSIVE)")
+            self.query("PRAGMA busy_timeout = 0")  # nor does it wait for others
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        self.query(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
     @contextmanager
     def errors(self) -> Iterator[None]:

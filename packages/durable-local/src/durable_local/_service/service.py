@@ -112,6 +112,8 @@ class LocalService:
         self.limits: str | None = None
         """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
         self.retry_request: Entry | None = None
+        self.fingerprints: dict[str, dict[str, str]] = {}
+        """Of the code and data with which a job has last driven it."""
         self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
         """Reads payloads for those who look at the run."""
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
@@ -299,6 +301,10 @@ class LocalService:
                     self.is_attached = name == "RunnerAttached"
                     self.limits = entry.get("Limits", self.limits)
                     self.retry_request = None
+                case "Fingerprinted":
+                    if entry["Anew"]:
+                        self.fingerprints = {}
+                    self.fingerprints[entry["Key"]] = entry["Parts"]
                 case "RetryRequested":
                     self.retry_request = entry
                 case name:

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from durable_core import DirectoryBlobs
@@ -102,6 +103,10 @@ class Store(Database):
                 shutil.rmtree(folder, ignore_errors=True)
         while self.query(f"DELETE FROM log WHERE position IN ({orphans}) RETURNING 1"):
             self.shrink()
+        if self.query("PRAGMA auto_vacuum") == [(0,)]:  # an older store must be rewritten once
+            self.query("PRAGMA auto_vacuum = INCREMENTAL")
+            self.query("VACUUM")
+            self.shrink()
         if not ids:
             self.release_reserve(keeps_half=False)
 
@@ -161,13 +166,32 @@ class RunLog:
     def set_source(self, source: str) -> None:
         self._store.query("UPDATE runs SET source = ? WHERE id = ?", source, self._run.id)
 
-    def remove(self) -> None:
+    def size(self) -> int:
+        sql = "SELECT total(length(CAST(entries AS BLOB))) FROM log WHERE run = ?"
+        return int(self._store.query(sql, self._run.id)[0][0]) + size_of(self._blobs_path)
+
+    def remove(self, if_ended_before: float | None = None) -> bool:
+        """The time is in epoch seconds. Returns whether it has removed the run."""
         with self.claimed():
+            if if_ended_before is not None and not self._ended_before(if_ended_before):
+                return False
             self._store.release_reserve()
             self._store.query("DELETE FROM runs WHERE id = ?", self._run.id)
             self._lock_path.unlink()
         with suppress(StoreError):  # the run is gone, and the next removal goes on with the rest
             self._store.sweep()
+        return True
+
+    def _ended_before(self, moment: float) -> bool:
+        """By the real clock. A retry may have taken it up since it was listed."""
+        entries, row = self.news(), self._store.find(self._run.name)
+        skipped = sum(each.get("Milliseconds", 0) for each in entries)
+        last = max(each.get("EventTimestamp", 0) for each in entries)
+        return (
+            row is not None
+            and row.state == self._run.state
+            and last - skipped <= 1000 * moment + 1000
+        )
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -200,6 +224,14 @@ class RunLog:
                 return not _try_lock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+
+
+def size_of(folder: Path) -> int:
+    size = 0
+    for file in folder.rglob("*"):
+        with suppress(OSError):  # a runner may rename it meanwhile
+            size += file.stat().st_size if file.is_file() else 0
+    return size
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -1,27 +1,26 @@
 """Operations and history events, as tests and the command line look at them."""
 
 import copy
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from durable_core import DurableError, OperationInfo, SerializationError
+from durable_core import DurableError, OperationInfo, Pickle, Serde, SerializationError, StepError
 from durable_core.extend.hosts import (
     DEFAULT_SERDE,
-    DEFAULT_STORAGE,
     Facts,
     Identity,
     Kinds,
     Outcomes,
     Record,
-    Storage,
     moment,
 )
 from durable_core.service import Status
+from durable_local._errors import RunnerError
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
+from durable_local._views.values import value_of
 
 
 @dataclass(frozen=True)
@@ -29,19 +28,41 @@ class Operation(OperationInfo):
     payload: str | None
     """The stored text of its result."""
     facts: Facts = field(default_factory=Facts, repr=False, compare=False)
-    _reader: Storage = field(default=DEFAULT_STORAGE, repr=False, compare=False)
+    _execution: Execution = field(default_factory=Execution, repr=False, compare=False)
 
     @property
     def result(self) -> Any:
         """Its result, decoded. What a serde of the user's wrote may stay as text."""
-        if self.payload is None or self.type == "CALLBACK":
-            return self.payload
         try:
-            if self.type == "CHAINED_INVOKE":
-                return json.loads(self.payload)
-            return self._reader.read(DEFAULT_SERDE, self.payload)
-        except (ValueError, LookupError, TypeError, SerializationError):
+            return self._decode(DEFAULT_SERDE)
+        except (ValueError, LookupError, TypeError, ImportError, SerializationError):
             return self.payload
+
+    def _decode(self, serde: Serde[Any]) -> Any:
+        if self.payload is None:
+            return None
+        id = self.id if self.type == "CONTEXT" else None
+        return value_of(self._execution, id, self.type, self.payload, serde)
+
+
+def load_value(execution: Execution, path: str) -> Any:
+    """It raises the error of one that failed. The windows of a stream are put together."""
+    first = find_operation(execution, path)
+    found = [first]
+    if first.facts.get("Role") == "window":
+        found = [
+            each for each in operations_of(execution) if each.path == first.path and each.ended
+        ]
+    if first.error:
+        raise (StepError if first.type == "STEP" else DurableError)(first.error.failure)
+    if first.status != Status.SUCCEEDED or (first.type == "CONTEXT" and first.payload is None):
+        why = "was too large to store" if first.ended else "has not ended"
+        raise RunnerError(f"{first.path} {why}. Load an operation that lies in it.")
+    first_value, *more = (each._decode(Pickle()) for each in found)  # noqa: SLF001
+    if not more:
+        return first_value
+    items = (item for batch in (first_value, *more) for item in batch.items)
+    return replace(first_value, items=[replace(each, index=n) for n, each in enumerate(items)])
 
 
 def operations_of(execution: Execution) -> list[Operation]:
@@ -147,7 +168,7 @@ def _view(execution: Execution, id: str) -> Operation:
         error=DurableError.as_raised(record.error, facts["Path"]) if record.error else None,
         payload=record.result or None,
         facts=facts,
-        _reader=execution.reader,
+        _execution=execution,
     )
 
 

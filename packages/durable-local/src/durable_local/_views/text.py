@@ -49,3 +49,11 @@ def batch_end(status: str, total: int, successes: int, failures: int) -> str:
     if successes + failures < total:
         return "ended early"
     return "ended with failures" if failures else status
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.0f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"

@@ -52,6 +52,7 @@ class Spread:
         return Job(
             items=self._items,
             texts=plan.digester.describe(self._items) if plan.digester else None,
+            fn=plan.fn,
             count=self._count,
             layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size),
             make_branches=evenly(self._make_branch, self._count, size),

@@ -17,7 +17,7 @@ from durable_core.extend.operations import (
     Routine,
     needs_fetching,
 )
-from durable_core.limits import BATCH_ITEMS, OPERATIONS, PAYLOAD_BYTES
+from durable_core.limits import BATCH_ITEMS, ID_STEM, OPERATIONS, PAYLOAD_BYTES
 from durable_core.service import ErrorObject
 from durable_parallel._batch.pairing import check_format_1, pair_items
 from durable_parallel._batch.running import run_branches, sitting_out, tell_progress
@@ -58,6 +58,10 @@ class Batch:
             self._facts |= pair_items(slot, job.texts, job.first_index)
         if job.next_window:
             self._facts["Role"] = "window"
+        invocation, own = slot.routine.invocation, slot.identity
+        if job.fn and invocation.note_map and not invocation.is_part:
+            key = invocation.execution_arn[-12:] + own.id[:ID_STEM]
+            slot.routine.block(partial(invocation.note_map, key, own.path, job.fn))
         if job.prepare:
             job.prepare(slot)
         self.slot = slot

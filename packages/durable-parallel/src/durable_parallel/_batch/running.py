@@ -68,7 +68,7 @@ def run_branches(
         make_workers = partial(LoopWorkers, count, routine.invocation, fiber, body)
         fiber = None  # the scheduler stays on the loop
     else:  # it may refuse the function, so it comes before any checkpoint
-        prepare = partial(_prepare, scope, settings, body, first, scheduler.waiting_items)
+        prepare = partial(prepare_workers, scope, settings, body, first, scheduler.waiting_items)
         make_workers = routine.call(scope, partial(routine.invocation.bridge.block, prepare))
     slot.open(facts=facts)
     if not slot.only_rebuilds:
@@ -82,12 +82,12 @@ def run_branches(
 def _run(routine: Routine, scheduler: Scheduler, make_workers: MakeWorkers) -> None:
     try:
         with shared_journal(routine) as journal:
-            _run_to_end(scheduler, make_workers(journal), journal)
+            run_to_end(scheduler, make_workers(journal), journal)
     except Exception as error:  # not the user's own, so the handler must not catch it
         raise as_signal(error) from error
 
 
-def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -> None:
+def run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -> None:
     at_once = False
     try:
         scheduler.run(workers, journal)
@@ -104,7 +104,7 @@ def _run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) 
         workers.close(at_once)
 
 
-def _prepare(
+def prepare_workers(
     scope: Scope, settings: Threads | Processes, body: Body, first: Branch, items: int
 ) -> MakeWorkers:
     routine = scope.routine
@@ -116,7 +116,7 @@ def _prepare(
         # Imported late, since a map on threads needs neither cloudpickle nor subprocess.
         from durable_parallel._workers.processes.pool import pool
 
-        pool.warm_up(settings.count or usable_cores(), items)
+        pool.warm_up(settings.count or usable_cores(), items, routine.invocation.purpose)
         from durable_parallel._workers.processes.pickling import Packer
         from durable_parallel._workers.processes.workers import ProcessWorkers
 

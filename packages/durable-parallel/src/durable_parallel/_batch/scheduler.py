@@ -51,7 +51,15 @@ Settle = Callable[[Branch, Outcome, bool], None]
 
 
 class Scheduler:
-    def __init__(self, invocation: Invocation, max_concurrency: int | None, settle: Settle) -> None:
+    def __init__(
+        self,
+        invocation: Invocation,
+        max_concurrency: int | None,
+        settle: Settle,
+        feed: Callable[[], None] | None = None,
+    ) -> None:
+        """`feed` is called whenever something has happened. It may `add`."""
+        self._feed = feed
         self._pace = pace_of(invocation)
         if invocation.has_run_step:
             self._pace.note_progress()
@@ -130,6 +138,8 @@ class Scheduler:
             return not self._running
         for report in reports:
             self._take(report)
+        if self._feed:
+            self._feed()
         if self._is_cancelling:
             self._cancel_running()
         self._dispatch()

@@ -74,6 +74,8 @@ class Job:
     items: Sequence[Any]
     texts: list[str] | None = None
     """Of a map: what stands for each item in its digest."""
+    fn: Callable[..., Any] | None = None
+    """Of a map, or of a stream's first window."""
     count: int
     layout: Layout
     make_branches: MakeBranches
@@ -135,6 +137,7 @@ class MapPlan:
         return Job(
             items=items,
             texts=self.digester.describe(items) if self.digester else None,
+            fn=None if first_index else self.fn,
             count=count,
             layout=self.layout,
             make_branches=make_branches,

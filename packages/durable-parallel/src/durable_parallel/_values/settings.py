@@ -56,6 +56,9 @@ class Lambdas:
             raise TypeError(f"inside must be Threads(...) or Processes(...), not {self.inside!r}.")
 
 
+Settings = Threads | Processes
+
+
 def check_count(what: str, count: object, least: int = 1) -> None:
     if count is not None and (type(count) is not int or count < least):
         raise ValueError(f"{what} must be a whole number of at least {least}, not {count!r}.")

@@ -127,11 +127,11 @@ class Pool:
             self._all.add(process := Process(launch))
             return process
 
-    def warm_up(self, workers: int, tasks: int) -> None:
+    def warm_up(self, workers: int, tasks: int, purpose: str) -> None:
         """If there is none yet, start those that a batch is about to ask for."""
         with self._lock, suppress(OSError):  # `borrow` will meet the same, and say so
             if not self._all:
-                launch = plan_launch(workers)
+                launch = plan_launch(workers, purpose)
                 for _ in range(min(workers, tasks, usable_cores())):
                     self._all.add(process := Process(launch))
                     self._idle.append(process)

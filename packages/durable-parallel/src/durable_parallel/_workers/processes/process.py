@@ -54,10 +54,13 @@ class Launch(NamedTuple):
     outputs: list[tuple[int, int]]
     """Which files its stdout and stderr are."""
     code_version: int
+    purpose: str
 
 
-def plan_launch(workers: int) -> Launch:
-    return Launch(_options(), _path(), _thread_variables(workers), _outputs(), _code.version())
+def plan_launch(workers: int, purpose: str) -> Launch:
+    return Launch(
+        _options(), _path(), _thread_variables(workers), _outputs(), _code.version(), purpose
+    )
 
 
 def _options() -> list[str]:

@@ -55,7 +55,7 @@ class ProcessWorkers:
         self._pace = pace_of(invocation)
         self._packer = packer
         self._journal = journal
-        self._launch = plan_launch(self._count)
+        self._launch = plan_launch(self._count, invocation.purpose)
         surroundings = read_surroundings(self._launch.thread_variables)
         idle_seconds = None if is_on_lambda() else IDLE_SECONDS
         body, self._body_files = packer.body

@@ -1,0 +1,1 @@
+"""What has changed since a result was stored: in the code, in the data, or in a file."""

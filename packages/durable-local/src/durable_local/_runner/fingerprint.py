@@ -1,0 +1,84 @@
+"""A job's fingerprint, so that a known name never mixes the results of other code or data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from durable_local._changes.description import Buffers, Description, Parts
+from durable_local._errors import RunnerError
+from durable_local._runner.invoker import Handler
+from durable_local._runner.replay import find_difference
+from durable_local._service.execution import RunStatus
+from durable_local._service.service import LocalService
+from durable_runtime import DurableHandler
+
+
+class Fingerprint:
+    """Kept in the run's log: the handler before and after it ran, and each map's function."""
+
+    def __init__(self, service: LocalService, handler: Handler, others: Iterable[Handler]) -> None:
+        self._service, self._handler, self._others = service, handler, list(others)
+        self._buffers: Buffers = {}
+        self._noted: set[str] = set()
+        self._own = self._describe()
+        self.has_started = False
+
+    def check(self, name: str, ways_on: str) -> None:
+        """Raise `RunnerError`, and change nothing, if the run began with other code or data."""
+        stored, root = self._service.fingerprints, self._service.root
+        if "before" not in stored:  # it is new, of format 1, or a test's
+            return
+        # What the run itself has changed, such as a list that it appends to, is no edit.
+        after = stored.get("after", {})
+        changed = [
+            each
+            for each in self._own.names_changed(stored["before"])
+            if self._own.parts.get(each) != after.get(each, "")
+        ]
+        own_doing = {e for e, text in after.items() if stored["before"].get(e) != text}
+        what = f"{self._own.shorten(changed)} changed"
+
+        def compare(id: str, path: str, fn: Any) -> None:
+            nonlocal what
+            if id in stored and not changed:
+                now = Description(fn, self._buffers)
+                names = [e for e in now.names_changed(stored[id]) if e not in own_doing]
+                changed.extend(e for e in names if now.parts.get(e) not in {*after.values()})
+                what = f"in {path}, {now.shorten(changed)} changed"
+
+        has_succeeded = root.status == RunStatus.SUCCEEDED
+        if not changed and (has_succeeded or stored.keys() - {"before", "after"}):
+            difference = find_difference(root, self._handler, self._service.log.blobs, compare)
+            if difference and has_succeeded and not changed:
+                changed, what = [difference], difference.rstrip(".")
+        if changed:
+            raise RunnerError(f"The run {name!r} began with other code or data: {what}. {ways_on}")
+        self.has_started = True  # what it began with stays
+
+    def note_start(self) -> None:
+        if not self.has_started:
+            self.has_started = True
+            self._store("before", self._own.parts, replaces_all=True)
+
+    def note_end(self) -> None:
+        self._store("after", self._describe().parts)
+
+    def note_map(self, id: str, path: str, fn: Any) -> None:
+        if id not in self._noted:
+            self._noted.add(id)
+            self._store(id, Description(fn, self._buffers).parts)
+
+    def _describe(self) -> Description:
+        handler = self._handler
+        workflow = handler.__wrapped__ if isinstance(handler, DurableHandler) else handler  # type: ignore[attr-defined]
+        own = Description(workflow, self._buffers)
+        for number, other in enumerate(self._others):
+            own.parts[f"the function {number + 1} that it invokes"] = Description(
+                other, self._buffers
+            ).digest
+        return own
+
+    def _store(self, key: str, parts: Parts, replaces_all: bool = False) -> None:
+        service = self._service
+        if replaces_all or service.fingerprints.get(key) != parts:
+            entry = {"EventType": "Fingerprinted", "Key": key, "Parts": parts, "Anew": replaces_all}
+            service.transact(lambda: service.record(None, entry))

@@ -1,0 +1,244 @@
+"""cached_map: what it reuses, what it says, and how it fails."""
+
+import gc
+import importlib
+import os
+import re
+import signal
+import sqlite3
+import traceback
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+import durable_parallel as dp
+from durable_core import StepTimeoutError
+from durable_local import StoreError, cached_map
+from support import ONE, PATIENCE
+from support.commands import cli
+from support.processes import python, script, started
+
+pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
+THREAD = dp.Threads(1)
+CACHE = Path(".durable/runs.db.cache")
+
+
+def noted(tally, n):
+    tally(n)
+    return n
+
+
+def test_only_new_items_run_and_equal_ones_each_have_a_result(tally, workers):
+    for items in ([0, 0, 1], [1, 2, 0, 0, 0], [1.0, True]):
+        found = cached_map(partial(noted, tally), items, workers=workers)
+        assert repr(found) == repr(items)
+    assert tally.counts == {"0": 3, "1": 1, "2": 1, "1.0": 1, "True": 1}
+
+
+def test_it_says_what_has_changed_and_allow_stale_keeps_all_but_what_failed(
+    new_module, tally, capsys
+):
+    source = "RATE = {}\ndef score(tally, n):\n    tally(n)\n    return RATE * 6 // {}"
+
+    def attempt(rate, divisor, **options):
+        module = new_module("scoring", source.format(rate, divisor))
+        importlib.reload(module)
+        return cached_map(partial(module.score, tally), [1, 0, 2], workers=THREAD, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        attempt(1, "n")
+    assert attempt(1, "(n or -1)", allow_stale=True) == [6, -6, 3]
+    assert tally.counts == {"1": 1, "0": 2, "2": 1}
+    attempt(1, "(n or -1)")
+    assert tally.counts == {"1": 2, "0": 2, "2": 2}
+    assert attempt(2, "(n or -1)", allow_stale=True) == [12, -12, 6]
+    attempt(2, "(n or -2)")
+    assert re.findall("results: (.* changed)", capsys.readouterr().err) == [
+        "RATE changed",
+        "score changed",
+    ]
+
+
+class Picky(Exception):
+    def __init__(self, code, reason):
+        super().__init__(f"{code}: {reason}")
+        self.code = code
+
+
+def fail_on_odd(tally, n):
+    if n % 2 and tally(n) < 3:
+        raise Picky(n, "odd")
+    return n
+
+
+def test_the_others_end_and_the_first_failure_is_raised_as_itself(tally, workers, capsys):
+    with pytest.raises(Picky) as caught:
+        cached_map(partial(fail_on_odd, tally), range(5), workers=workers)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert (caught.value.code, "in fail_on_odd" in shown, "1 more failed" in shown) == (
+        1,
+        True,
+        True,
+    )
+    retry = lambda error, attempt: 0 if isinstance(error, Picky) else None  # noqa: E731
+    assert cached_map(partial(fail_on_odd, tally), range(5), workers=workers, retry=retry) == [
+        *range(5)
+    ]
+    assert "reused 3 of 5" in capsys.readouterr().err
+
+
+def test_an_item_that_hangs_or_kills_its_worker_fails_alone(capsys):
+    item = lambda n: signal.pause() if n == "hang" else os._exit(1) if n == "die" else n  # noqa: E731
+    with pytest.raises(StepTimeoutError):
+        cached_map(item, ["hang", "a"], workers=ONE, timeout=1)
+    with pytest.raises(Exception, match="its worker died"):
+        cached_map(item, ["die", "a"], workers=ONE)
+    assert "reused 1 of 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fn", [lambda n: eval("n"), partial(lambda _, n: n, (n for n in [1]))])
+def test_what_cannot_be_followed_or_compared_is_never_reused(fn, capsys):
+    assert cached_map(fn, [1], workers=THREAD) == cached_map(fn, [1], workers=THREAD) == [1]
+    assert capsys.readouterr().err.count("is not cached") == 2
+
+
+def export(tally, folder, n):
+    tally(n)
+    (folder / f"{n}.txt").write_text(str(n))
+
+
+def test_a_file_that_an_item_wrote_must_be_as_it_left_it(tally, tmp_path, workers):
+    (folder := tmp_path / "out").mkdir()
+    for damage in (
+        int,
+        (folder / "1.txt").unlink,
+        partial((folder / "2.txt").write_text, "no"),
+        int,
+    ):
+        damage()
+        cached_map(partial(export, tally, folder), range(3), workers=workers)
+    assert (tally.counts, (folder / "2.txt").read_text()) == ({"0": 1, "1": 2, "2": 2}, "2")
+
+
+def test_a_file_that_appears_or_is_edited_while_it_is_read_is_noticed():
+    def look(n):
+        return os.path.exists("flag")
+
+    def read_then_lose_the_race(n):
+        text = Path("in" + n).read_text()
+        os.system("echo more >> in0; true")
+        return text
+
+    assert cached_map(look, [0], workers=THREAD) == [False]
+    Path("flag").touch()
+    assert cached_map(look, [0], workers=THREAD) == [True]
+    Path("in0").touch()
+    found = [cached_map(read_then_lose_the_race, "0", workers=THREAD) for _ in range(2)]
+    assert found == [[""], ["more\n"]]
+
+
+def test_an_open_archive_stands_for_its_file():
+    for number in (1, 2):
+        np.savez("data.npz", a=np.arange(number))
+        with np.load("data.npz") as data:
+            assert cached_map(lambda key: len(data[key]), "a", workers=THREAD) == [number]
+
+
+def test_an_inner_map_that_is_a_hit_still_counts_its_files_for_the_outer():
+    inner = lambda n: Path(f"{n}.txt").read_text()  # noqa: E731
+    outer = lambda n: cached_map(inner, [n], workers=THREAD)  # noqa: E731
+    for text in ("a", "bb"):
+        Path("0.txt").write_text(text)
+        cached_map(inner, [0], workers=THREAD)
+        assert cached_map(outer, [0], workers=ONE) == [[text]]
+
+
+def damage_rows():
+    with closing(sqlite3.connect(CACHE / "results.db")) as db, db:
+        db.execute("UPDATE results SET entry = replace(entry, 'e', 'f')")
+
+
+def overwrite(pattern):
+    gc.collect()  # closes the table
+    for file in CACHE.glob(pattern):
+        file.write_bytes(b"!" * file.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    "damage", [damage_rows, partial(overwrite, "blobs/*"), partial(overwrite, "*.db*")]
+)
+def test_a_damaged_result_is_computed_again(damage, tally):
+    fn = lambda n: np.full(100_000, noted(tally, n))  # noqa: E731
+    cached_map(fn, [7], workers=THREAD)
+    damage()
+    for _ in range(2):
+        (found,) = cached_map(fn, [7], workers=THREAD)
+        found += 1
+        assert found.tolist() == [8] * 100_000
+    assert tally[7] == 2
+
+
+def test_a_cache_that_others_can_write_is_refused_and_prune_frees_its_space():
+    cached_map(np.ones, [500_000], workers=THREAD)
+    assert "Cached results take 4 MiB" in cli("list").stderr
+    assert "Removed 0" in cli("prune", "--cache", "--older-than", "1h").stderr
+    assert len(os.listdir(CACHE / "blobs")) == 1
+    assert "Removed 1 cached result." in cli("prune", "--cache").stderr
+    assert os.listdir(CACHE / "blobs") == []
+    CACHE.chmod(0o777)
+    with pytest.raises(StoreError, match="Others can write"):
+        cached_map(abs, [1])
+
+
+KILLED = """
+    import dataclasses, durable_local, sys
+
+    @dataclasses.dataclass
+    class Box:
+        side: int
+
+    def item(n):
+        if Tally("tally")(n) == 1 and n == 13 and not os.getenv("SPARED"):
+            os.kill(os.getppid(), 9)
+            Flag("never").wait()
+        return Box(n)
+
+    print(durable_local.cached_map(item, range(40), workers=ONE) == [*map(Box, range(40))])
+"""
+
+
+def test_a_kill_loses_only_what_was_running_and_a_scripts_class_stays_its_own(tmp_path):
+    os.mkfifo("never")
+    assert python(script(tmp_path, KILLED)).returncode == -signal.SIGKILL
+    assert python("script.py").stdout == "True\n"
+    assert Path("tally").read_text().split() == [*map(str, range(14)), *map(str, range(13, 40))]
+
+
+def test_two_programs_share_a_new_store_at_once(tmp_path):
+    file, env = script(tmp_path, KILLED), {"SPARED": "1"}
+    with started(file, env=env) as first, started(file, env=env) as second:
+        assert [each.communicate()[0] for each in (first, second)] == ["True\n"] * 2
+
+
+def test_a_notebooks_cell_computes_nothing_when_it_is_run_again(tally):
+    cell = f"""
+import durable_local, durable_parallel as dp
+class Scale:
+    factor = FACTOR
+def score(n):
+    open({str(tally.path)!r}, "a").write("ran\\n")
+    return n * Scale.factor
+assert durable_local.cached_map(score, [1, 2], workers=dp.Processes(1)) == [FACTOR, 2 * FACTOR]
+"""
+    manager, kernel = start_new_kernel()
+    try:
+        for factor, runs in [("3", 2), ("3", 2), ("4", 4), ("3", 4)]:
+            reply = kernel.execute_interactive(cell.replace("FACTOR", factor), timeout=PATIENCE)
+            assert (reply["content"]["status"], tally["ran"]) == ("ok", runs)
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel(now=True)

@@ -1,0 +1,117 @@
+"""Items on our workers with no execution around them, for whoever stores results another way."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
+
+from durable_core import DurableError, Duration, Retry, StepError
+from durable_core.extend.operations import (
+    HANDLER,
+    Abort,
+    Invocation,
+    Kinds,
+    Outcome,
+    Routine,
+    Scope,
+    StepPlan,
+    Storage,
+    Update,
+)
+from durable_parallel._batch.running import prepare_workers, run_to_end
+from durable_parallel._batch.scheduler import Scheduler
+from durable_parallel._branches.base import Branch
+from durable_parallel._branches.steps import StepsBody, StepsBranch
+from durable_parallel._tasks import Woken, Workers
+from durable_parallel._values.settings import Settings
+
+
+class _Forgetful:
+    """A shared journal that holds nothing, and never has to wait."""
+
+    failure = None
+    is_stopping = may_block_posts = is_in_worker = False
+
+    def get(self, id: str) -> None:
+        return None
+
+    def children(self, id: str) -> list[Any]:
+        return []
+
+    def count(self) -> int:
+        return 0
+
+    def check(self) -> None:
+        pass
+
+    def post(self, *updates: Update) -> None:
+        pass
+
+    commit = post
+
+    def commit_then(self, updates: tuple[Update, ...], done: Callable[[], None]) -> None:
+        done()
+
+    def watch(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
+        raise AssertionError("An item is never retried here, so none is parked.")
+
+    def poison(self, signal: BaseException) -> None:
+        pass
+
+
+class Unrecorded:
+    """Runs `fn(item)` once for each `(index, item)` that `pull` gives, until it gives no more.
+
+    `take(index, text, error)` is told of each end before that worker gets another item. Both are
+    called on one thread at a time. `purpose` keeps the warm workers of other batches apart.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fn: Callable[[Any], Any],
+        settings: Settings,
+        timeout: Duration | None,
+        storage: Storage,
+        purpose: str,
+    ) -> None:
+        self._plan = StepPlan(fn, Retry.never(), None, timeout)
+        self._settings = settings
+        invocation = Invocation("", "{}", None, storage=storage, purpose=purpose, deadline=math.inf)
+        self._scope = Scope(Routine(invocation, _Forgetful()), HANDLER.child(Kinds.MAP, 1, name))
+        self._workers: Workers | None = None
+
+    def wake(self) -> None:
+        """From any thread: `pull` has more to give, or will raise."""
+        if self._workers:
+            self._workers.report(Woken(-1))
+
+    def run(
+        self,
+        pull: Callable[[], Iterable[tuple[int, Any]]],
+        take: Callable[[int, str, DurableError | None], None],
+    ) -> None:
+        scope, journal = self._scope, _Forgetful()
+
+        def settle(branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
+            error = None if outcome.error is None else StepError.as_raised(outcome.error)
+            take(branch.index, outcome.text, error)
+
+        def feed() -> None:
+            scheduler.begun.clear()
+            for index, item in pull():
+                identity = scope.identity.item(Kinds.STEP, index, None, index)
+                scheduler.add(StepsBranch(scope, identity, index, item, True, is_chunk=False))
+
+        scheduler = Scheduler(scope.routine.invocation, None, settle, feed)
+        feed()
+        if first := scheduler.next_branch:
+            body = StepsBody(self._plan, scope.identity, 0)
+            make = prepare_workers(scope, self._settings, body, first, scheduler.waiting_items)
+            self._workers = make(journal)
+            try:
+                run_to_end(scheduler, self._workers, journal)
+            except Abort as abort:
+                error = cast(Exception, abort.error)  # only a service can revoke an invocation
+                raise error from error.__cause__
+            finally:
+                self._workers = None
