@@ -16,6 +16,8 @@ T = TypeVar("T")
 class DirectoryBlobs:
     """Blobs as files. On Lambda the directory must outlive the sandbox, as one on EFS does."""
 
+    _is_synced = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.path.abspath(path)
 
@@ -23,7 +25,7 @@ class DirectoryBlobs:
         self.begin([data]).keep_as(key)
 
     def begin(self, pieces: Iterable[Any]) -> "UnnamedBlob":
-        return UnnamedBlob(self._path, pieces, self._fault)
+        return UnnamedBlob(self._path, pieces, self._fault, self._is_synced)
 
     def get(self, key: str) -> bytes | None:
         return self._read(key, lambda file: file.read())
@@ -59,9 +61,13 @@ class UnnamedBlob:
     """On its way to the disk, under a name that no reader knows. It is removed unless kept."""
 
     def __init__(
-        self, folder: str, pieces: Iterable[Any], fault: Callable[[OSError], DiskError]
+        self,
+        folder: str,
+        pieces: Iterable[Any],
+        fault: Callable[[OSError], DiskError],
+        is_synced: bool,
     ) -> None:
-        self._folder, self._fault = folder, fault
+        self._folder, self._fault, self._is_synced = folder, fault, is_synced
         self._path = os.path.join(folder, f"{os.urandom(16).hex()}.part")
         self._cleanup = ExitStack()
         self._discard = weakref.finalize(self, self._cleanup.close)
@@ -74,14 +80,16 @@ class UnnamedBlob:
             self._cleanup.callback(os.close, self._descriptor)
             with open(self._descriptor, "wb", closefd=False) as file:
                 file.writelines(pieces)
-            if hasattr(os, "posix_fadvise"):  # on Linux, this starts the write-back
+            if is_synced and hasattr(os, "posix_fadvise"):  # on Linux, this starts the write-back
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def keep_as(self, key: str) -> None:
         with self._or_discarded():
-            os.fsync(self._descriptor)
+            if self._is_synced:
+                os.fsync(self._descriptor)
             os.replace(self._path, os.path.join(self._folder, key))
-            sync_folder(self._folder)
+            if self._is_synced:
+                sync_folder(self._folder)
         self._discard()  # only its descriptor is left
 
     @contextmanager

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from durable_core.extend.hosts import DEFAULT_STORAGE, make_folder
 from durable_local._changes.description import digest_of
 from durable_local._errors import StoreError
+from durable_local._service.blobs import CacheBlobs
 from durable_local._service.database import Database
-from durable_local._service.store import RunBlobs, Store
+from durable_local._service.store import Store
 
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS results (
@@ -51,7 +52,7 @@ class Table:
                 f"Others can write to {self._folder}, and its pickles would run their code. "
                 "Choose another store, or make that folder yours alone."
             )
-        self.storage = DEFAULT_STORAGE._replace(blobs=RunBlobs(self._folder / "blobs"))
+        self.storage = DEFAULT_STORAGE._replace(blobs=CacheBlobs(self._folder / "blobs"))
         self._added_facts: set[str] = set()
         self._path = self._folder / "results.db"
         try:

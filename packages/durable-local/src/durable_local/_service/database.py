@@ -1,6 +1,5 @@
 """A SQLite file that is its owner's alone, and can be read on a full or a read-only disk."""
 
-import errno
 import os
 import re
 import sqlite3
@@ -16,6 +15,7 @@ from typing import Any
 from durable_core.extend.hosts import make_folder
 from durable_core.limits import MIB
 from durable_local._errors import StoreError
+from durable_local._service.blobs import describe_fault
 
 USE_LOCAL_DISK = "Keep the store on this machine's own disk, with --store or store=."
 MOUNTS = Path("/proc/self/mounts")
@@ -174,12 +174,6 @@ class Database:
             case _:
                 message = f"cannot be used as a store: {error}."
         return StoreError(f"{self.path} {message}")
-
-
-def describe_fault(path: str, error: OSError) -> str:
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = " If the disk is full, free some space." if is_full else ""
-    return f"{path} cannot be used ({error.strerror}).{remedy}"
 
 
 def _drive_of(path: Path) -> tuple[str, set[str]]:

@@ -9,10 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from durable_core import DirectoryBlobs
-from durable_core.extend.hosts import DiskError
 from durable_local._errors import RunnerError, StoreError
-from durable_local._service.database import USE_LOCAL_DISK, Database, describe_fault
+from durable_local._service.blobs import RunBlobs
+from durable_local._service.database import USE_LOCAL_DISK, Database
 from durable_local._service.execution import Entry
 
 FORMAT = 2
@@ -109,13 +108,6 @@ class Store(Database):
             self.shrink()
         if not ids:
             self.release_reserve(keeps_half=False)
-
-
-class RunBlobs(DirectoryBlobs):
-    """Whatever stops a write to the store's own folder, the run can go on once it is mended."""
-
-    def _fault(self, error: OSError) -> DiskError:
-        return DiskError(describe_fault(self._path, error))
 
 
 class RunLog:
