@@ -16,7 +16,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 import durable_parallel as dp
-from durable_core import StepTimeoutError
+from durable_core import StepError, StepTimeoutError
 from durable_local import StoreError, cached_map
 from support import ONE, PATIENCE
 from support.commands import cli
@@ -216,6 +216,17 @@ def test_a_kill_loses_only_what_was_running_and_a_scripts_class_stays_its_own(tm
     assert python(script(tmp_path, KILLED)).returncode == -signal.SIGKILL
     assert python("script.py").stdout == "True\n"
     assert Path("tally").read_text().split() == [*map(str, range(14)), *map(str, range(13, 40))]
+
+
+def test_among_tiny_items_only_the_one_that_kills_its_worker_fails():
+    def fragile(n):
+        return os._exit(1) if n == 700 else n
+
+    with pytest.raises(StepError, match=r"fragile\[700\] was tried 3 times") as raised:
+        cached_map(fragile, range(1000), workers=ONE)
+    assert "0 more failed, and 999 succeeded" in raised.value.__notes__[-1]
+    spared = [n for n in range(1000) if n != 700]
+    assert cached_map(fragile, spared, workers=ONE) == spared
 
 
 def test_two_programs_share_a_new_store_at_once(tmp_path):

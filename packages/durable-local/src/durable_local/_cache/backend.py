@@ -147,13 +147,13 @@ class _Call:
             raise Cancelled
         return misses
 
-    def _take(self, number: int, *ended: Any) -> None:
-        batch, place, task = self._running.pop(number)
-        result, error = self._session.finish(task, *ended)
-        if error is None:
-            self._deliver(batch, place, result)
-        else:
-            batch.callback(_with_trace(error))
+    def _take(self, ends: list[Any]) -> None:
+        for number, result, error in self._session.finish(ends, lambda n: self._running[n][2]):
+            batch, place, _ = self._running.pop(number)
+            if error is None:
+                self._deliver(batch, place, result)
+            else:
+                batch.callback(_with_trace(error))
 
     def _deliver(self, batch: _Batch, place: int, result: Any) -> None:
         batch.results[place] = result

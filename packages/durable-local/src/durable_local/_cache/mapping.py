@@ -76,15 +76,16 @@ def cached_map(
             ready.append(heappop(due)[1])
         return [(index, values[index]) for index in ready]
 
-    def take(index: int, *ended: Any) -> None:
-        results[index], error = session.finish(tasks[index], *ended)
-        attempts[index] += 1
-        if error is None:
-            pass
-        elif (delay := retry(error, attempts[index])) is None:
-            errors[index] = error
-        else:
-            heappush(due, (time.monotonic() + in_seconds(delay, "A retry delay"), index))
+    def take(ends: list[Any]) -> None:
+        for index, result, error in session.finish(ends, tasks.__getitem__):
+            results[index] = result
+            attempts[index] += 1
+            if error is None:
+                pass
+            elif (delay := retry(error, attempts[index])) is None:
+                errors[index] = error
+            else:
+                heappush(due, (time.monotonic() + in_seconds(delay, "A retry delay"), index))
         tell()
 
     def tell() -> None:

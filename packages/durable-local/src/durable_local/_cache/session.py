@@ -14,7 +14,7 @@ from durable_local._cache.table import Entry, Table
 from durable_local._changes import files
 from durable_local._changes.description import Buffers, Description, ItemWalker, digest_of
 from durable_parallel import Threads
-from durable_parallel.extend.batches import Unrecorded
+from durable_parallel.extend.batches import End, Unrecorded
 from durable_parallel.extend.errors import receive_error
 
 MISSING: Any = object()
@@ -109,16 +109,28 @@ class Session:
         cached_code = frozenset((code.co_filename, code.co_qualname) for code in codes if code)
         run = partial(attempt, fn, os.urandom(8).hex(), self._table.store, cached_code)
         short = name.partition(":")[2].rpartition("<locals>.")[2] or name
-        return Unrecorded(short, run, workers, timeout, self._table.storage, f"{name} {renewals}")
+        purpose = f"{name} {renewals}"
+        self._runner = Unrecorded(short, run, workers, timeout, self._table.storage, purpose)
+        return self._runner
 
     def finish(
-        self, task: Task, text: str, failure: DurableError | None
+        self, ends: list[End], task_of: Callable[[int], Task]
+    ) -> list[tuple[int, Any, Exception | None]]:
+        """Store how misses have ended. Returns each one's index, and its result or its error."""
+        entries: list[tuple[str, str, Entry]] = []
+        finished = [(n, *self._finish(task_of(n), text, error, entries)) for n, text, error in ends]
+        self._table.add(entries)
+        return finished
+
+    def _finish(
+        self, task: Task, text: str, failure: DurableError | None, entries: list[Any]
     ) -> tuple[Any, Exception | None]:
-        """Store how a miss has ended. Returns its result, or its error."""
         if failure is not None:  # it has timed out, or has killed its workers
             return None, failure
         table, function = self._table, task.function
         ended = table.storage.read(DEFAULT_SERDE, text, is_fresh=True)
+        if ended["outputs"]:  # a kill must not repeat what an item that had ended has written
+            self._runner.go_one_by_one()
         for path in set(map(os.path.abspath, ended["outputs"])) - function.outputs:
             function.outputs.add(path)
             table.add_output(function.description.name, path)
@@ -135,7 +147,7 @@ class Session:
             # What was not there before, the item has made, in native code too.
             named = files.named_files(task.texts, table.store) | task.named if task.texts else {}
             entry = Entry(text, named, function.named_id, self._chains.get(worker, ""))
-            table.add(task.slot, function.description.digest, entry)
+            entries.append((task.slot, function.description.digest, entry))
         try:
             result = loads(ended["result"])
         except Exception as unreadable:

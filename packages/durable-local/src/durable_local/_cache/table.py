@@ -70,10 +70,15 @@ class Table:
             if zlib.crc32(f"{slot}{version}".encode() + entry) == checksum
         }
 
-    def add(self, slot: str, version: str, entry: Entry) -> None:
-        data = json.dumps(entry).encode()
-        values = slot, version, time.time(), data, zlib.crc32(f"{slot}{version}".encode() + data)
-        self._query("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?)", *values)
+    def add(self, results: list[tuple[str, str, Entry]]) -> None:
+        """Each has a slot and a version. They are stored at once."""
+        values: list[object] = []
+        for slot, version, entry in results:
+            data = json.dumps(entry).encode()
+            checksum = zlib.crc32(f"{slot}{version}".encode() + data)
+            values += slot, version, time.time(), data, checksum
+        if rows := ", ".join(["(?, ?, ?, ?, ?)"] * len(results)):
+            self._query(f"INSERT OR REPLACE INTO results VALUES {rows}", *values)
 
     def fact(self, id: str) -> Any:
         """None if it is missing or damaged."""

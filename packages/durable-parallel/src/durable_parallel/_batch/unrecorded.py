@@ -20,9 +20,14 @@ from durable_core.extend.operations import (
 from durable_parallel._batch.running import prepare_workers, run_to_end
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
-from durable_parallel._branches.steps import StepsBody, StepsBranch
+from durable_parallel._branches.spans import Cutter, Sizer, Span, SpansBody
 from durable_parallel._tasks import Woken, Workers
 from durable_parallel._values.settings import Settings
+
+_SPAN_SECONDS = 0.002
+
+End = tuple[int, str, DurableError | None]
+"""An item's index, and its result as stored text or else its error."""
 
 
 class _Forgetful:
@@ -61,8 +66,9 @@ class _Forgetful:
 class Unrecorded:
     """Runs `fn(item)` once for each `(index, item)` that `pull` gives, until it gives no more.
 
-    `take(index, text, error)` is told of each end before that worker gets another item. Both are
-    called on one thread at a time. `purpose` keeps the warm workers of other batches apart.
+    `take` is told of each end before that worker gets more, which is several items only if they
+    are tiny. Both are called on one thread at a time. `purpose` keeps the warm workers of other
+    batches apart.
     """
 
     def __init__(
@@ -79,6 +85,11 @@ class Unrecorded:
         invocation = Invocation("", "{}", None, storage=storage, purpose=purpose, deadline=math.inf)
         self._scope = Scope(Routine(invocation, _Forgetful()), HANDLER.child(Kinds.MAP, 1, name))
         self._workers: Workers | None = None
+        self._sizer = Sizer()
+        self._sizer.aim = _SPAN_SECONDS
+
+    def go_one_by_one(self) -> None:
+        self._sizer.aim = 0
 
     def wake(self) -> None:
         """From any thread: `pull` has more to give, or will raise."""
@@ -88,24 +99,33 @@ class Unrecorded:
     def run(
         self,
         pull: Callable[[], Iterable[tuple[int, Any]]],
-        take: Callable[[int, str, DurableError | None], None],
+        take: Callable[[list[End]], None],
     ) -> None:
         scope, journal = self._scope, _Forgetful()
+        items: list[Any] = []  # by index, until each has ended
+        cutter = Cutter(scope, items, 0, self._sizer, least=1)
 
         def settle(branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
-            error = None if outcome.error is None else StepError.as_raised(outcome.error)
-            take(branch.index, outcome.text, error)
+            branch.end(outcome)
+            items[branch.index : branch.indexes.stop] = [None] * branch.size
+            ends = zip(branch.indexes, branch.outcomes, strict=True)
+            take([(n, each.text, _error_of(each)) for n, each in ends])
 
         def feed() -> None:
             scheduler.begun.clear()
+            runs: list[range] = []
             for index, item in pull():
-                identity = scope.identity.item(Kinds.STEP, index, None, index)
-                scheduler.add(StepsBranch(scope, identity, index, item, True, is_chunk=False))
+                items.extend([None] * (index + 1 - len(items)))
+                items[index] = item
+                start = runs.pop().start if runs and runs[-1].stop == index else index
+                runs.append(range(start, index + 1))
+            for indexes in runs:
+                scheduler.add(Span(cutter, indexes))
 
         scheduler = Scheduler(scope.routine.invocation, None, settle, feed)
         feed()
         if first := scheduler.next_branch:
-            body = StepsBody(self._plan, scope.identity, 0)
+            body = SpansBody(self._plan, scope.identity, 0)
             make = prepare_workers(scope, self._settings, body, first, scheduler.waiting_items)
             self._workers = make(journal)
             try:
@@ -115,3 +135,7 @@ class Unrecorded:
                 raise error from error.__cause__
             finally:
                 self._workers = None
+
+
+def _error_of(outcome: Outcome) -> DurableError | None:
+    return None if outcome.error is None else StepError.as_raised(outcome.error)

@@ -20,9 +20,8 @@ from durable_parallel._branches.base import Piece
 from durable_parallel._branches.steps import StepsBody, StepsBranch
 from durable_parallel._tasks import Cell, Closing, Pace, Ran, Supervisor, Task
 
-_AIM = 0.05  # seconds of work
-_LONGEST = 4 * _AIM  # items may turn slow, and the other workers should then get their share
-_SHORTEST = _AIM / 10
+_LONGEST = 4  # times the aim: items may turn slow, and other workers should then get their share
+_SHORTEST = 0.1
 _GROWTH = 16
 _MOST_CHARACTERS = 48 * KIB  # two such, escaped once more, fit a checkpoint
 _MOST_RETRIES = 64  # their next attempts are one step, however slow they are
@@ -32,6 +31,8 @@ _NAME = re.compile(r"map-item(?:s-(\d+))?-(\d+)")
 class Sizer:
     """How fast the items have been. A stream keeps one for all of its windows."""
 
+    aim: float = 0.05
+    """The seconds of work in a span."""
     seconds_each: float = math.inf
     fastest: float = math.inf
     """Since a stream last asked. Unlike the last, it holds no worker's start."""
@@ -47,8 +48,9 @@ class Sizer:
         return int(seconds / fastest)
 
     def next_size(self, left: int, workers: int) -> int:
-        share = max(math.ceil(left / workers), _SHORTEST / self.seconds_each)
-        return max(1, int(min(_AIM / self.seconds_each, share, _GROWTH * self.largest)))
+        aimed = self.aim / self.seconds_each
+        share = max(math.ceil(left / workers), _SHORTEST * aimed)
+        return max(1, int(min(aimed, share, _GROWTH * self.largest)))
 
 
 class Cutter(NamedTuple):
@@ -115,8 +117,9 @@ class Span(StepsBranch):
         return cutter.gap(whole[self.size :])
 
     def begin(self) -> tuple[Sequence[Update], Task]:
-        """The task's inputs say how many items it should run, however slow they are."""
-        return [], self._task(None, True, self._cutter.least, self._has_lost_a_worker)
+        """The task's inputs say how many items it must run, and for how long it may run more."""
+        inputs = self._cutter.least, _LONGEST * self._cutter.sizer.aim
+        return [], self._task(None, True, inputs, self._has_lost_a_worker)
 
     def fail(self, error: ErrorObject) -> Closing:
         raise AssertionError("Only the item that kills its workers fails.")
@@ -144,6 +147,7 @@ class SpansBody(StepsBody):
             return super().__call__(routine, task, item, supervisor)
         attempt = Attempts(self.plan, self.batch, self.first_index, routine, task, supervisor).run
         cells: list[Cell] = []
+        least, longest = task.inputs
         began, characters, retries = time.monotonic(), 0, 0
         known = max(task.verdicts, default=-1) - task.key + 1  # these have run, so they must stay
         for index, each in enumerate(item, task.key):
@@ -155,10 +159,10 @@ class SpansBody(StepsBody):
                 retries += cell.delay is not None
             if len(cells) < known:
                 continue
-            if characters > _MOST_CHARACTERS or retries >= max(_MOST_RETRIES, task.inputs):
+            if characters > _MOST_CHARACTERS or retries >= max(_MOST_RETRIES, least):
                 break
-            if (seconds := time.monotonic() - began) > _LONGEST:
+            if (seconds := time.monotonic() - began) > longest:
                 pace = Pace(routine.invocation.deadline, seconds / len(cells), has_progressed=True)
-                if len(cells) >= task.inputs or pace.is_late():
+                if len(cells) >= least or pace.is_late():
                     break
         return Ran(task.key, cells)

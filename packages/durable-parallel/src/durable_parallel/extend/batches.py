@@ -1,7 +1,7 @@
 """For running items on our workers without an execution."""
 
-from durable_parallel._batch.unrecorded import Unrecorded
+from durable_parallel._batch.unrecorded import End, Unrecorded
 from durable_parallel._journal.gate import Cancelled
 from durable_parallel._values.settings import check_settings
 
-__all__ = ["Cancelled", "Unrecorded", "check_settings"]
+__all__ = ["Cancelled", "End", "Unrecorded", "check_settings"]
