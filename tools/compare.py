@@ -201,6 +201,20 @@ def cache(rounds, only):
     )
 
 
+def cluster(rounds, only):
+    found = python("-m", "benchmarks.cluster", str(rounds), only, PYTHONPATH=str(ROOT / "tests"))
+    rows = [
+        shown([title, f"{seconds:.1f} s", f"{speed:.2f}", duration(cpu)])
+        for title, (seconds, speed, cpu) in found["rows"].items()
+    ]
+    few, many = found["memory"]
+    return table(["Map", "Time", "Times as fast as bare", "The driver's CPU, an item"], *rows) + (
+        f"\nWhile a stream of ten windows holds a 200 MB array, {found['copies']:.2f} times its "
+        "size is sent in all: to the scheduler, and to two workers. An `imap` of 200 results of "
+        f"1 MB adds {few:.0f} MiB to the driver, and then one of 2,000 adds {many:.0f} MiB.\n"
+    )
+
+
 def growth(rounds, only):
     rows = []
     for title, settings in chosen(GROWTH, only):
@@ -263,7 +277,9 @@ def machines(rounds, only):
     ) + table(["Parts", "The parent's invocations", "Its CPU time", "Its stored bytes"], *rows)
 
 
-SECTIONS = {each.__name__: each for each in (speed, data, cache, growth, release, machines)}
+SECTIONS = {
+    each.__name__: each for each in (speed, data, cache, cluster, growth, release, machines)
+}
 
 
 def main():

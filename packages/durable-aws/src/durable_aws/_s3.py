@@ -22,6 +22,8 @@ class S3Blobs:
     A `client` cannot be pickled, so worker processes need the default one.
     """
 
+    _is_everywhere = True  # so a cluster's workers write to it themselves
+
     def __init__(self, bucket: str, prefix: str = "", *, client: Any = None) -> None:
         self._bucket = bucket
         self._prefix = prefix if not prefix or prefix.endswith("/") else f"{prefix}/"

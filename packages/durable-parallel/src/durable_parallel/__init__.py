@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         ItemStatus,
         WorkerDiedError,
     )
-    from durable_parallel._values.settings import Completion, Lambdas, Processes, Threads
+    from durable_parallel._values.settings import Completion, Dask, Lambdas, Processes, Threads
 else:
     __getattr__ = _lazily(
         globals(),
@@ -50,7 +50,7 @@ else:
             "_flow.run": "flow",
             "_values.results": "BatchError BatchItem BatchResult BatchStatus "
             "CompletionReason ItemStatus WorkerDiedError",
-            "_values.settings": "Completion Lambdas Processes Threads",
+            "_values.settings": "Completion Dask Lambdas Processes Threads",
         },
     )
 
@@ -76,6 +76,7 @@ __all__ = [
     "Completion",
     "CompletionReason",
     "Condition",
+    "Dask",
     "Flow",
     "FlowDefinitionError",
     "FlowError",

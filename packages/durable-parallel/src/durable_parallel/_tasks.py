@@ -1,13 +1,13 @@
 """A task is one run of a branch: what it is given, how it runs, and what is reported of it.
 
-Threads and processes both come to `run_task`, so they cannot differ.
+All kinds of workers come to `run_task`, so they cannot differ.
 """
 
 import errno
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from durable_core import ServiceError
@@ -21,6 +21,7 @@ from durable_core.extend.operations import (
     Suspend,
     Update,
     Verdict,
+    Watchdog,
 )
 from durable_parallel._journal.gate import Gate
 
@@ -53,13 +54,10 @@ class Task(NamedTuple):
 
 
 class Supervisor(Protocol):
-    """The parent, as a task on a worker process's main thread sees it. It is core's `Watchdog`."""
+    """The parent, as a task in another process sees it."""
 
-    def start(self, key: str, seconds: float) -> None: ...
-
-    def stop(self) -> None: ...
-
-    def has_killed(self, key: str) -> bool: ...
+    can_kill: bool
+    """If so, it is core's `Watchdog` too."""
 
     def keep(self, index: int, verdict: Verdict) -> None:
         """Have the verdict on one item outlive this process."""
@@ -87,6 +85,8 @@ class Ran(NamedTuple):
 
     key: int
     cells: Sequence[Cell]
+    seconds: float | None = None
+    """How long they took, if the task may have queued before."""
 
 
 class Suspended(NamedTuple):
@@ -119,7 +119,7 @@ class Killed(NamedTuple):
 
 
 class Declined(NamedTuple):
-    """The worker process was exiting, and never began the task."""
+    """The task never began: its worker was exiting, or it was withdrawn."""
 
     key: int
 
@@ -164,6 +164,22 @@ def pace_of(invocation: Invocation) -> Pace:
     return _paces.get(invocation) or _paces.setdefault(invocation, Pace(invocation.deadline))
 
 
+class Kept:
+    """What workers keep for one map, which may be several batches: a stream's windows, say."""
+
+    value: Any = None
+
+    def keep(self, value: Any, release: Callable[[], None], invocation: Invocation) -> None:
+        self.value, self._release = value, release
+        invocation.at_end.callback(self.release)  # nobody says when a stream is left
+
+    def release(self) -> None:
+        value, self.value = self.value, None
+        if value is not None:
+            self._release()
+            del self._release
+
+
 Advance = Callable[[Sequence[Report]], bool]
 """Takes in reports, starts tasks, and says whether nothing is left to wait for."""
 
@@ -175,7 +191,10 @@ class Workers(Protocol):
         """Whether a task can start now. If not, `advance` is called when one may."""
 
     def start(self, task: Task, item: Any) -> None:
-        """Begin the task at once."""
+        """Begin the task at once, or queue it in a cluster."""
+
+    def withdraw(self) -> None:
+        """Have the tasks that are still queued somewhere reported as `Declined`."""
 
     def cancel(self, key: int) -> None:
         """Stop a running task. It writes nothing more, though it may still be reported."""
@@ -198,8 +217,9 @@ def run_task(
     item: Any,
     supervisor: Supervisor | None = None,
 ) -> Ended | Ran | Suspended | Halted:
+    watchdog = cast(Watchdog, supervisor) if supervisor and supervisor.can_kill else None
     routine = Routine(
-        invocation, journal, is_branch=True, has_run_before=task.has_run_before, watchdog=supervisor
+        invocation, journal, is_branch=True, has_run_before=task.has_run_before, watchdog=watchdog
     )
     try:
         if task.is_fresh:

@@ -155,6 +155,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         info = replace(info, status=response["Status"], error=error)
         return response
     finally:
+        invocation.at_end.close()
         Extensions.is_serving.reset(serving)
         notifier.tell("invocation_ended", info)
 

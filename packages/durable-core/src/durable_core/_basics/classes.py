@@ -63,6 +63,11 @@ class ClassRegistry:
     def note_end(self, context: str) -> None:
         self._late.update(self._late_once_ended.pop(context, ()))
 
+    def lasting_modules(self) -> frozenset[str]:
+        """Those that a fresh process would have too."""
+        late = (name for name in list(self._late) if not self._is_held_at_the_top(name))
+        return frozenset(sys.modules.copy()).difference(late)
+
     def is_imported_late(self, cls: type) -> bool:
         """Whether a fresh process, which skips what has ended, would lack its module."""
         module = cls.__module__

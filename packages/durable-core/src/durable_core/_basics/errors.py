@@ -287,5 +287,9 @@ class ServiceError(Exception):
         self.retryable = retryable
 
 
-class DiskError(ServiceError):
-    """A folder of blobs failed. A local runner stops for it, where Lambda would try again."""
+class Outage(ServiceError):
+    """What the run needs is out of order. A local runner stops, where Lambda would try again."""
+
+
+class DiskError(Outage):
+    """A folder of blobs failed."""

@@ -8,6 +8,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -124,6 +125,7 @@ class Invocation:
     key_prefix: str | None = None
     trace: Trace | None = None
     bridge: Bridge = SEQUENTIAL
+    at_end: ExitStack = field(default_factory=ExitStack)
 
     def now(self) -> float:
         """The service's time, in epoch seconds."""
@@ -158,4 +160,4 @@ class Invocation:
         """A copy that holds none of the user's objects, so its storage has to travel apart."""
         context = LambdaContextCopy(self.lambda_context, self.deadline)
         bare = replace(self, notifier=Notifier(), storage=DEFAULT_STORAGE, time_to_sit_out=None)
-        return replace(bare, lambda_context=context, note_map=None)
+        return replace(bare, lambda_context=context, note_map=None, at_end=ExitStack())

@@ -3,10 +3,16 @@
 from durable_core._api.serve import Host, serve
 from durable_core._basics.calling import receiver, require_callable, signature
 from durable_core._basics.delays import in_seconds, whole_seconds
-from durable_core._basics.errors import DiskError, Suspend, is_debugger_quit, is_interruption
+from durable_core._basics.errors import (
+    DiskError,
+    Outage,
+    Suspend,
+    is_debugger_quit,
+    is_interruption,
+)
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
-from durable_core._basics.modules import is_own_file, is_standard_or_ours
+from durable_core._basics.modules import is_own_file, is_standard_or_ours, is_users_own
 from durable_core._engine.forks import ThisProcess
 from durable_core._history.ids import Identity, Kinds
 from durable_core._history.inferring import infer_facts
@@ -30,6 +36,7 @@ __all__ = [
     "Host",
     "Identity",
     "Kinds",
+    "Outage",
     "Outcome",
     "Outcomes",
     "Pieces",
@@ -45,6 +52,7 @@ __all__ = [
     "is_interruption",
     "is_own_file",
     "is_standard_or_ours",
+    "is_users_own",
     "lazily",
     "make_folder",
     "moment",

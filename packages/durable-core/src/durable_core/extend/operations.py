@@ -8,16 +8,17 @@ code elsewhere, send its `Identity` there, and give it a `Routine` and a `Journa
 from durable_core._api import options
 from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._basics.calling import bind, require_callable
-from durable_core._basics.classes import classes
-from durable_core._basics.errors import Abort, Suspend, is_interruption, sum_up
+from durable_core._basics.classes import class_name, classes
+from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure
 from durable_core._basics.lazy import lazily
-from durable_core._basics.modules import is_standard_or_ours, is_users_own
+from durable_core._basics.modules import is_own_file, is_standard_or_ours, is_users_own
 from durable_core._engine.forks import ThisProcess, exit_at_once
 from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import USE_BLOBS, Slot
+from durable_core._engine.timeouts import Watchdog
 from durable_core._history.digests import Digester
 from durable_core._history.ids import HANDLER, Identity, Kind, Kinds
 from durable_core._history.journal import DirectJournal
@@ -49,6 +50,7 @@ __all__ = [
     "InvokeSlot",
     "Kind",
     "Kinds",
+    "Outage",
     "Outcome",
     "Outcomes",
     "Record",
@@ -63,10 +65,13 @@ __all__ = [
     "Trail",
     "Update",
     "Verdict",
+    "Watchdog",
     "bind",
+    "class_name",
     "classes",
     "exit_at_once",
     "is_interruption",
+    "is_own_file",
     "is_standard_or_ours",
     "is_users_own",
     "lazily",

@@ -6,13 +6,14 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Container
+from contextlib import suppress
 from itertools import islice
 from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
-from durable_core.extend.hosts import Pieces
+from durable_core.extend.hosts import Pieces, is_users_own
 from durable_local._changes import files
 from durable_parallel.extend.errors import send_error
 
@@ -26,13 +27,15 @@ def attempt(
     call: str,
     store: str,
     cached_code: Container[tuple[str, str]],
+    kept: files.States | None,
     item: Any,
 ) -> dict[str, Any]:
     """What it returns is for the default serde, which sets large buffers aside as blobs."""
     is_first = getattr(_here, "call", None) != call
     if is_first:
         _here.call, _here.name, _here.told = call, os.urandom(8).hex(), 0
-    touched, ended = files.Touched(store, cached_code, is_first), {}
+    kept = files.kept if kept is None else kept
+    touched, ended = files.Touched(store, cached_code, is_first, kept), {}
     try:
         with files.watching(touched):
             value = fn(item)
@@ -44,7 +47,7 @@ def attempt(
     outputs = touched.written | touched.appended
     states = {path: state for path, state in touched.read.items() if path not in outputs}
     states |= {path: files.state_of(path) for path in touched.written - touched.appended}
-    news = dict(islice(files.kept.copy().items(), _here.told, None))
+    news = dict(islice(kept.copy().items(), _here.told, None))
     _here.told += len(news)
     return ended | {"files": states, "outputs": sorted(outputs), "kept": [_here.name, news]}
 
@@ -81,9 +84,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """A worker has only copies of a script's classes. The reader must get its own."""
         is_named = isinstance(obj, type | FunctionType) and "<" not in obj.__qualname__
-        if is_named and (obj.__module__ == "__main__" or obj.__module__ not in sys.modules):
+        if is_named and _is_copy(obj):
             return _find, (obj.__module__, obj.__qualname__)
         return super().reducer_override(obj)
+
+
+def _is_copy(code: Any) -> bool:
+    if code.__module__ == "__main__" or code.__module__ not in sys.modules:
+        return True
+    with suppress(AttributeError):  # a cluster's worker may have imported that module too
+        return (
+            is_users_own(code.__module__) and _find(code.__module__, code.__qualname__) is not code
+        )
+    return False
 
 
 def _find(module: str, qualname: str) -> Any:

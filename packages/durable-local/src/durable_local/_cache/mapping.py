@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from durable_core import Duration, Progress, Retry, RetryStrategy
-from durable_core.extend.hosts import DiskError, add_note, in_seconds, require_callable
+from durable_core.extend.hosts import DiskError, Outage, add_note, in_seconds, require_callable
 from durable_local._errors import RunnerError, StoreError, without_traceback
 from durable_local._runs.hints import DEFAULT_STORE
 from durable_local._views.progress import ProgressDisplay
@@ -56,7 +56,7 @@ def cached_map(
     from durable_parallel.extend.batches import check_settings
 
     require_callable(fn, "cached_map")
-    check_settings(workers := Processes() if workers is None else workers, None)
+    check_settings(workers := Processes() if workers is None else workers, None, has_steps=True)
     values, display = list(items), ProgressDisplay()
     session = Session(Table(store), allow_stale, Counter())
     tasks = [session.task(fn, item) for item in values]
@@ -101,8 +101,9 @@ def cached_map(
     except KeyboardInterrupt as interrupt:
         display.say("\nInterrupted. What had ended is stored.")
         raise without_traceback(interrupt) from None
-    except DiskError as fault:
-        raise StoreError(f"{fault} What had ended is stored.") from None
+    except Outage as fault:
+        kind = StoreError if isinstance(fault, DiskError) else RunnerError
+        raise kind(f"{fault} What had ended is stored.") from None
     if errors:
         first = min(errors)
         rest = f"{len(errors) - 1:,} more failed, and {len(tasks) - len(errors):,} succeeded"

@@ -13,7 +13,7 @@ from durable_local._cache.attempt import attempt, loads
 from durable_local._cache.table import Entry, Table
 from durable_local._changes import files
 from durable_local._changes.description import Buffers, Description, ItemWalker, digest_of
-from durable_parallel import Threads
+from durable_parallel import Dask, Processes, Threads
 from durable_parallel.extend.batches import End, Unrecorded
 from durable_parallel.extend.errors import receive_error
 
@@ -96,7 +96,7 @@ class Session:
         ]
         if ThisProcess.is_worker:  # or nesting would multiply processes
             workers = Threads(1)
-        if isinstance(workers, Threads):
+        if not isinstance(workers, Processes):  # they may be this process's threads
             for cached in caches:
                 cached.cache_clear()
             if not ThisProcess.is_worker:
@@ -107,7 +107,9 @@ class Session:
         self._held, _held_by_workers[name] = held, (held, renewals)
         codes = (getattr(each.__wrapped__, "__code__", None) for each in caches)
         cached_code = frozenset((code.co_filename, code.co_qualname) for code in codes if code)
-        run = partial(attempt, fn, os.urandom(8).hex(), self._table.store, cached_code)
+        # A cluster's workers outlive the call, but get new copies of the user's modules for each.
+        kept: files.States | None = {} if isinstance(workers, Dask) else None
+        run = partial(attempt, fn, os.urandom(8).hex(), self._table.store, cached_code, kept)
         short = name.partition(":")[2].rpartition("<locals>.")[2] or name
         purpose = f"{name} {renewals}"
         self._runner = Unrecorded(short, run, workers, timeout, self._table.storage, purpose)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ from importlib.util import find_spec
 from types import FunctionType, ModuleType
 from typing import Any
 
-from durable_core.extend.fingerprints import Fingerprinter
+from durable_core.extend.fingerprints import Fingerprinter, Place
 from durable_core.extend.hosts import is_own_file, is_standard_or_ours
 
 Parts = dict[str, str]
@@ -21,6 +22,10 @@ Buffers = dict[object, Any]
 """Arrays that have been hashed already."""
 
 _MOST_NAMES = 8
+_ADDRESS = re.compile(r"(tcp|tls|ucx|wss?)://\S+:\d+")
+_PLACEMENTS = {("distributed", "Client")} | {
+    ("durable_parallel", name) for name in ("Threads", "Processes", "Dask")
+}
 # With these, code chooses other code by a name that it computes.
 _UNFOLLOWABLE = {"eval", "exec", "__import__", "import_module"}
 _UNFOLLOWABLE_ATTRIBUTES = {
@@ -44,6 +49,12 @@ class _Walker(Fingerprinter):
     def __init__(self, buffers: Buffers) -> None:
         super().__init__(buffers)
         self.caches: list[Any] = []
+        self.values: dict[str, Any] = {}
+        """By the name of their part."""
+
+    def reach(self, place: Place, value: Any) -> None:
+        self.values[str(place)] = value
+        super().reach(place, value)
 
     def note_cache(self, cached: Any) -> None:
         self.caches.append(cached)
@@ -87,8 +98,12 @@ class Description:
             named = walker.texts & os.environ.keys()
             self.parts |= {f"${name}": digest_of(os.environ[name]) for name in named}
             walker.texts |= {os.environ[name] for name in named}
+            walker.values |= {f"${name}": os.environ[name] for name in named}
         if "sys" in walker.libraries and "argv" in walker.attributes:
             self.parts["sys.argv"] = digest_of(sys.argv[1:])
+        names_dask = "Dask" in walker.names | walker.attributes
+        self.placements = {k for k, v in walker.values.items() if _is_placement(v, names_dask)}
+        """The parts that say only where maps run."""
         self.texts, self.caches = walker.texts, walker.caches
         dynamic = (walker.names & _UNFOLLOWABLE) | (walker.attributes & _UNFOLLOWABLE_ATTRIBUTES)
         if "sys" in walker.libraries and "modules" in walker.attributes:
@@ -117,6 +132,13 @@ class Description:
         return ", ".join([*short[:_MOST_NAMES], *more])
 
 
+def _is_placement(value: Any, names_dask: bool) -> bool:
+    kind = type(value)
+    if kind is str:
+        return names_dask and bool(_ADDRESS.fullmatch(value))
+    return (str(kind.__module__).partition(".")[0], kind.__name__) in _PLACEMENTS
+
+
 def name_of(fn: Any) -> str:
     while isinstance(fn, partial):
         fn = fn.func
@@ -126,7 +148,8 @@ def name_of(fn: Any) -> str:
 
 def _parts_of(fn: Any, walker: _Walker) -> Parts:
     own = name_of(fn).partition(":")[2].rpartition("<locals>.")[2]
-    parts = {name: walker.text_of(value) for name, value in _held_by(fn, own)}
+    walker.values |= (held := dict(_held_by(fn, own)))
+    parts = {name: walker.text_of(value) for name, value in held.items()}
     while isinstance(fn, partial):
         fn = fn.func
     code = walker.text_without_closure(fn) if type(fn) is FunctionType else walker.text_of(fn)

@@ -87,7 +87,10 @@ def _is_no_data(path: str, store: str) -> bool:
 class Touched:
     """What one item has done to files."""
 
-    def __init__(self, store: str, cached_code: Container[tuple[str, str]], is_first: bool) -> None:
+    def __init__(
+        self, store: str, cached_code: Container[tuple[str, str]], is_first: bool, kept: States
+    ) -> None:
+        self._kept = kept
         self.read: States = {}
         self.written: set[str] = set()
         self.appended: set[str] = set()
@@ -112,7 +115,7 @@ class Touched:
             self.read |= dict.fromkeys(paths, state)
             if self._is_first or self._may_be_kept(frame):
                 for path in paths:
-                    kept.setdefault(path, state)
+                    self._kept.setdefault(path, state)
 
     def _may_be_kept(self, frame: FrameType | None) -> bool:
         while frame:

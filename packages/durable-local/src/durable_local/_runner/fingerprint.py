@@ -11,6 +11,8 @@ from durable_local._service.execution import RunStatus
 from durable_local._service.service import LocalService
 from durable_runtime import DurableHandler
 
+_ANYWHERE = "where its maps run"
+
 
 class Fingerprint:
     """Kept in the run's log: the handler before and after it ran, and each map's function."""
@@ -33,6 +35,7 @@ class Fingerprint:
             each
             for each in self._own.names_changed(stored["before"])
             if self._own.parts.get(each) != after.get(each, "")
+            and _ANYWHERE not in (self._own.parts.get(each), stored["before"].get(each))
         ]
         own_doing = {e for e, text in after.items() if stored["before"].get(e) != text}
         what = f"{self._own.shorten(changed)} changed"
@@ -71,6 +74,7 @@ class Fingerprint:
         handler = self._handler
         workflow = handler.__wrapped__ if isinstance(handler, DurableHandler) else handler  # type: ignore[attr-defined]
         own = Description(workflow, self._buffers)
+        own.parts |= dict.fromkeys(own.placements, _ANYWHERE)  # a run may move between workers
         for number, other in enumerate(self._others):
             own.parts[f"the function {number + 1} that it invokes"] = Description(
                 other, self._buffers

@@ -15,6 +15,7 @@ from durable_core.extend.hosts import (
     Facts,
     Failure,
     Host,
+    Outage,
     Record,
     Storage,
     is_debugger_quit,
@@ -270,6 +271,10 @@ def _crash_of(error: BaseException) -> ErrorObject:
         raise error
     if isinstance(error, DiskError):  # another invocation would only run the step again
         raise StoreError(str(error)) from None
+    if isinstance(error, Outage):
+        raise RunnerError(
+            f"{error} What had ended is stored, and the run can be resumed."
+        ) from None
     if isinstance(error, Exception):
         return Failure.capture(error).to_wire()
     return _error("Runtime.ExitError", f"The runtime exited: {error!r}")

@@ -38,6 +38,7 @@ from durable_parallel._values.settings import (
     Completion,
     Lambdas,
     Processes,
+    Settings,
     Threads,
 )
 
@@ -69,7 +70,7 @@ class _MapOptions(_Options[T], total=False):
 
 
 class _StepOptions(_Options[T], total=False):
-    workers: Threads | Processes | Lambdas
+    workers: Settings | Lambdas
     retry: RetryStrategy
     batch_size: BatchSize
     timeout: Duration | None
@@ -262,7 +263,7 @@ def map_steps(
     items: Iterable[Any],
     *,
     name: str | None = None,
-    workers: Threads | Processes | Lambdas = DEFAULT_WORKERS,
+    workers: Settings | Lambdas = DEFAULT_WORKERS,
     max_concurrency: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
     batch_size: BatchSize = 1,
@@ -276,6 +277,7 @@ def map_steps(
     """Run `fn(item[, info])` as a step for each item: `Pool.map`, made durable.
 
     Args:
+        workers: As for `map`, or `Dask`.
         retry: Judges each attempt that raises or times out. By default an item gets six.
         timeout: Seconds for one attempt at one item. A worker process is killed for it.
         batch_size: How many items share a step. They still succeed and fail one by one.
@@ -305,7 +307,7 @@ def _run_map(
     plan: MapPlan,
     items: Iterable[Any],
     name: str | None,
-    workers: Threads | Processes | Lambdas,
+    workers: Settings | Lambdas,
 ) -> Any:
     if isinstance(workers, Lambdas):
         from durable_parallel._api.spreading import Spread

@@ -25,13 +25,7 @@ from durable_parallel._batch.spec import (
     check_batch_size,
     refuse_sets,
 )
-from durable_parallel._values.settings import (
-    DEFAULT_WORKERS,
-    Processes,
-    Threads,
-    check_count,
-    check_settings,
-)
+from durable_parallel._values.settings import DEFAULT_WORKERS, Settings, check_count, check_settings
 
 T = TypeVar("T")
 X = TypeVar("X")
@@ -43,7 +37,7 @@ _MOST_AUTO_ITEMS = 2**16
 
 class _Options(TypedDict, Generic[T], total=False):
     name: str | None
-    workers: Threads | Processes
+    workers: Settings
     window: int | None
     retry: RetryStrategy
     timeout: Duration | None
@@ -98,7 +92,7 @@ def imap(
     items: Iterable[Any],
     *,
     name: str | None = None,
-    workers: Threads | Processes = DEFAULT_WORKERS,
+    workers: Settings = DEFAULT_WORKERS,
     window: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
     timeout: Duration | None = None,
@@ -115,7 +109,7 @@ def imap(
     scope = scope_of(ctx)
     require_callable(fn, "imap")
     refuse_sets(items)
-    check_settings(workers, None)
+    check_settings(workers, None, has_steps=True)
     check_batch_size(batch_size)
     check_count("window", window)
     steps = StepPlan(fn, retry, item_serde, timeout)
@@ -143,7 +137,7 @@ class _Stream:
         items: Iterator[Any],
         window: int | None,
         plan: MapPlan,
-        workers: Threads | Processes,
+        workers: Settings,
     ) -> None:
         self._scope = scope
         self._identity = scope.next_identity(Kinds.STREAM, name)
@@ -170,6 +164,8 @@ class _Stream:
     def next_on(self, routine: Routine) -> Any:
         if self._taken == self._count:
             if not (values := self._draw()):
+                if self._plan.kept.value:
+                    routine.block(self._plan.kept.release)
                 error, self._items_error = self._items_error, None
                 raise StopIteration if error is None else error
             self._run_window(routine, values)

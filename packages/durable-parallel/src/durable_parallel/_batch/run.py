@@ -43,7 +43,11 @@ _STATUSES = {
 
 
 def run_batch(routine: Routine, identity: Identity, job: Job) -> "Batch":
-    return sitting_out(routine, lambda: Batch(ContextSlot.claim(routine, identity), job).run())
+    try:
+        return sitting_out(routine, lambda: Batch(ContextSlot.claim(routine, identity), job).run())
+    finally:
+        if job.kept.value and not job.next_window:
+            routine.invocation.bridge.block(job.kept.release)
 
 
 class Batch:
@@ -125,7 +129,9 @@ class Batch:
         for branch in sorted(unfinished, key=lambda branch: not branch.only_rebuilds):
             self._scheduler.add(branch)
         body = job.make_body(slot.identity)
-        run_branches(slot, scope, self._scheduler, job.workers, body, job.is_async, self._facts)
+        run_branches(
+            slot, scope, self._scheduler, job.workers, body, job.is_async, self._facts, job.kept
+        )
         for branch in dict.fromkeys([*branches, *self._scheduler.begun]):
             self._collect(branch)
 

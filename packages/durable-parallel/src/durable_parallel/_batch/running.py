@@ -10,10 +10,11 @@ from durable_core.extend.operations import ContextSlot, Facts, Routine, Scope, S
 from durable_parallel._asyncio.bridge import current_fiber
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
+from durable_parallel._branches.steps import StepsBody
 from durable_parallel._journal.combining import shared_journal
 from durable_parallel._journal.gate import SharedJournal, is_urgent
-from durable_parallel._tasks import Body, Workers, as_signal
-from durable_parallel._values.settings import Processes, Threads
+from durable_parallel._tasks import Body, Kept, Workers, as_signal
+from durable_parallel._values.settings import Dask, Settings, Threads
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.threads import ThreadWorkers
 
@@ -46,10 +47,11 @@ def run_branches(
     slot: ContextSlot,
     scope: Scope,
     scheduler: Scheduler,
-    settings: Threads | Processes,
+    settings: Settings,
     body: Body,
     is_async: bool,
     facts: Facts | None = None,
+    kept: Kept | None = None,
 ) -> None:
     """Open the context in `slot`, whose scope is `scope`, and run `scheduler` in it.
 
@@ -68,7 +70,8 @@ def run_branches(
         make_workers = partial(LoopWorkers, count, routine.invocation, fiber, body)
         fiber = None  # the scheduler stays on the loop
     else:  # it may refuse the function, so it comes before any checkpoint
-        prepare = partial(prepare_workers, scope, settings, body, first, scheduler.waiting_items)
+        items = scheduler.waiting_items
+        prepare = partial(prepare_workers, scope, settings, body, first, items, kept or Kept())
         make_workers = routine.call(scope, partial(routine.invocation.bridge.block, prepare))
     slot.open(facts=facts)
     if not slot.only_rebuilds:
@@ -105,11 +108,13 @@ def run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -
 
 
 def prepare_workers(
-    scope: Scope, settings: Threads | Processes, body: Body, first: Branch, items: int
+    scope: Scope, settings: Settings, body: Body, first: Branch, items: int, kept: Kept
 ) -> MakeWorkers:
     routine = scope.routine
     if isinstance(settings, Threads):
         count = settings.count or (_NESTED_THREADS if routine.is_branch else _THREADS)
+    elif isinstance(settings, Dask):
+        return _prepare_dask(scope, settings, cast(StepsBody, body), first, kept)
     elif routine.is_branch and cast(SharedJournal, routine.journal).is_in_worker:
         count = settings.count or usable_cores()  # on threads, or nesting would multiply processes
     else:
@@ -117,10 +122,35 @@ def prepare_workers(
         from durable_parallel._workers.processes.pool import pool
 
         pool.warm_up(settings.count or usable_cores(), items, routine.invocation.purpose)
-        from durable_parallel._workers.processes.pickling import Packer
+        from durable_parallel._workers.processes.pickling import ProcessPacker
         from durable_parallel._workers.processes.workers import ProcessWorkers
 
-        packer = Packer(scope.identity, body, routine.invocation.storage, first.is_chunk)
+        packer = ProcessPacker(scope.identity, body, routine.invocation.storage, first.is_chunk)
         packer.check_first(first.identity, first.item)
         return partial(ProcessWorkers, settings, routine.invocation, packer)
     return lambda journal: ThreadWorkers(count, routine.invocation, journal, body)
+
+
+def _prepare_dask(
+    scope: Scope, settings: Dask, body: StepsBody, first: Branch, kept: Kept
+) -> MakeWorkers:
+    from durable_parallel._workers.dask.cluster import Cluster
+    from durable_parallel._workers.dask.shipping import DaskPacker
+    from durable_parallel._workers.dask.workers import DaskWorkers
+
+    invocation = scope.routine.invocation
+    on_threads = partial(ThreadWorkers, invocation=invocation, body=body)
+    try:
+        scope.routine.journal.check()
+    except Suspend:  # a history is only being checked, which needs no cluster
+        return lambda journal: on_threads(1, journal=journal)
+    if (cluster := kept.value) is None:
+        cluster = Cluster(settings.client)
+        kept.keep(cluster, cluster.close, invocation)
+        cluster.check()
+    if cluster.is_in_this_process:  # loading a class here would overwrite the original's methods
+        return lambda journal: on_threads(cluster.threads, journal=journal)
+    packer = DaskPacker(scope.identity, body.plan, invocation.storage, first.is_chunk)
+    packer.check_first(first.identity, first.item)
+    cluster.send(*packer.function, invocation)
+    return partial(DaskWorkers, cluster, packer, invocation, body)

@@ -88,6 +88,8 @@ class Scheduler:
         self._is_stopped = True
         self._is_cancelling = cancel_running
         self._joins = not cancel_running
+        if self._running:
+            self._workers.withdraw()
         self._capacity = math.inf
         self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
         unfinished = (*self._ready, *self._waiting)
@@ -204,7 +206,9 @@ class Scheduler:
             case Ended():
                 self._finish(branch, report.updates, report.outcome, report.has_unstored)
             case Ran():
-                self._take_pieces(*branch.cut(report.cells, time.monotonic() - began))
+                self._take_pieces(
+                    *branch.cut(report.cells, report.seconds or time.monotonic() - began)
+                )
             case Suspended(out_of_time=True):
                 self._is_late = True
                 self._requeue(branch)

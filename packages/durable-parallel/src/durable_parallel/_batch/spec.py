@@ -25,8 +25,8 @@ from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody
 from durable_parallel._branches.spans import Cutter, Sizer, SpansBody
 from durable_parallel._branches.steps import StepsBody, StepsBranch
-from durable_parallel._tasks import Body
-from durable_parallel._values.settings import Completion, Processes, Threads, check_settings
+from durable_parallel._tasks import Body, Kept
+from durable_parallel._values.settings import Completion, Settings, check_settings
 
 X = TypeVar("X")
 
@@ -80,7 +80,7 @@ class Job:
     layout: Layout
     make_branches: MakeBranches
     make_body: Callable[[Identity], Body]
-    workers: Threads | Processes
+    workers: Settings
     max_concurrency: int | None
     completion: Completion
     item_serde: Serde[Any] | None
@@ -94,9 +94,11 @@ class Job:
     defers_decoding: bool = False
     is_async: bool = False
     """Whether its functions are known to be."""
+    has_steps: bool = False
+    kept: Kept = field(default_factory=Kept)
 
     def __post_init__(self) -> None:
-        check_settings(self.workers, self.max_concurrency)
+        check_settings(self.workers, self.max_concurrency, self.has_steps)
         if not isinstance(self.completion, Completion):
             raise TypeError(f"completion must be a Completion, not {self.completion!r}.")
 
@@ -119,6 +121,7 @@ class MapPlan:
     serde: Serde[Any] | None = None
     defers_decoding: bool = False
     sizer: Sizer = field(default_factory=Sizer)
+    kept: Kept = field(default_factory=Kept)
 
     @property
     def layout(self) -> Layout:
@@ -127,9 +130,7 @@ class MapPlan:
             return Layout(f"steps of {self.batch_size}", StepError.as_raised, size)
         return context_layout(self.flat)
 
-    def job(
-        self, workers: Threads | Processes, items: Sequence[Any], count: int, first_index: int = 0
-    ) -> Job:
+    def job(self, workers: Settings, items: Sequence[Any], count: int, first_index: int = 0) -> Job:
         make_branches: MakeBranches = partial(self._cut, items, first_index)
         if self.batch_size != "auto":
             make = partial(self._make_branch, items, first_index)
@@ -150,6 +151,8 @@ class MapPlan:
             first_index=first_index,
             defers_decoding=self.defers_decoding,
             is_async=iscoroutinefunction(self.fn),
+            has_steps=self.steps is not None,
+            kept=self.kept,
         )
 
     def name_item(self, item: Any, index: int) -> str:

@@ -1,7 +1,7 @@
 """Items on our workers with no execution around them, for whoever stores results another way."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from durable_core import DurableError, Duration, Retry, StepError
@@ -21,7 +21,8 @@ from durable_parallel._batch.running import prepare_workers, run_to_end
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.spans import Cutter, Sizer, Span, SpansBody
-from durable_parallel._tasks import Woken, Workers
+from durable_parallel._journal.detached import Detached
+from durable_parallel._tasks import Kept, Woken, Workers
 from durable_parallel._values.settings import Settings
 
 _SPAN_SECONDS = 0.002
@@ -30,36 +31,8 @@ End = tuple[int, str, DurableError | None]
 """An item's index, and its result as stored text or else its error."""
 
 
-class _Forgetful:
-    """A shared journal that holds nothing, and never has to wait."""
-
-    failure = None
-    is_stopping = may_block_posts = is_in_worker = False
-
-    def get(self, id: str) -> None:
-        return None
-
-    def children(self, id: str) -> list[Any]:
-        return []
-
-    def count(self) -> int:
-        return 0
-
-    def check(self) -> None:
-        pass
-
+class _Forgetful(Detached):
     def post(self, *updates: Update) -> None:
-        pass
-
-    commit = post
-
-    def commit_then(self, updates: tuple[Update, ...], done: Callable[[], None]) -> None:
-        done()
-
-    def watch(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
-        raise AssertionError("An item is never retried here, so none is parked.")
-
-    def poison(self, signal: BaseException) -> None:
         pass
 
 
@@ -126,15 +99,17 @@ class Unrecorded:
         feed()
         if first := scheduler.next_branch:
             body = SpansBody(self._plan, scope.identity, 0)
-            make = prepare_workers(scope, self._settings, body, first, scheduler.waiting_items)
-            self._workers = make(journal)
+            kept, items_left = Kept(), scheduler.waiting_items
             try:
+                make = prepare_workers(scope, self._settings, body, first, items_left, kept)
+                self._workers = make(journal)
                 run_to_end(scheduler, self._workers, journal)
             except Abort as abort:
                 error = cast(Exception, abort.error)  # only a service can revoke an invocation
                 raise error from error.__cause__
             finally:
                 self._workers = None
+                kept.release()
 
 
 def _error_of(outcome: Outcome) -> DurableError | None:

@@ -31,8 +31,9 @@ class Attempts:
         self._plan, self._batch, self._first_index = plan, batch, first_index
         self._routine, self._task = routine, task
         # A later item may get us killed, or has done so before.
-        self._keeper = supervisor if plan.timeout is not None or task.has_run_before else None
-        self._is_on_thread = supervisor is None
+        self._is_on_thread = routine.watchdog is None
+        may_be_killed = plan.timeout is not None and not self._is_on_thread
+        self._keeper = supervisor if may_be_killed or task.has_run_before else None
         invocation = routine.invocation
         needs_slot = plan.takes_info(1) or plan.timeout or invocation.trace
         self._is_quick = not (needs_slot or self._keeper or task.verdicts)
@@ -40,9 +41,7 @@ class Attempts:
 
     def run(self, index: int, item: Any) -> Cell:
         routine, variables = self._routine, copy_context()
-        if (
-            self._is_on_thread
-        ):  # so that a cancelled chunk stops between items. A process is killed.
+        if self._is_on_thread:  # a cancelled chunk stops between items. A process is killed.
             routine.go_live()
         if not self._is_quick:
             return self._task.verdicts.get(index) or variables.run(self._in_slot, index, item)

@@ -1,10 +1,12 @@
 """A batch's settings: where its branches run, and when it ends. These are no pools."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Self
+from importlib.util import find_spec
+from typing import Any, Self
 
-from durable_core import Progress
+from durable_core import Progress, UsageError
 from durable_parallel._values.results import CompletionReason
 
 
@@ -56,7 +58,30 @@ class Lambdas:
             raise TypeError(f"inside must be Threads(...) or Processes(...), not {self.inside!r}.")
 
 
-Settings = Threads | Processes
+@dataclass(frozen=True)
+class Dask:
+    """Run steps on a Dask cluster, given as a `distributed.Client` or its scheduler's address."""
+
+    client: Any
+
+    def __post_init__(self) -> None:
+        if find_spec("distributed") is None:
+            raise UsageError(
+                "Dask needs the extra durable-parallel[dask]. Run: pip install 'dask[distributed]'"
+            )
+        kind = getattr(sys.modules.get("distributed"), "Client", str)
+        if not (self.client and isinstance(self.client, str | kind)):
+            raise TypeError(f"Dask takes a distributed.Client or an address, not {self.client!r}.")
+        if getattr(self.client, "asynchronous", False):
+            raise TypeError("Dask takes no asynchronous Client. Pass its scheduler's address.")
+
+    def __reduce__(self) -> Any:
+        """A branch in a worker process connects for itself."""
+        scheduler = getattr(self.client, "scheduler", None)
+        return Dask, (scheduler.address if scheduler else self.client,)
+
+
+Settings = Threads | Processes | Dask
 
 
 def check_count(what: str, count: object, least: int = 1) -> None:
@@ -64,10 +89,15 @@ def check_count(what: str, count: object, least: int = 1) -> None:
         raise ValueError(f"{what} must be a whole number of at least {least}, not {count!r}.")
 
 
-def check_settings(workers: object, max_concurrency: object) -> None:
+def check_settings(workers: object, max_concurrency: object, has_steps: bool = False) -> None:
+    if isinstance(workers, Dask) and not has_steps:
+        raise TypeError(
+            "Only map_steps, imap and cached_map run on Dask, whose tasks cannot checkpoint. "
+            "Use Threads() or Processes() here."
+        )
     if isinstance(workers, Lambdas):
         raise TypeError("Only map and map_steps run on Lambdas. Use Threads() or Processes() here.")
-    if not isinstance(workers, Threads | Processes):
+    if not isinstance(workers, Settings):
         raise TypeError(f"workers must be Threads(...) or Processes(...), not {workers!r}.")
     check_count("max_concurrency", max_concurrency)
 

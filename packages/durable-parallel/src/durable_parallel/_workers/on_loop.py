@@ -35,6 +35,9 @@ class LoopWorkers:
         self._running[task.key] = fiber, journal
         fiber.resume()
 
+    def withdraw(self) -> None:
+        pass
+
     def cancel(self, key: int) -> None:
         if running := self._running.pop(key, None):
             fiber, journal = running

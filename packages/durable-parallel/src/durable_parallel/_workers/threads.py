@@ -43,6 +43,9 @@ class ThreadWorkers:
             thread.start()
             self._threads.append(thread)
 
+    def withdraw(self) -> None:
+        pass
+
     def cancel(self, key: int) -> None:
         self._has_cancelled = True
         self._running[key].shut(Cancelled())

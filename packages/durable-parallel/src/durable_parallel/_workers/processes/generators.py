@@ -31,8 +31,10 @@ def generator_of(value: Any) -> Any:
     return None
 
 
-def reduce_own(generator: Any, pickled: bytes) -> Any:
+def reduce_own(generator: Any, pickled: bytes, may_go_on: bool) -> Any:
     """Only one copy goes on from the generator's state. Every other is seeded afresh."""
+    if not may_go_on:
+        return _load, (pickled, False)
     is_new = _sent.pop(id(generator), (None, None))[1] != pickled
     _sent[id(generator)] = generator, pickled
     if len(_sent) > _MOST_REMEMBERED:

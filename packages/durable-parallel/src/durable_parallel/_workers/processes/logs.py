@@ -30,6 +30,14 @@ class Setup(NamedTuple):
     handled: frozenset[str]
     """The names of the loggers that have any."""
 
+    def is_enabled(self, logger: logging.Logger, level: int) -> bool:
+        """As in the parent, for a process whose loggers are not ours to change."""
+        if logger.name in self.disabled or level <= self.disabled_up_to:
+            return False
+        while logger.parent and not (logger.name in self.levels or logger.level):
+            logger = logger.parent
+        return level >= self.levels.get(logger.name, logger.level)
+
 
 class _Pickled(NamedTuple):
     data: bytes
@@ -77,7 +85,7 @@ def forward_records(send: Callable[[SentRecord], bool]) -> None:
     def forward(logger: logging.Logger, record: logging.LogRecord) -> None:
         own = list(_own_handlers(logger))
         try:
-            sent = _sendable(logger, record, was_handled=bool(own))
+            sent = sendable(logger, record, was_handled=bool(own))
         except Exception:
             logging.Handler().handleError(record)
             return
@@ -148,7 +156,7 @@ def _own_handlers(logger: logging.Logger | None) -> Iterator[logging.Handler]:
         logger = logger.parent if logger.propagate else None
 
 
-def _sendable(logger: logging.Logger, record: logging.LogRecord, was_handled: bool) -> SentRecord:
+def sendable(logger: logging.Logger, record: logging.LogRecord, was_handled: bool) -> SentRecord:
     fields = vars(record) | {"args": (), "exc_info": None}
     if record.args or not isinstance(record.msg, dict):  # JSON formatters keep a dictionary
         fields["msg"] = record.getMessage()

@@ -9,13 +9,21 @@ import marshal
 import pickle
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from durable_core.extend.fingerprints import Place
-from durable_core.extend.operations import Identity, Invocation, Kind, Outcome, Update, Verdict
+from durable_core.extend.operations import (
+    Abort,
+    Identity,
+    Invocation,
+    Kind,
+    Outcome,
+    Update,
+    Verdict,
+)
 from durable_parallel._tasks import Ended, Pace, Ran, Suspended, Task
 from durable_parallel._workers.processes.buffers import Packed
-from durable_parallel._workers.processes.exceptions import SentError
+from durable_parallel._workers.processes.exceptions import SentError, receive_error, send_error
 from durable_parallel._workers.processes.logs import SentRecord
 from durable_parallel._workers.processes.surroundings import Surroundings
 
@@ -110,6 +118,18 @@ class Raised(NamedTuple):
 
     error: SentError | None
     is_abort: bool
+
+    @classmethod
+    def of(cls, signal: BaseException) -> "Raised":
+        if not isinstance(signal, Abort):
+            return cls(send_error(signal), is_abort=False)
+        return cls(None if signal.error is None else send_error(signal.error), is_abort=True)
+
+    def signal(self) -> BaseException:
+        if self.error is None:
+            return Abort(None)
+        error = receive_error(self.error)
+        return Abort(cast(Exception, error)) if self.is_abort else error
 
 
 class Finished(NamedTuple):

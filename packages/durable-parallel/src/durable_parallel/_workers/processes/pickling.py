@@ -10,6 +10,8 @@ import marshal
 import os
 import pickle
 import sys
+import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -36,6 +38,7 @@ from durable_parallel._workers.processes.variables import Variables
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
 _CACHED_FUNCTION = type(functools.cache(abs))
+_choosing_modules = threading.RLock()  # cloudpickle has one list of those that go by value
 
 loaded_caches: dict[int, Callable[..., Any]] = {}
 """In a worker, the cached functions of this batch, so that every item finds the same cache."""
@@ -43,6 +46,9 @@ loaded_caches: dict[int, Callable[..., Any]] = {}
 
 class Pickling:
     """The pickling of one batch."""
+
+    has_first_worker = True
+    """One that can go on from the state of the user's random generators."""
 
     def __init__(self) -> None:
         self.variables = Variables(self._is_imported)
@@ -56,9 +62,13 @@ class Pickling:
         if type(value) in _PLAIN:
             return pickle.dumps(value)
         file = io.BytesIO()
-        _Pickler(file, self, large).dump(value)
-        self.variables.collect()
+        with _choosing_modules:
+            self.write(_Pickler(file, self, large), value)
         return file.getvalue()
+
+    def write(self, pickler: pickle.Pickler, value: Any) -> None:
+        pickler.dump(value)
+        self.variables.collect()
 
     def try_dumps(self, value: Any) -> bytes | None:
         try:
@@ -74,10 +84,10 @@ class Pickling:
         """How to pickle what cloudpickle would lose or refuse, or else None."""
         package = str(type(value).__module__).partition(".")[0]
         if id(value) in self._named_generators:
-            return generators.reduce_own(value, cloudpickle.dumps(value))
+            return generators.reduce_own(value, cloudpickle.dumps(value), self.has_first_worker)
         if package in ("numpy", "random"):
             return generators.reduce_shared(value) or (
-                package == "numpy" and self._mapped.reduce(value)
+                package == "numpy" and self.reduce_array(value)
             )
         if package == "pyarrow":
             return reduce_arrow(value)
@@ -88,7 +98,7 @@ class Pickling:
         if isinstance(value, type):
             classes.remember(value)  # a result may hold it, and its module need not be registered
         elif isinstance(value, CodeType):
-            return _load_code, (marshal.dumps(value), _lines_in_memory(value.co_filename))
+            return _load_code, (marshal.dumps(value), self.lines_of(value.co_filename))
         elif type(value) is functools.cached_property:  # it holds a lock
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         elif isinstance(value, _CACHED_FUNCTION) and not _is_found_by_name(value):
@@ -97,6 +107,23 @@ class Pickling:
         elif _is_dispatcher(value) and not _is_found_by_name(value):
             return _load_dispatcher, (dict(value.registry),)
         return self.variables.reduce_marker(value)
+
+    def reduce_array(self, array: Any) -> Any:
+        return self._mapped.reduce(array)
+
+    def amend(self, value: Any, reduced: Any) -> Any:
+        match value, reduced:
+            # cloudpickle drops a nested class's qualified name, by which histories know it.
+            case type(), (_, _, (dict(attributes), _), *_):
+                attributes["__qualname__"] = value.__qualname__
+        return reduced
+
+    def lines_of(self, file: str) -> list[str] | None:
+        """The source of a notebook's cell, which has no file for a traceback to quote."""
+        match linecache.cache.get(file):
+            case (_, None, list(lines), _):
+                return lines
+        return None
 
     def _note_code(self, value: Any) -> None:
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__
@@ -153,11 +180,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = self._pickling.reduce(obj) or super().reducer_override(obj)
-        match obj, reduced:
-            # cloudpickle drops a nested class's qualified name, by which histories know it.
-            case type(), (_, _, (dict(attributes), _), *_):
-                attributes["__qualname__"] = obj.__qualname__
-        return reduced
+        return self._pickling.amend(obj, reduced)
 
 
 def _settle_annotations(fn: FunctionType) -> None:
@@ -170,14 +193,6 @@ def _settle_annotations(fn: FunctionType) -> None:
         except NameError:
             if not _is_found_by_name(fn):
                 fn.__annotations__ = get_annotations(fn, format=Format.STRING)
-
-
-def _lines_in_memory(file: str) -> list[str] | None:
-    """The source of a notebook's cell, which has no file for a traceback to quote."""
-    match linecache.cache.get(file):
-        case (_, None, list(lines), _):
-            return lines
-    return None
 
 
 def _load_code(marshalled: bytes, lines: list[str] | None) -> CodeType:
@@ -236,24 +251,13 @@ def _is_importable(name: str) -> bool:
 PackedWithFiles = tuple[Packed, list[BinaryIO]]
 
 
-class Packer:
-    def __init__(self, batch: Identity, body: Body, storage: object, has_chunks: bool) -> None:
-        self.pickling = Pickling()
-        self._batch, path = batch, batch.path
-        self._has_chunks = has_chunks
+class Packer(ABC):
+    destination: str
+    remedy: str
+
+    def __init__(self, pickling: Pickling, batch: Identity, has_chunks: bool) -> None:
+        self.pickling, self._batch, self._has_chunks = pickling, batch, has_chunks
         self._checked: dict[str, tuple[Any, PackedWithFiles]] = {}
-        self._buffers = SharedBuffers()
-        try:
-            self.body = self._pack(body)
-        except Exception as error:
-            raise self._refusal(f"The function of {path}", body, error) from error
-        try:
-            self.storage = None if storage is DEFAULT_STORAGE else self.pickling.dumps(storage)
-        except Exception as error:
-            raise SerializationError(
-                f"{path} cannot send the handler's blobs and serde to a worker process: {error}. "
-                "Give S3Blobs no client, so that each process makes its own, or use Threads()."
-            ) from error
 
     def check_first(self, branch: Identity, item: Any) -> None:
         self._checked[branch.id] = item, self.pack(branch, item)
@@ -269,10 +273,8 @@ class Packer:
                 path = self._batch.item(Kinds.STEP, 0, None, branch.items[0] + offset).path
             raise self._refusal(path, item, error) from error
 
-    def _pack(self, value: Any) -> PackedWithFiles:
-        large: list[memoryview] = []
-        pickled = self.pickling.dumps(value, large)
-        return self._buffers.pack(pickled, large) if large else (Packed(pickled), [])
+    @abstractmethod
+    def _pack(self, value: Any) -> PackedWithFiles: ...
 
     def _refuses(self, value: Any) -> bool:
         return self.pickling.try_dumps(value) is None
@@ -280,15 +282,42 @@ class Packer:
     def _refusal(self, what: str, value: Any, error: Exception) -> Exception:
         if isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError):
             return SerializationError(
-                f"{what} cannot be sent to a worker process, because memory ran out while it was "
+                f"{what} cannot be sent to {self.destination}, because memory ran out while it was "
                 "pickled. Pass the name of a file that the function reads, or use Threads()."
             )
         kind = UsageError if isinstance(error, UsageError) else SerializationError
         return kind(
-            f"{what} cannot be sent to a worker process, {blame(value, self._refuses)}: {error}. "
-            "Use a top-level function of an importable module, which makes or finds such objects "
-            "itself, or use Threads()."
+            f"{what} cannot be sent to {self.destination}, {blame(value, self._refuses)}: {error}. "
+            f"{self.remedy}, or use Threads()."
         )
+
+
+class ProcessPacker(Packer):
+    destination = "a worker process"
+    remedy = (
+        "Use a top-level function of an importable module, which makes or finds such objects itself"
+    )
+
+    def __init__(self, batch: Identity, body: Body, storage: object, has_chunks: bool) -> None:
+        super().__init__(Pickling(), batch, has_chunks)
+        path = batch.path
+        self._buffers = SharedBuffers()
+        try:
+            self.body = self._pack(body)
+        except Exception as error:
+            raise self._refusal(f"The function of {path}", body, error) from error
+        try:
+            self.storage = None if storage is DEFAULT_STORAGE else self.pickling.dumps(storage)
+        except Exception as error:
+            raise SerializationError(
+                f"{path} cannot send the handler's blobs and serde to a worker process: {error}. "
+                "Give S3Blobs no client, so that each process makes its own, or use Threads()."
+            ) from error
+
+    def _pack(self, value: Any) -> PackedWithFiles:
+        large: list[memoryview] = []
+        pickled = self.pickling.dumps(value, large)
+        return self._buffers.pack(pickled, large) if large else (Packed(pickled), [])
 
 
 def blame(value: Any, refuses: Callable[[Any], bool]) -> str:
@@ -325,6 +354,8 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
             yield from value.keywords.items()
         case StepPlan():
             yield from (("", each) for each in (value.fn, value.retry, value.serde))
+        case ModuleType() if is_users_own(value.__name__):
+            yield from (each for each in vars(value).items() if not each[0].startswith("__"))
         case MethodType():
             yield "", value.__self__
         case dict():

@@ -209,6 +209,8 @@ class PipeJournal:
 
 
 class PipeSupervisor:
+    can_kill = True
+
     def __init__(self, parent: Parent, killed_attempts: frozenset[str]) -> None:
         self._parent = parent
         self._killed_attempts = killed_attempts

@@ -190,7 +190,7 @@ class Variables(Fingerprinter):
 
     def reduce_marker(self, value: Any) -> Any:
         """An empty object such as `MISSING` means something only as the one that its module has."""
-        if not _is_marker(value):
+        if not is_marker(value):
             return None
         if self._markers is None:
             self._markers = {
@@ -198,13 +198,13 @@ class Variables(Fingerprinter):
                 for name, module in sys.modules.copy().items()
                 if type(module) is ModuleType and is_users_own(name)
                 for variable, each in list(vars(module).items())
-                if _is_marker(each) and self._is_imported(name)
+                if is_marker(each) and self._is_imported(name)
             }
         place = self._markers.get(id(value))
         return place and (_find_marker, (place, type(value)))
 
 
-def _is_marker(value: Any) -> bool:
+def is_marker(value: Any) -> bool:
     kind: Any = type(value)
     if kind is object:
         return True
@@ -214,4 +214,4 @@ def _is_marker(value: Any) -> bool:
 
 def _find_marker(place: Place, kind: type) -> Any:
     found = vars(import_module(place.module)).get(place.name)
-    return found if type(found) is kind and _is_marker(found) else object.__new__(kind)
+    return found if type(found) is kind and is_marker(found) else object.__new__(kind)

@@ -181,10 +181,7 @@ def _portable(
     signal = report.signal
     if isinstance(signal, SystemExit | KeyboardInterrupt):
         exit_at_once(signal)  # the item ends its own process, not the parent
-    if not isinstance(signal, Abort):
-        return messages.Raised(send_error(signal), is_abort=False)
-    error = None if signal.error is None else send_error(signal.error)
-    return messages.Raised(error, is_abort=True)
+    return messages.Raised.of(signal)
 
 
 def _close(descriptors: list[int]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
-from durable_core.extend.operations import Abort, Invocation, Suspend, Verdict, classes
+from durable_core.extend.operations import Invocation, Suspend, Verdict, classes
 from durable_parallel._journal.gate import Cancelled, SharedJournal, Unawaited
 from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
@@ -16,7 +16,7 @@ from durable_parallel._workers.machine import is_on_lambda, usable_cores
 from durable_parallel._workers.processes import logs, messages, variables
 from durable_parallel._workers.processes.exceptions import receive_error
 from durable_parallel._workers.processes.loop import Loop
-from durable_parallel._workers.processes.pickling import Packer
+from durable_parallel._workers.processes.pickling import ProcessPacker
 from durable_parallel._workers.processes.pool import Borrower, Spares, pool
 from durable_parallel._workers.processes.process import Process, plan_launch
 from durable_parallel._workers.processes.surroundings import read_surroundings
@@ -46,7 +46,11 @@ class _Lease:
 
 class ProcessWorkers:
     def __init__(
-        self, settings: Processes, invocation: Invocation, packer: Packer, journal: SharedJournal
+        self,
+        settings: Processes,
+        invocation: Invocation,
+        packer: ProcessPacker,
+        journal: SharedJournal,
     ) -> None:
         cores = usable_cores()
         self._count = settings.count or cores
@@ -96,6 +100,9 @@ class ProcessWorkers:
             self._loop.send(process, messages.frame(messages.Follow(unheard)))
         start = messages.Start(task, packed, self._pace, refusal)
         self._loop.send(lease.process, messages.frame(start), files)
+
+    def withdraw(self) -> None:
+        pass
 
     def cancel(self, key: int) -> None:
         for lease in list(self._leases.values()):
@@ -246,7 +253,7 @@ class ProcessWorkers:
         assert lease.key is not None
         report = finished.report
         if isinstance(report, messages.Raised):
-            self._reports.append(Halted(lease.key, _signal(report)))
+            self._reports.append(Halted(lease.key, report.signal()))
         else:
             self._reports.append(report)
         lease.key, lease.verdicts, lease.is_spoiled = None, {}, finished.is_spoiled
@@ -283,10 +290,3 @@ class ProcessWorkers:
 
 def _time_left(lease: _Lease) -> float:
     return lease.clock.ends - time.monotonic() if lease.clock else math.inf
-
-
-def _signal(raised: messages.Raised) -> BaseException:
-    if raised.error is None:
-        return Abort(None)
-    error = receive_error(raised.error)
-    return Abort(cast(Exception, error)) if raised.is_abort else error

@@ -1,0 +1,9 @@
+"""Workers that are the threads of a Dask cluster. Dask schedules, and the parent alone stores.
+
+    DaskWorkers --tasks--> Dask's scheduler --> remote.run, on a worker's thread
+         |                       |                   |
+      Cluster --a Cargo, once for each worker--------'   (the function, and all that it holds)
+
+Nothing assumes a shared disk: `shipping` sends the user's modules by value, and `carrying` brings
+large results back.
+"""

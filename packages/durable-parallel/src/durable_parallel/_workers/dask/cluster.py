@@ -1,0 +1,161 @@
+"""The parent's connection to a cluster, and what it has sent there for one map."""
+
+import asyncio
+import os
+import pickle
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from hashlib import sha256
+from typing import Any
+
+from distributed import Client
+
+from durable_core import SerializationError, UsageError
+from durable_core.extend.operations import Abort, Invocation, Outage, classes
+from durable_parallel._workers.dask import remote
+from durable_parallel._workers.processes import logs
+
+PATIENCE = 20.0  # seconds for which a scheduler may be silent
+_CONNECTING_SECONDS = 5.0
+_SENDING_SECONDS = 900.0  # for the function's data, and for its imports
+_CLEARING_SECONDS = 5.0
+_PACKAGES = ["durable-core", "durable-parallel"]
+
+listeners: dict[str, Callable[[int, bytes], None]] = {}
+"""By batch: who is told of its tasks' news."""
+
+
+class Cluster:
+    def __init__(self, given: Any) -> None:
+        """It raises `Abort` if the cluster cannot be reached or used."""
+        self._is_own = isinstance(given, str)
+        self._address = given if self._is_own else getattr(given.scheduler, "address", "")
+        self.name = self._digest = ""
+        """That of the cargo which the cluster holds."""
+        self.is_lost = False
+        try:
+            options = {"timeout": _CONNECTING_SECONDS, "set_as_default": False}
+            self.client = Client(given, **options) if self._is_own else given
+        except OSError as error:
+            raise self.outage(error) from error
+        except ValueError as error:
+            raise Abort(UsageError(f"{given!r} is no Dask scheduler's address: {error}")) from None
+        self._topic = f"durable-{self.client.id}"
+
+    def check(self) -> None:
+        versions = self.ask(lambda: self.client.get_versions(packages=_PACKAGES))
+        ours = _described(versions["client"])
+        for where, found in {self._address: versions["scheduler"], **versions["workers"]}.items():
+            theirs = _described(found)
+            if lacking := [f"{k} {each}" for k, each in ours.items() if theirs[k] != each]:
+                has = ", ".join(f"{k} {each}" for k, each in theirs.items() if each)
+                message = (
+                    f"The Dask cluster needs {' and '.join(lacking)}, as this program has, but "
+                    f"{where} has {has}. Install that on its scheduler and on every worker, our "
+                    "packages from where you got them here, and start them again."
+                )
+                raise Abort(UsageError(message))
+        found = self.ask(lambda: self.client.run(remote.introduce, on_error="ignore"))
+        self.threads = sum(threads for _, threads in found.values())
+        self.is_in_this_process = remote.this_process() in dict(found.values())
+
+    def send(self, pickled: bytes, buffers: list[memoryview], invocation: Invocation) -> None:
+        """Unless the cluster has the same already, as from a stream's last window."""
+        if self._digest and self._digest == _digest_of(pickled, buffers):
+            return
+        self._clear()
+        self.name, client = f"durable-{os.urandom(16).hex()}", self.client
+        parcel = remote.Parcel(
+            pickled,
+            list(map(pickle.PickleBuffer, buffers)),
+            invocation.portable(),
+            time.time() + invocation.deadline - time.monotonic(),
+            classes.lasting_modules(),
+            logs.read_setup(),
+            self._topic,
+        )
+        client.subscribe_topic(self._topic, _deliver)
+
+        async def send() -> Any:
+            await client.register_plugin(remote.Warden(self.name, client.id, self._topic))
+            await client.register_plugin(remote.Cargo(parcel), self.name)
+            return await client.run(remote.try_to_unpack, self.name, on_error="ignore")
+
+        sending = self.start(send, _SENDING_SECONDS)
+        digest = _digest_of(pickled, buffers)  # meanwhile
+        for worker, fault in self._await(sending).items():
+            if fault and fault[1]:
+                message = f"The Dask worker {worker} lacks the module {fault[1]}."
+                raise Abort(UsageError(f"{message} Install its package on every worker."))
+            if fault:
+                message = f"The Dask worker {worker} cannot load the map's function: {fault[0]}"
+                raise Abort(SerializationError(message))
+        self._digest = digest
+
+    def start(self, call: Callable[[], Awaitable[Any]], seconds: float | None) -> "Future[Any]":
+        """Call the client on its own loop, where its methods can be awaited and given up."""
+
+        async def limited() -> Any:
+            return await asyncio.wait_for(call(), seconds)
+
+        self.check_connection()
+        return asyncio.run_coroutine_threadsafe(limited(), self.client.loop.asyncio_loop)
+
+    def ask(self, call: Callable[[], Awaitable[Any]], seconds: float | None = None) -> Any:
+        return self._await(self.start(call, seconds or PATIENCE))
+
+    def check_connection(self) -> None:
+        if self.client.status != "running":
+            raise self.outage(f"its client is {self.client.status}")
+
+    def outage(self, cause: object) -> BaseException:
+        self.is_lost = True
+        cause = str(cause) or "it does not answer"
+        where = f" at {self._address}" if self._address else ""
+        return Abort(Outage(f"The Dask scheduler{where} cannot be reached ({cause})."))
+
+    def close(self) -> None:
+        self._clear()
+        if self._is_own:
+            with suppress(OSError):
+                self.client.close(_CLEARING_SECONDS)
+
+    def _await(self, answer: "Future[Any]") -> Any:
+        try:
+            while not answer.done():
+                self.check_connection()
+                with suppress(TimeoutError):
+                    answer.exception(0.2)
+            return answer.result()
+        except OSError as error:
+            raise self.outage(error) from error
+        finally:
+            answer.cancel()
+
+    def _clear(self) -> None:
+        """If this fails, the scheduler does it once the client has left."""
+        name, self.name, self._digest = self.name, "", ""
+        if name and not self.is_lost:
+            with suppress(Abort):
+                run = self.client.run_on_scheduler
+                self.ask(lambda: run(remote.clear, name, self._topic), _CLEARING_SECONDS)
+
+
+def _digest_of(pickled: bytes, buffers: list[memoryview]) -> str:
+    hasher = sha256(pickled)
+    for each in buffers:
+        hasher.update(each)
+    return hasher.hexdigest()
+
+
+def _deliver(event: Any) -> None:
+    _, (batch, key, news) = event
+    if listener := listeners.get(batch):
+        listener(key, news)
+
+
+def _described(versions: dict[str, Any]) -> dict[str, str | None]:
+    python = ".".join(versions["host"]["python"].split(".")[:2])
+    return {"Python": python} | {name: versions["packages"].get(name) for name in _PACKAGES}

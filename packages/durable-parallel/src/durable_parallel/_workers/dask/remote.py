@@ -1,0 +1,242 @@
+"""What runs in the cluster: on a worker, and on the scheduler."""
+
+import asyncio
+import logging
+import os
+import pickle
+import pkgutil
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+from distributed import SchedulerPlugin, WorkerPlugin, get_worker
+
+from durable_core import SerializationError
+from durable_core.extend.operations import Abort, Invocation, Update, Verdict, class_name, classes
+from durable_parallel._journal.detached import Detached
+from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Task, run_task
+from durable_parallel._workers.dask import shipping
+from durable_parallel._workers.dask.carrying import Carried, in_hand
+from durable_parallel._workers.processes import logs, messages
+
+_TOKEN = os.urandom(16)
+
+
+class Parcel(NamedTuple):
+    """What the tasks of a map have in common."""
+
+    pickled: bytes
+    buffers: list[Any]
+    invocation: Invocation
+    deadline: float
+    """In epoch seconds, since machines share no monotonic clock."""
+    modules: frozenset[str]
+    """Those that the parent would have on replay too."""
+    log_setup: logs.Setup
+    topic: str
+    """On which the parent listens."""
+
+
+class Order(NamedTuple):
+    batch: str
+    body: bytes
+    task: Task
+    item: bytes
+    blobs: Carried
+
+
+class Reply(NamedTuple):
+    report: Report | messages.Raised
+    posted: list[Update]
+    blobs: Carried
+
+
+class Cargo(WorkerPlugin):  # type: ignore[misc]
+    """As a plugin it reaches each worker once, also one that joins later, and is never evicted."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self.parcel = parcel
+
+    def setup(self, worker: Any) -> None:
+        self.withdrawn: dict[str, bool] = {}
+        """By batch: whether its running tasks should stop too."""
+        self.is_gone = False
+        self.code: list[Any] = []
+        self._lock = threading.Lock()
+        self._invocation: Invocation | None = None
+
+    def teardown(self, worker: Any) -> None:
+        self.is_gone = True
+
+    def unpack(self) -> Invocation:
+        with self._lock:
+            if self._invocation is None:
+                _prepare_process()
+                parcel = self.parcel
+                (_, storage), self.code = shipping.load(parcel.pickled, parcel.buffers)
+                deadline = time.monotonic() + parcel.deadline - time.time()
+                self._invocation = replace(parcel.invocation, storage=storage, deadline=deadline)
+            return self._invocation
+
+    def find_class(self, name: str) -> type | None:
+        """It answers for the parent: whether that would find the class when it reads a result."""
+        if name.partition(":")[0] not in self.parcel.modules or "<locals>" in name:
+            return None
+        own = (each for each in self.code if isinstance(each, type) and class_name(each) == name)
+        with suppress(ImportError, AttributeError, ValueError):
+            return next(own, None) or _running.get().own_class(name) or pkgutil.resolve_name(name)
+        return None
+
+
+class Warden(SchedulerPlugin):  # type: ignore[misc]
+    """Has the parent told of every death, and clears up after a parent that was killed."""
+
+    def __init__(self, name: str, client: str, topic: str) -> None:
+        self.name, self._client, self._topic = name, client, topic
+
+    def update_graph(self, scheduler: Any, *, keys: Any, **_: Any) -> None:
+        for key in keys:  # or Dask would run it again by itself, and fail its neighbours with it
+            if str(key).startswith(self.name) and key in scheduler.tasks:
+                scheduler.tasks[key].suspicious = scheduler.allowed_failures
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        if client == self._client:
+            _clearing.add(task := asyncio.create_task(clear(self.name, self._topic, scheduler)))
+            task.add_done_callback(_clearing.discard)
+
+
+_clearing: set[Any] = set()
+
+
+async def clear(name: str, topic: str, dask_scheduler: Any) -> None:
+    with suppress(ValueError):  # it is gone already
+        dask_scheduler.remove_plugin(name)
+    with suppress(ValueError):
+        await dask_scheduler.unregister_worker_plugin(None, name)
+    with suppress(AttributeError):  # Dask keeps a topic's last events, and has no public way out
+        dask_scheduler._broker.truncate(topic)  # noqa: SLF001
+
+
+def this_process() -> str:
+    return f"{_TOKEN.hex()} {os.getpid()}"
+
+
+def introduce(dask_worker: Any) -> tuple[str, int]:
+    return this_process(), dask_worker.state.nthreads
+
+
+async def try_to_unpack(name: str, dask_worker: Any) -> tuple[str, str | None] | None:
+    """What has gone wrong, and the module that it lacks."""
+    try:
+        await asyncio.to_thread(dask_worker.plugins[name].unpack)
+    except Exception as error:
+        return repr(error), error.name if isinstance(error, ModuleNotFoundError) else None
+    return None
+
+
+def withdraw(name: str, batch: str, stops_running: bool, dask_worker: Any) -> None:
+    if cargo := dask_worker.plugins.get(name):
+        cargo.withdrawn[batch] = stops_running or cargo.withdrawn.get(batch, False)
+
+
+class _Running(Detached):
+    """One task's journal, and its supervisor."""
+
+    can_kill = False
+
+    def __init__(self, worker: Any, cargo: Cargo, order: Order) -> None:
+        super().__init__()
+        self.cargo, self._worker, self._order = cargo, worker, order
+        self.code: list[Any] = []
+
+    def check(self) -> None:
+        if self.cargo.is_gone or self.cargo.withdrawn.get(self._order.batch):
+            raise Cancelled
+
+    def own_class(self, name: str) -> type | None:
+        return next((e for e in self.code if isinstance(e, type) and class_name(e) == name), None)
+
+    def keep(self, index: int, verdict: Verdict) -> None:
+        self.tell(messages.ItemEnded(index, verdict))
+
+    def tell(self, news: messages.ItemEnded | logs.SentRecord) -> bool:
+        """It returns once the scheduler has it, so that it outlives this process."""
+        if self.cargo.is_gone:
+            return False
+        order, worker = self._order, self._worker
+        message = order.batch, order.task.key, pickle.dumps(news)
+        sending = worker.scheduler.log_event(topic=self.cargo.parcel.topic, msg=message)
+        asyncio.run_coroutine_threadsafe(sending, worker.loop.asyncio_loop).result()
+        return True
+
+
+_running: ContextVar[_Running] = ContextVar("running")
+
+
+def run(name: str, order: bytes) -> Reply:
+    """The function of every Dask task."""
+    return copy_context().run(_run, get_worker(), name, pickle.loads(order))
+
+
+def _run(worker: Any, name: str, order: Order) -> Reply:
+    task, cargo = order.task, worker.plugins.get(name)
+    if cargo is None or order.batch in cargo.withdrawn:
+        return Reply(Declined(task.key), [], {})
+    running, blobs = _Running(worker, cargo, order), dict(order.blobs)
+    report: Report
+    try:
+        invocation = cargo.unpack()
+        shipping.shipped.set(cargo.code)
+        body = shipping.load(order.body, [])[0]
+        item, running.code = shipping.load(order.item, [])
+    except Exception as error:
+        message = f"{worker.address} cannot load the function or item of {task.identity.path}"
+        report = Halted(task.key, Abort(SerializationError(f"{message}: {error!r}")))
+    else:
+        _running.set(running)
+        in_hand.set(blobs)
+        began = time.monotonic()
+        report = run_task(invocation, Gate(running), body, task, item, running)
+        if isinstance(report, Ran):
+            report = report._replace(seconds=time.monotonic() - began)
+    if not isinstance(report, Halted):
+        written = {place: data for place, data in blobs.items() if place not in order.blobs}
+        return Reply(report, running.posted, written)
+    if isinstance(report.signal, SystemExit | KeyboardInterrupt):  # it would end a worker process
+        return Reply(Died(task.key, f"it raised {report.signal!r}", "", {}), [], {})
+    return Reply(messages.Raised.of(report.signal), [], {})
+
+
+@cache
+def _prepare_process() -> None:
+    """The process is Dask's, and runs others' tasks too. Nothing changes for those."""
+    classes.reset(
+        lambda name: _running.get().cargo.find_class(name) if _running.get(None) else None
+    )
+    classes.note_imports(0)  # what this process has, the parent need not have
+    is_enabled: Callable[..., bool] = logging.Logger.isEnabledFor
+    handle_here: Callable[..., None] = logging.Logger.callHandlers
+
+    def is_ours(logger: logging.Logger) -> bool:
+        return _running.get(None) is not None and not logger.name.startswith("distributed")
+
+    def is_enabled_for(logger: logging.Logger, level: int) -> bool:
+        if not is_ours(logger):
+            return is_enabled(logger, level)
+        return _running.get().cargo.parcel.log_setup.is_enabled(logger, level)
+
+    def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        try:
+            if not (is_ours(logger) and _running.get().tell(logs.sendable(logger, record, False))):
+                handle_here(logger, record)
+        except Exception:
+            logging.Handler().handleError(record)
+
+    logging.Logger.isEnabledFor = is_enabled_for  # type: ignore[method-assign, assignment]
+    logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]

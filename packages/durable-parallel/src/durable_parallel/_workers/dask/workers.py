@@ -1,0 +1,229 @@
+"""The parent's side of a batch on Dask: it submits tasks, and fetches their replies."""
+
+import os
+import pickle
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from distributed import KilledWorker
+
+from durable_core import ServiceError
+from durable_core.extend.operations import Abort, Invocation, Outage, Verdict
+from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._tasks import Advance, Body, Died, Halted, Report, Task
+from durable_parallel._workers.dask import remote
+from durable_parallel._workers.dask.carrying import needed_by
+from durable_parallel._workers.dask.cluster import PATIENCE, Cluster, listeners
+from durable_parallel._workers.dask.shipping import DaskPacker
+from durable_parallel._workers.processes import logs, messages
+
+_TASKS_A_THREAD = 4  # so that a thread finds its next task while the parent stores the last
+_LOOK_EVERY = 0.2
+_COUNT_EVERY = 1.0
+_LOSSES_IN_COMPANY = 2
+
+
+class DaskWorkers:
+    """A worker takes all of its tasks with it. One that keeps being lost so runs with no other."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        packer: DaskPacker,
+        invocation: Invocation,
+        body: Body,
+        journal: SharedJournal,
+    ) -> None:
+        self._cluster, self._stores, self._packer = cluster, packer.shipping.stores, packer
+        self._invocation, self._journal = invocation, journal
+        self._sent_body = packer.shipping.dumps(body)
+        self._batch, self._numbers = os.urandom(8).hex(), count()
+        self._unsent: dict[int, bytes] = {}
+        self._suspects: dict[int, bytes] = {}
+        self._futures: dict[int, Any] = {}
+        self._done: dict[int, Any] = {}
+        self._losses: Counter[int] = Counter()
+        self._verdicts: dict[int, dict[int, Verdict]] = {}
+        self._reports: list[Report] = []
+        self._actions: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._calls: deque[Future[Any]] = deque()
+        self._is_alone = self._has_abandoned = self._is_counting = False
+        self._fetch_at = 0.0
+        self._count_at = time.monotonic() + _COUNT_EVERY
+        listeners[self._batch] = lambda *news: self._actions.put(partial(self._hear, *news))
+
+    def has_room(self) -> bool:
+        if self._suspects or self._is_alone:
+            return False
+        threads = self._cluster.threads or 1  # a cluster may start workers once it has tasks
+        room = _TASKS_A_THREAD * threads - len(self._futures) - len(self._unsent)
+        # A submission costs the scheduler far more than each task in it does.
+        return room > (0 if self._unsent else threads // 2)
+
+    def start(self, task: Task, item: Any) -> None:
+        packed, _ = self._packer.pack(task.identity, item)
+        blobs = needed_by(task.record.result, self._invocation.storage) if task.record else {}
+        order = remote.Order(self._batch, self._sent_body, task, packed.pickled, blobs)
+        is_suspect = self._losses[task.key] >= _LOSSES_IN_COMPANY
+        (self._suspects if is_suspect else self._unsent)[task.key] = pickle.dumps(order)
+
+    def withdraw(self) -> None:
+        self._call(partial(self._withdraw, False), lambda _: None)
+
+    def cancel(self, key: int) -> None:
+        for held in (self._unsent, self._suspects, self._done):
+            held.pop(key, None)
+        if future := self._futures.pop(key, None):
+            future.release()
+            self._has_abandoned = True
+
+    def report(self, report: Report) -> None:
+        self._actions.put(lambda: self._reports.append(report))
+
+    def drive(self, advance: Advance) -> None:
+        while True:
+            reports, self._reports = self._reports, []
+            if advance(reports):
+                return
+            self._submit()
+            self._wait()
+            if failure := self._journal.failure:
+                raise failure
+
+    def close(self, at_once: bool) -> None:
+        del listeners[self._batch]
+        for key in list(self._futures):
+            self.cancel(key)
+        for call in self._calls:
+            call.cancel()
+        if self._has_abandoned and not self._cluster.is_lost:
+            with suppress(Abort):
+                self._cluster.ask(partial(self._withdraw, True), 2)
+
+    def _withdraw(self, stops_running: bool) -> Any:
+        arguments = self._cluster.name, self._batch, stops_running
+        return self._cluster.client.run(remote.withdraw, *arguments, on_error="ignore")
+
+    def _submit(self) -> None:
+        orders, self._unsent = self._unsent, {}
+        if self._suspects and not (orders or self._futures):
+            key = next(iter(self._suspects))
+            orders, self._is_alone = {key: self._suspects.pop(key)}, True
+        if not orders:
+            return
+        cluster = self._cluster
+        cluster.check_connection()
+        keys = [f"{cluster.name}-{next(self._numbers)}" for _ in orders]
+        run = partial(remote.run, cluster.name)
+        try:
+            futures = cluster.client.map(run, list(orders.values()), key=keys, pure=False)
+        except Exception as error:  # it is closing
+            raise cluster.outage(error) from error
+        for key, future in zip(orders, futures, strict=True):
+            self._futures[key] = future
+            future.add_done_callback(partial(self._note_done, key))
+
+    def _note_done(self, key: int, future: Any) -> None:
+        self._actions.put(partial(self._take_done, key, future))
+
+    def _wait(self) -> None:
+        """Until there is something to report, or a while has passed."""
+        give_up = time.monotonic() + _LOOK_EVERY
+        while not self._reports and (left := give_up - time.monotonic()) > 0:
+            with suppress(Empty):
+                self._actions.get(timeout=left)()
+                while True:
+                    self._actions.get_nowait()()
+            self._fetch()
+        self._cluster.check_connection()
+        if not self._is_counting and time.monotonic() > self._count_at:
+            self._is_counting = True  # it also shows whether the scheduler is still there
+            self._call(self._cluster.client.nthreads, self._counted, PATIENCE)
+
+    def _counted(self, threads: dict[str, int]) -> None:
+        self._cluster.threads = sum(threads.values())
+        self._is_counting, self._count_at = False, time.monotonic() + _COUNT_EVERY
+
+    def _take_done(self, key: int, future: Any) -> None:
+        if self._futures.get(key) is future:
+            self._done[key] = future
+
+    def _fetch(self) -> None:
+        """One call at a time gathers many, unless it waits for a result that was lost."""
+        if self._done and time.monotonic() >= self._fetch_at:
+            done, self._done = self._done, {}
+            self._fetch_at = time.monotonic() + _LOOK_EVERY
+            self._call(partial(self._gather, list(done.values())), partial(self._take, done))
+
+    async def _gather(self, futures: list[Any]) -> list[Any]:
+        with suppress(Exception):
+            if all(each.status == "finished" for each in futures):
+                return list(await self._cluster.client.gather(futures))
+        replies = []
+        for future in futures:
+            try:
+                replies.append(await future)
+            except BaseException as error:
+                if future.status not in ("error", "cancelled"):
+                    raise
+                replies.append(error)
+        return replies
+
+    def _take(self, done: dict[int, Any], replies: list[Any]) -> None:
+        self._fetch_at = 0
+        for (key, future), reply in zip(done.items(), replies, strict=True):
+            if self._futures.get(key) is future:
+                self._futures.pop(key).release()
+                self._is_alone = False
+                self._reports.append(self._report_of(key, reply))
+
+    def _report_of(self, key: int, reply: remote.Reply | BaseException) -> Report:
+        verdicts = self._verdicts.pop(key, {})
+        if isinstance(reply, KilledWorker):
+            self._losses[key] += 1
+            return Died(key, f"Dask lost {reply.last_worker.address}", "", verdicts)
+        if isinstance(reply, BaseException):
+            message = f"The Dask cluster has dropped a task ({reply!r})."
+            is_connected = self._cluster.client.status == "running"
+            return Halted(key, Abort(Outage(message)) if is_connected else self._cluster.outage(""))
+        report = reply.report
+        if isinstance(report, messages.Raised):
+            return Halted(key, report.signal())
+        if isinstance(report, Died):
+            return report._replace(verdicts=verdicts)
+        try:
+            self._stores.store(reply.blobs)
+        except ServiceError as error:
+            return Halted(key, Abort(error))
+        if reply.posted:
+            self._journal.post(*reply.posted)
+        return report
+
+    def _hear(self, key: int, pickled: bytes) -> None:
+        if isinstance(news := pickle.loads(pickled), logs.SentRecord):
+            logs.handle_forwarded(news)
+        else:
+            self._verdicts.setdefault(key, {})[news.item] = news.verdict
+
+    def _call(
+        self, call: Callable[[], Any], then: Callable[[Any], None], seconds: float | None = None
+    ) -> None:
+        """`then` is given its answer, on the thread that drives."""
+
+        def answered(answer: "Future[Any]") -> None:
+            self._calls.remove(answer)
+            try:
+                value = answer.result()
+            except Exception as error:
+                raise self._cluster.outage(error) from error
+            then(value)
+
+        self._calls.append(answer := self._cluster.start(call, seconds))
+        answer.add_done_callback(lambda _: self._actions.put(partial(answered, answer)))
