@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import marshal
 import os
 import pickle
 import pkgutil
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from distributed import SchedulerPlugin, WorkerPlugin, get_worker
@@ -20,7 +21,7 @@ from durable_core import SerializationError
 from durable_core.extend.operations import Abort, Invocation, Update, Verdict, class_name, classes
 from durable_parallel._journal.detached import Detached
 from durable_parallel._journal.gate import Cancelled, Gate
-from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Task, run_task
+from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, run_task
 from durable_parallel._workers.dask import shipping
 from durable_parallel._workers.dask.carrying import Carried, in_hand
 from durable_parallel._workers.processes import logs, messages
@@ -44,17 +45,35 @@ class Parcel(NamedTuple):
 
 
 class Order(NamedTuple):
+    """It travels, as its reply does, in a form that is quick to load, and opaque to Dask."""
+
     batch: str
     body: bytes
-    task: Task
-    item: bytes
+    start: messages.Start
     blobs: Carried
+
+    def write(self) -> bytes:
+        return marshal.dumps((self.batch, self.body, messages.dump(self.start), self.blobs))
+
+    @classmethod
+    def read(cls, data: bytes) -> "Order":
+        batch, body, start, blobs = marshal.loads(data)
+        return cls(batch, body, messages.load(start), blobs)
 
 
 class Reply(NamedTuple):
-    report: Report | messages.Raised
+    report: Any
     posted: list[Update]
     blobs: Carried
+
+    def write(self) -> bytes:
+        finished = messages.dump(messages.Finished(self.report, 0, 0, False))
+        return pickle.dumps((finished, self.posted, self.blobs))
+
+    @classmethod
+    def read(cls, data: bytes) -> "Reply":
+        finished, posted, blobs = pickle.loads(data)
+        return cls(messages.load(finished).report, posted, blobs)
 
 
 class Cargo(WorkerPlugin):  # type: ignore[misc]
@@ -68,6 +87,7 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
         """By batch: whether its running tasks should stop too."""
         self.is_gone = False
         self.code: list[Any] = []
+        self.body_of = lru_cache(2)(lambda pickled: shipping.load(pickled, [])[0])
         self._lock = threading.Lock()
         self._invocation: Invocation | None = None
 
@@ -170,7 +190,7 @@ class _Running(Detached):
         if self.cargo.is_gone:
             return False
         order, worker = self._order, self._worker
-        message = order.batch, order.task.key, pickle.dumps(news)
+        message = order.batch, order.start.task.key, pickle.dumps(news)
         sending = worker.scheduler.log_event(topic=self.cargo.parcel.topic, msg=message)
         asyncio.run_coroutine_threadsafe(sending, worker.loop.asyncio_loop).result()
         return True
@@ -179,13 +199,13 @@ class _Running(Detached):
 _running: ContextVar[_Running] = ContextVar("running")
 
 
-def run(name: str, order: bytes) -> Reply:
+def run(name: str, order: bytes) -> bytes:
     """The function of every Dask task."""
-    return copy_context().run(_run, get_worker(), name, pickle.loads(order))
+    return copy_context().run(_run, get_worker(), name, Order.read(order)).write()
 
 
 def _run(worker: Any, name: str, order: Order) -> Reply:
-    task, cargo = order.task, worker.plugins.get(name)
+    task, cargo = order.start.task, worker.plugins.get(name)
     if cargo is None or order.batch in cargo.withdrawn:
         return Reply(Declined(task.key), [], {})
     running, blobs = _Running(worker, cargo, order), dict(order.blobs)
@@ -193,8 +213,8 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
     try:
         invocation = cargo.unpack()
         shipping.shipped.set(cargo.code)
-        body = shipping.load(order.body, [])[0]
-        item, running.code = shipping.load(order.item, [])
+        body = cargo.body_of(order.body)
+        item, running.code = shipping.load(order.start.item.pickled, [])
     except Exception as error:
         message = f"{worker.address} cannot load the function or item of {task.identity.path}"
         report = Halted(task.key, Abort(SerializationError(f"{message}: {error!r}")))

@@ -10,14 +10,14 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, cast
 
 from distributed import KilledWorker
 
 from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Invocation, Outage, Verdict
 from durable_parallel._journal.gate import SharedJournal
-from durable_parallel._tasks import Advance, Body, Died, Halted, Report, Task
+from durable_parallel._tasks import Advance, Body, Died, Halted, Report, Task, pace_of
 from durable_parallel._workers.dask import remote
 from durable_parallel._workers.dask.carrying import needed_by
 from durable_parallel._workers.dask.cluster import PATIENCE, Cluster, listeners
@@ -26,6 +26,7 @@ from durable_parallel._workers.processes import logs, messages
 
 _TASKS_A_THREAD = 4  # so that a thread finds its next task while the parent stores the last
 _LOOK_EVERY = 0.2
+_FETCH_WITHIN = 0.05
 _COUNT_EVERY = 1.0
 _LOSSES_IN_COMPANY = 2
 
@@ -43,6 +44,7 @@ class DaskWorkers:
     ) -> None:
         self._cluster, self._stores, self._packer = cluster, packer.shipping.stores, packer
         self._invocation, self._journal = invocation, journal
+        self._pace = pace_of(invocation)
         self._sent_body = packer.shipping.dumps(body)
         self._batch, self._numbers = os.urandom(8).hex(), count()
         self._unsent: dict[int, bytes] = {}
@@ -65,14 +67,16 @@ class DaskWorkers:
         threads = self._cluster.threads or 1  # a cluster may start workers once it has tasks
         room = _TASKS_A_THREAD * threads - len(self._futures) - len(self._unsent)
         # A submission costs the scheduler far more than each task in it does.
-        return room > (0 if self._unsent else threads // 2)
+        return room > (0 if self._unsent else threads - 1)
 
     def start(self, task: Task, item: Any) -> None:
         packed, _ = self._packer.pack(task.identity, item)
         blobs = needed_by(task.record.result, self._invocation.storage) if task.record else {}
-        order = remote.Order(self._batch, self._sent_body, task, packed.pickled, blobs)
+        order = remote.Order(
+            self._batch, self._sent_body, messages.Start(task, packed, self._pace, None), blobs
+        )
         is_suspect = self._losses[task.key] >= _LOSSES_IN_COMPANY
-        (self._suspects if is_suspect else self._unsent)[task.key] = pickle.dumps(order)
+        (self._suspects if is_suspect else self._unsent)[task.key] = order.write()
 
     def withdraw(self) -> None:
         self._call(partial(self._withdraw, False), lambda _: None)
@@ -138,7 +142,7 @@ class DaskWorkers:
         give_up = time.monotonic() + _LOOK_EVERY
         while not self._reports and (left := give_up - time.monotonic()) > 0:
             with suppress(Empty):
-                self._actions.get(timeout=left)()
+                self._actions.get(timeout=_FETCH_WITHIN if self._done else left)()
                 while True:
                     self._actions.get_nowait()()
             self._fetch()
@@ -153,13 +157,15 @@ class DaskWorkers:
 
     def _take_done(self, key: int, future: Any) -> None:
         if self._futures.get(key) is future:
+            if not self._done:
+                self._fetch_at = time.monotonic() + _FETCH_WITHIN
             self._done[key] = future
 
     def _fetch(self) -> None:
-        """One call at a time gathers many, unless it waits for a result that was lost."""
-        if self._done and time.monotonic() >= self._fetch_at:
+        """A call costs the cluster far more than each reply in it does."""
+        is_enough = len(self._done) >= min(self._cluster.threads, len(self._futures)) // 2
+        if self._done and (is_enough or time.monotonic() >= self._fetch_at):
             done, self._done = self._done, {}
-            self._fetch_at = time.monotonic() + _LOOK_EVERY
             self._call(partial(self._gather, list(done.values())), partial(self._take, done))
 
     async def _gather(self, futures: list[Any]) -> list[Any]:
@@ -177,14 +183,13 @@ class DaskWorkers:
         return replies
 
     def _take(self, done: dict[int, Any], replies: list[Any]) -> None:
-        self._fetch_at = 0
         for (key, future), reply in zip(done.items(), replies, strict=True):
             if self._futures.get(key) is future:
                 self._futures.pop(key).release()
                 self._is_alone = False
                 self._reports.append(self._report_of(key, reply))
 
-    def _report_of(self, key: int, reply: remote.Reply | BaseException) -> Report:
+    def _report_of(self, key: int, reply: bytes | BaseException) -> Report:
         verdicts = self._verdicts.pop(key, {})
         if isinstance(reply, KilledWorker):
             self._losses[key] += 1
@@ -193,18 +198,18 @@ class DaskWorkers:
             message = f"The Dask cluster has dropped a task ({reply!r})."
             is_connected = self._cluster.client.status == "running"
             return Halted(key, Abort(Outage(message)) if is_connected else self._cluster.outage(""))
-        report = reply.report
+        report, posted, blobs = remote.Reply.read(reply)
         if isinstance(report, messages.Raised):
             return Halted(key, report.signal())
         if isinstance(report, Died):
             return report._replace(verdicts=verdicts)
         try:
-            self._stores.store(reply.blobs)
+            self._stores.store(blobs)
         except ServiceError as error:
             return Halted(key, Abort(error))
-        if reply.posted:
-            self._journal.post(*reply.posted)
-        return report
+        if posted:
+            self._journal.post(*posted)
+        return cast(Report, report)
 
     def _hear(self, key: int, pickled: bytes) -> None:
         if isinstance(news := pickle.loads(pickled), logs.SentRecord):

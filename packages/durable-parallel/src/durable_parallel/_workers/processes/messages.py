@@ -184,12 +184,16 @@ class _Pickler(pickle.Pickler):
 
 
 def frame(message: ToWorker | ToParent) -> bytes:
-    data = _flatten(message)
-    if data is None:
-        file = io.BytesIO()
-        _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
-        data = file.getvalue()
+    data = dump(message)
     return _LENGTH.pack(len(data)) + data
+
+
+def dump(message: ToWorker | ToParent) -> bytes:
+    if data := _flatten(message):
+        return data
+    file = io.BytesIO()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
+    return file.getvalue()
 
 
 def _flatten(message: ToWorker | ToParent) -> bytes | None:
@@ -220,7 +224,7 @@ def _flatten(message: ToWorker | ToParent) -> bytes | None:
         return None
 
 
-def _load(data: bytearray) -> Any:
+def load(data: bytes | bytearray) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data)
     match marshal.loads(data):
@@ -241,6 +245,6 @@ def read_frames(buffer: bytearray, data: bytes) -> Iterator[Any]:
         end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
         if len(buffer) < end:
             return
-        message = _load(buffer[_LENGTH.size : end])
+        message = load(buffer[_LENGTH.size : end])
         del buffer[:end]
         yield message
