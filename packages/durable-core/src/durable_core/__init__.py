@@ -24,6 +24,7 @@ from durable_core._basics.errors import (
 from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
 from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future
+from durable_core._operations.inbox import Inbox
 from durable_core._operations.step import StepInfo
 from durable_core._serde import Serde
 from durable_core._serde.directory import DirectoryBlobs
@@ -46,6 +47,7 @@ __all__ = [
     "DurableError",
     "Duration",
     "Future",
+    "Inbox",
     "InvocationInfo",
     "InvokeError",
     "Json",

@@ -43,6 +43,9 @@ class PartEvent(NamedTuple):
     timeout: float | int | None
     is_async: bool
     """Whether the handler is, so that the branches may be."""
+    rate: float | None = None
+    """Its share of the map's."""
+    first_delay: float | None = None
 
     def write(self) -> str:
         fields = {MARK: _VERSION, **self._asdict()}
@@ -61,7 +64,7 @@ class PartEvent(NamedTuple):
             )
         if (version := given.pop(MARK)) != _VERSION or type(version) is not int:
             raise ValueError(f"its format is {version!r:.40}, and this SDK reads {_VERSION}")
-        if odd := given.keys() ^ set(cls._fields):
+        if odd := (given := cls._field_defaults | given).keys() ^ set(cls._fields):
             raise ValueError(f"its field {min(odd)!r:.40} is missing or unknown")
         for name, kind in cls.__annotations__.items():
             allowed = dict | None if name in ("inside", "retry") else kind

@@ -7,7 +7,7 @@ import errno
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast
 from weakref import WeakKeyDictionary
 
 from durable_core import ServiceError
@@ -53,6 +53,14 @@ class Task(NamedTuple):
     """What its kind of branch needs besides."""
 
 
+class Turn(NamedTuple):
+    """The answer to an attempt that asks whether its map's `rate` lets it start."""
+
+    verdict: Literal["go", "later", "pause", "never"]
+    """Start after `seconds`; ask again then; leave it to a new invocation; or none has the time."""
+    seconds: float
+
+
 class Supervisor(Protocol):
     """The parent, as a task in another process sees it."""
 
@@ -61,6 +69,8 @@ class Supervisor(Protocol):
 
     def keep(self, index: int, verdict: Verdict) -> None:
         """Have the verdict on one item outlive this process."""
+
+    def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn: ...
 
 
 class Body(Protocol):
@@ -92,7 +102,7 @@ class Ran(NamedTuple):
 class Suspended(NamedTuple):
     key: int
     awaits: Mapping[str, str]
-    out_of_time: bool
+    out_of_time: float
     has_written: bool
 
 
@@ -150,10 +160,13 @@ class Pace:
         self.has_progressed = True
         self.longest = max(self.longest, seconds)
 
+    def seconds_left(self) -> float:
+        """In which another item may start."""
+        return self.deadline - time.monotonic() - self.longest * _MARGIN_FACTOR - _MARGIN_SECONDS
+
     def is_late(self) -> bool:
         # Stopping before anything is stored would repeat in every invocation.
-        needed = self.longest * _MARGIN_FACTOR + _MARGIN_SECONDS
-        return self.has_progressed and time.monotonic() + needed > self.deadline
+        return self.has_progressed and self.seconds_left() < 0
 
 
 _paces: WeakKeyDictionary[Invocation, Pace] = WeakKeyDictionary()

@@ -22,6 +22,8 @@ from durable_core._operations import blocks, callback, child, invoke, step, wait
 from durable_core._operations.blocks import UndoStack
 from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future, race
+from durable_core._operations.inbox import Cursor, Inbox
+from durable_core._operations.raising import Raises, read_raises
 from durable_core._operations.step import StepInfo, StepPlan
 from durable_core._serde import TEXT, Serde
 from durable_core._serde.plain import PLAIN
@@ -53,14 +55,16 @@ class Context(BaseContext):
         serde: Serde[Any] | None = None,
         timeout: Duration | None = None,
         pure: bool = False,
+        raises: Raises = (),
     ) -> Any:
         """Run `fn` and return its result once that is stored. Replay returns it without running.
 
         `retry` judges each attempt that raises, or that runs past `timeout` seconds.
         An attempt that a crash interrupts runs again, unless it is `at_most_once`.
         A `pure` step has no effect outside, so it does not wait for its result to be stored.
+        A failure of a class in `raises` is raised as that class, and any other as `StepError`.
         """
-        plan = StepPlan(fn, retry, serde, timeout)
+        plan = StepPlan(fn, retry, serde, timeout, read_raises(raises) if raises != () else ())
         return step.step(self._scope, plan, name, at_most_once, pure)
 
     def wait(self, duration: Duration, *, name: str | None = None) -> None:
@@ -115,6 +119,20 @@ class Context(BaseContext):
         """
         options = callback.callback_options(timeout, heartbeat_timeout)
         return callback.wait_for_callback(self._scope, submit, name, options, retry, serde or TEXT)
+
+    @overload
+    def inbox(self, name: str, *, serde: None = ...) -> Inbox[str]: ...
+    @overload
+    def inbox(self, name: str, *, serde: Serde[T]) -> Inbox[T]: ...
+    def inbox(self, name: str, *, serde: Serde[Any] | None = None) -> Inbox[Any]:
+        """Take any number of messages, which anyone sends with `run.send`, until this context ends.
+
+        They are text, unless `serde` reads them. A second call gives the same inbox.
+        """
+        self._scope.check_usable()
+        cursor = Cursor.of(self._scope, name)
+        cursor.open(self._scope.routine)
+        return Inbox(cursor, serde or TEXT)
 
     @overload
     def invoke(
@@ -188,7 +206,7 @@ class Context(BaseContext):
     def wait_any(
         self, futures: Iterable[F], *, timeout: Duration | None = None, name: str | None = None
     ) -> F | None:
-        """Suspend until one of the callbacks and invokes ends, and return that one.
+        """Suspend until a callback or an invoke ends, or an inbox has a message. Return that one.
 
         It returns None if `timeout` passes first. The winner is stored, even one that has failed,
         and the others stay usable.
@@ -198,7 +216,7 @@ class Context(BaseContext):
         for future in given:
             if not isinstance(future, Future):
                 raise TypeError(
-                    "wait_any takes what create_callback and start_invoke return, "
+                    "wait_any takes what create_callback, start_invoke and inbox return, "
                     f"not a {type(future).__name__}."
                 )
             future.__durable__.check_owner(self._scope.routine)
@@ -229,15 +247,20 @@ class Context(BaseContext):
         virtual: bool = False,
         summary: Callable[[T], str] | None = None,
         serde: Serde[T] | None = None,
+        raises: Raises = (),
     ) -> T:
         """Run `fn` with a context of its own. A `virtual` one is not recorded itself.
 
         A result over 256 KiB is not stored, only its `summary`: replay runs `fn` to rebuild it.
+        `raises` is as for a step.
         """
         require_callable(fn, "run_in_child_context")
+        listed = read_raises(raises)
         kind = Kinds.VIRTUAL if virtual else Kinds.CHILD
         slot = child.ContextSlot.reserve(self._scope, kind, name)
-        return child.run_child(slot, lambda scope: fn(Context(scope)), serde, summary)
+        return child.run_child(
+            slot, lambda scope: fn(Context(scope)), serde, summary, raises=listed
+        )
 
     @overload
     def wait_for_condition(

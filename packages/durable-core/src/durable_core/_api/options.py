@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Required, TypedDict, TypeVar
 
 from durable_core._basics.delays import Duration, Poll, PollStrategy, RetryStrategy
+from durable_core._operations.raising import Raises
 from durable_core._serde import Serde
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class StepOptions(RetryOptions[T], total=False):
     at_most_once: bool
     timeout: Duration | None
     pure: bool
+    raises: Raises
 
 
 class CallbackOptions(Named, total=False):

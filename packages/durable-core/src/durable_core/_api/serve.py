@@ -62,6 +62,8 @@ class Host:
     """Given what is awaited: how long to sleep before asking again, or None to suspend."""
     note_map: Callable[[str, str, Any], None] | None = None
     """Told each map's id, path and function, so that a job can notice other data."""
+    stand_ins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """By name or path, the functions that a test puts in the place of steps'."""
 
     def with_options(
         self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
@@ -133,6 +135,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         storage=host.storage,
         time_to_sit_out=host.time_to_sit_out,
         note_map=host.note_map,
+        stand_ins=host.stand_ins,
         reruns=host.reruns,
         reopened=host.reopened,
         started=execution.get("StartTimestamp", 0) / 1000,
@@ -146,6 +149,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     serving = Extensions.is_serving.set(True)
     try:
         try:
+            journal.open_inboxes()
             response = _drive(handler, invocation, journal, execution, host)
         except Abort as abort:
             response = _aborted(abort)
@@ -182,7 +186,7 @@ def _drive(
         except Suspend as suspend:
             awaits = suspend.awaits
             if suspend.out_of_time:
-                awaits = _wait_out_deadline(routine)
+                awaits = _wait_out_deadline(routine, math.ceil(suspend.out_of_time))
                 # If the wait is over before we return, what follows counts as a new invocation.
                 invocation = replace(invocation, has_run_step=False)
             journal.commit()
@@ -213,13 +217,13 @@ def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
     return value
 
 
-def _wait_out_deadline(routine: Routine) -> dict[str, str]:
-    """Start a short wait, outside the program's own ids, whose end brings a new invocation."""
+def _wait_out_deadline(routine: Routine, seconds: int) -> dict[str, str]:
+    """Start a wait, outside the program's own ids, whose end brings a new invocation."""
     ids = map(deadline_id, count(1))
     id = next(id for id in ids if routine.journal.get(id) is None)
     slot = Slot(routine, Identity(Kinds.WAIT, id, None, _DEADLINE_WAIT, _DEADLINE_WAIT))
     routine.trail.seen = {}  # it is no part of the program
-    slot.start(wait_opening(slot, 1, "internal"))
+    slot.start(wait_opening(slot, seconds, "internal"))
     return {id: Status.STARTED}
 
 

@@ -17,11 +17,12 @@ from durable_core.service import ErrorObject
 class Suspend(BaseException):
     """Nothing more can be done until the service changes a record, or in this invocation."""
 
-    def __init__(self, awaits: Mapping[str, str], out_of_time: bool = False) -> None:
+    def __init__(self, awaits: Mapping[str, str], out_of_time: float = 0) -> None:
         super().__init__(awaits, out_of_time)
         self.awaits = awaits
         """The status in which each awaited operation was seen, by id."""
         self.out_of_time = out_of_time
+        """If work is left for a new invocation: after how many seconds that may begin."""
 
     def __str__(self) -> str:
         return "The invocation is suspending. Let this pass: catch Exception, not BaseException."

@@ -13,6 +13,8 @@ from durable_core.service import ErrorObject
 _SDK_MODULES = ("durable_core.", "durable_parallel.", "durable_runtime.")
 _CUT = " [...] "
 _TRACE_LINES = 120
+REBUILT_AS = "__rebuilt_as__"
+"""On a `DurableError`: the id of the exception that `raises` has made of it."""
 
 
 class Cancellation(Exception):
@@ -31,6 +33,8 @@ class Failure(NamedTuple):
     """The name of the `DurableError` that last carried it."""
     data: str = ""
     """The ErrorData of an error that came from outside."""
+    instance: str = ""
+    """The exception itself, if `raises` has asked for it."""
 
     @classmethod
     def capture(cls, error: BaseException, path: str = "") -> Self:
@@ -39,6 +43,9 @@ class Failure(NamedTuple):
             error = error.args[0]
         lineage = tuple(dict.fromkeys(_lineage(error)))
         carried = vars(error).get("failure")
+        cause = BaseException.__getattribute__(error, "__cause__")
+        if cause is not None and vars(cause).get(REBUILT_AS) == id(error):
+            return cls.capture(cause, path)  # with the path and the traceback of its origin
         if not isinstance(carried, cls):
             return cls(type(error).__name__, _message(error), _trace(error), path, lineage)
         trace = carried.stack_trace or _trace(error)
@@ -55,6 +62,9 @@ class Failure(NamedTuple):
     def to_wire(self, budget: int = ERROR_BYTES) -> ErrorObject:
         """The service's error object, shortened to about `budget` bytes of JSON."""
         facts: dict[str, Any] = {"durable": 1, "path": _shorten(self.path, 1024)}
+        if self.instance:
+            facts["instance"] = self.instance
+            budget -= len(json.dumps(json.dumps(self.instance)))
         facts["lineage"] = _prefix(self.lineage, budget // 4)
         if self.raised_as:
             facts["raised_as"] = self.raised_as
@@ -88,6 +98,7 @@ class Failure(NamedTuple):
                         lineage=tuple(map(str, lineage)),
                         raised_as=str(rest.get("raised_as", "")),
                         data=str(rest.get("data", "")),
+                        instance=str(rest.get("instance", "")),
                     )
         return failure
 

@@ -120,6 +120,8 @@ class Invocation:
     """Whether the handler itself, outside any branch, has run a step."""
     note_map: Callable[[str, str, Any], None] | None = None
     """As in `Host`."""
+    stand_ins: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """As in `Host`."""
     purpose: str = ""
     """Only work of the same purpose shares warm worker processes."""
     key_prefix: str | None = None
@@ -157,7 +159,9 @@ class Invocation:
         self.bridge = Extensions.async_bridge
 
     def portable(self) -> Self:
-        """A copy that holds none of the user's objects, so its storage has to travel apart."""
+        """A copy that holds none of the user's objects, so storage and stand-ins travel apart."""
         context = LambdaContextCopy(self.lambda_context, self.deadline)
         bare = replace(self, notifier=Notifier(), storage=DEFAULT_STORAGE, time_to_sit_out=None)
-        return replace(bare, lambda_context=context, note_map=None, at_end=ExitStack())
+        return replace(
+            bare, lambda_context=context, note_map=None, stand_ins={}, at_end=ExitStack()
+        )

@@ -32,6 +32,8 @@ class Scope:
         """How many compensating blocks it has had."""
         self.nursery: Any = None
         """What runs its function, if that is async."""
+        self.inboxes: dict[str, Any] = {}
+        """By name, how far each has been read."""
         self.count = 0
         """How many positions have been taken."""
         self.outer = routine.active if isinstance(routine.active, Scope) else None

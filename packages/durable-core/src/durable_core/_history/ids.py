@@ -58,6 +58,8 @@ class Kinds:
     CHILD = Kind("CONTEXT", "RunInChildContext", "context")
     WAIT_FOR_CALLBACK = Kind("CONTEXT", "WaitForCallback", "wait_for_callback")
     RACE = Kind("CONTEXT", "WaitAny", "wait_any")
+    MESSAGE = Kind("CALLBACK", "Message", "message")
+    RECEIVE = Kind("CONTEXT", "Receive", "receive")
     MAP = Kind("CONTEXT", "Map", "map")
     MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
     PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
@@ -75,8 +77,9 @@ class Kinds:
     STREAM = Kind("", "", "imap")
 
     BATCHES = (MAP.subtype, PARALLEL.subtype)
-    HIDDEN = (ORDER.subtype, SLEEP.subtype, TIMEOUT.subtype, PART_DELAY.subtype)
-    """The SDK's own markers and timers, which show in a history alone."""
+    RACES = (RACE.subtype, RECEIVE.subtype)
+    HIDDEN = (ORDER.subtype, SLEEP.subtype, TIMEOUT.subtype, PART_DELAY.subtype, MESSAGE.subtype)
+    """The SDK's own markers, timers and callbacks, which show in a history alone."""
 
 
 def inner_path(context: str, label: str) -> str:

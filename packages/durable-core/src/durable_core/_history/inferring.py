@@ -100,8 +100,10 @@ def _path(
 ) -> str:
     name = typed_name(operation.get("Name"))
     label = _LABELS.get(operation.get("SubType", "")) or operation["Type"].lower()
+    if operation.get("SubType") == Kinds.RECEIVE.subtype:  # its name is its inbox's
+        name = None
     label = name or (f"{label}#{place[-1]}" if place else label)
-    if subtype == Kinds.RACE.subtype:
+    if subtype in Kinds.RACES:
         return inner_path(above, "timeout")
     if subtype not in Kinds.BATCHES:
         return inner_path(above, label)

@@ -11,24 +11,27 @@ What must stay true:
 - `get` shows only what the service has confirmed.
 - After a call has failed, nobody knows what was stored. So every later `check`, `post` and
   `commit` raises that same `Abort`.
+- Once `send` returns, every inbox whose context is open has an open callback.
 - Facts travel beside the updates, and never reach a `ServiceClient`.
 """
 
 import json
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import count, islice, takewhile
 from typing import Protocol
 
 from durable_core._basics.errors import Abort, ServiceError
 from durable_core._history.ids import Kinds, deadline_id
+from durable_core._history.messages import openings_after
 from durable_core._history.observers import Notifier
 from durable_core._history.records import Record, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES, ID_STEM
-from durable_core.service import Event, Operation, Page, ServiceClient
+from durable_core.service import FINISHED, Event, Operation, Page, ServiceClient
 
 _UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
-_MAP = Kinds.MAP.subtype
+_MAP, _MESSAGE = Kinds.MAP.subtype, Kinds.MESSAGE.subtype
 _as_json = json.JSONEncoder().encode
 
 
@@ -77,12 +80,17 @@ class DirectJournal:
         self._children: dict[str, list[str]] = {}
         self._indexed = 0
         self._maps: dict[str, str] = {}  # each map's id, by its stem
+        self._answered: list[Operation] = []  # messages after which none may be open yet
 
     def load(self, first: Page) -> None:
         try:
             self.history.update(self._read(first))
         except Exception as error:
             raise _abort(error) from error
+
+    def open_inboxes(self) -> None:
+        """After `load`, for the messages that have come since the last invocation."""
+        self._guarded(self._open_inboxes)
 
     def get(self, id: str) -> Record | None:
         operation = self.history.get(id)
@@ -148,14 +156,27 @@ class DirectJournal:
 
     def send(self, updates: list[Update]) -> Mapping[str, Operation]:
         """Make one call, which with no updates is a refresh, and return what changed."""
+        changed = self._guarded(partial(self._call, updates))
+        return changed | self._guarded(self._open_inboxes) if self._answered else changed
+
+    def _guarded(self, call: Callable[[], dict[str, Operation]]) -> dict[str, Operation]:
         if self.failure:
             raise self.failure
         try:
-            return self._call(updates)
+            return call()
         except BaseException as error:
             # Whether the updates were stored is unknown, so nothing may follow them.
             signal = _abort(error) if isinstance(error, Exception) else error
         raise self.poison(signal)
+
+    def _open_inboxes(self) -> dict[str, Operation]:
+        changed: dict[str, Operation] = {}
+        while self._answered:
+            answered, self._answered = self._answered[:CALL_UPDATES], self._answered[CALL_UPDATES:]
+            once_each = {each["Id"]: each for each in answered}.values()
+            if updates := openings_after(once_each, self.history):
+                changed |= self._call(updates)
+        return changed
 
     def _call(self, updates: list[Update]) -> dict[str, Operation]:
         if self._before_call:
@@ -181,6 +202,8 @@ class DirectJournal:
                 operations[each["Id"]] = each
                 if each.get("SubType") == _MAP:
                     self._maps[each["Id"][:ID_STEM]] = each["Id"]
+                elif each.get("SubType") == _MESSAGE and each["Status"] in FINISHED:
+                    self._answered.append(each)
             if not (marker := page.get("NextMarker")):
                 return operations
             page = self._client.get_state(self._arn, self._token, marker)

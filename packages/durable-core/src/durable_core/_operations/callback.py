@@ -39,7 +39,7 @@ class Callback(Future[T]):
 
     def _read(self, slot: Slot, record: Record) -> T | None:
         if record.status != Status.SUCCEEDED:
-            raise slot.blame(_error(record, slot.identity.path))
+            raise slot.blame(callback_error(record, slot.identity.path))
         if not record.result:
             return None
         return slot.decode_outside(self._serde, record.result, CallbackError)
@@ -98,7 +98,7 @@ def wait_for_callback(
     return None if text is None else slot.decode_outside(serde, text, CallbackError)
 
 
-def _error(record: Record, path: str) -> CallbackError:
+def callback_error(record: Record, path: str) -> CallbackError:
     failure = Failure.from_wire(record.error)._replace(path=path)
     if record.status == Status.FAILED:
         return CallbackFailedError(failure)

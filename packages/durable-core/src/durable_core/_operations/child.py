@@ -19,6 +19,7 @@ from durable_core._engine.slot import Slot
 from durable_core._history.ids import operation_id
 from durable_core._history.journal import Journal
 from durable_core._history.records import Facts, Outcome, Role, Update
+from durable_core._operations import raising
 from durable_core._serde import Serde
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import CONTEXT_DEPTH, PAYLOAD_BYTES
@@ -91,7 +92,9 @@ class ContextSlot(Slot):
             identity = identity._replace(closed=True)
         return Scope(self.routine, identity)
 
-    def run_body(self, body: Callable[[Scope], T], serde: Serde[T] | None) -> tuple[Outcome, Any]:
+    def run_body(
+        self, body: Callable[[Scope], T], serde: Serde[T] | None, raises: raising.Classes = ()
+    ) -> tuple[Outcome, Any]:
         """Run the context's function, and return its outcome with the decoded result."""
         scope, path, trail = self.enter(), self.identity.path, self.routine.trail
         escaped = trail.escaped
@@ -103,7 +106,8 @@ class ContextSlot(Slot):
             if self.only_rebuilds:
                 message = f"{path} once succeeded, but on replay it raised {describe(error)}."
                 raise self.routine.abort(self.blame(NonDeterminismError(message))) from error
-            return Outcome("", Failure.capture(error, path).to_wire(), trail.failing(error)), None
+            failure = raising.keep(Failure.capture(error, path), error, raises)
+            return Outcome("", failure.to_wire(), trail.failing(error)), None
         finally:
             trail.escaped = escaped
         text, result = self.encode(serde, value)
@@ -165,12 +169,13 @@ def run_child(
     serde: Serde[T] | None,
     summary: Callable[[T], str] | None = None,
     rebuild: Callable[[ErrorObject, str], DurableError] = ContextSlot.error,
+    raises: raising.Classes = (),
 ) -> T:
     is_virtual, outcome = not slot.identity.kind.type, slot.recall()
     has_run = outcome is None
     if outcome is None:
         slot.open()
-        outcome, result = slot.run_body(body, serde)
+        outcome, result = slot.run_body(body, serde, raises)
         slot.close(outcome, summary and (lambda: summary(result)))
     if not is_virtual:
         slot.hand_over()
@@ -178,5 +183,7 @@ def run_child(
         return result if has_run else slot.decode(serde, outcome.text)
     error = rebuild(outcome.error, slot.identity.path)
     if is_virtual and outcome.facts:  # it has no record that could pass its causes on
-        raise with_origins(error, outcome.facts["Causes"])
-    raise slot.blame(error)
+        with_origins(error, outcome.facts["Causes"])
+    else:
+        slot.blame(error)
+    raise raising.rebuild(slot, error, raises)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from durable_core._basics.delays import Duration, whole_seconds
-from durable_core._basics.errors import Suspend, UsageError
+from durable_core._basics.errors import DurableError, Suspend, UsageError
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
@@ -73,14 +73,20 @@ def race(
     if not ids:
         raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
     seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
-    slot = ContextSlot.reserve(scope, Kinds.RACE, name)
+    return run_race(ContextSlot.reserve(scope, Kinds.RACE, name), ids, seconds)
+
+
+def run_race(
+    slot: ContextSlot, ids: Sequence[str], seconds: int | None, late: DurableError | None = None
+) -> int | None:
+    """With `late`, the timeout is stored as that failure."""
     inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
     timer = Slot.claim(slot.routine, inside._replace(closed=False))
     if slot.record and slot.record.status in FINISHED:
         winner = json.loads(slot.record.result or "null")
         slot.routine.has_run_before = False
     else:
-        winner = _decide(slot, ids, timer, seconds)
+        winner = _decide(slot, ids, timer, seconds, late)
     slot.hand_over()
     if winner is None:
         return None
@@ -89,7 +95,13 @@ def race(
     return ids.index(winner)
 
 
-def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | None) -> str | None:
+def _decide(
+    slot: ContextSlot,
+    ids: Sequence[str],
+    timer: Slot,
+    seconds: int | None,
+    late: DurableError | None,
+) -> str | None:
     routine, timer_id = slot.routine, timer.identity.id
     routine.store_pure_results()
     unsent = slot.opening()
@@ -117,7 +129,8 @@ def _decide(slot: ContextSlot, ids: Sequence[str], timer: Slot, seconds: int | N
     stored = None if winner == timer_id else winner
     if stored and (record := records[stored]):  # if the winner runs again, so must the race
         routine.trail.add(record.operation["Id"])
-    closing = slot.closing(Outcome(json.dumps(stored), facts=routine.trail.starting()))
+    error = late.failure.to_wire() if late and not stored else None
+    closing = slot.closing(Outcome(json.dumps(stored), error, facts=routine.trail.starting()))
     routine.commit(*unsent, *closing)
     return stored
 

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from durable_core._basics.calling import require_callable, takes_info
+from durable_core._basics.calling import accepts_argument, require_callable, takes_info
 from durable_core._basics.classes import class_name
 from durable_core._basics.delays import Duration, RetryStrategy, in_seconds, whole_seconds
 from durable_core._basics.errors import StepError, StepInterruptedError, UsageError
 from durable_core._basics.failure import Failure
 from durable_core._engine.forks import ThisProcess
+from durable_core._engine.invocation import Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._engine.timeouts import TimeLimit
-from durable_core._history.ids import Kinds
+from durable_core._history.ids import Identity, Kinds
 from durable_core._history.records import Outcome, Role, Update
+from durable_core._operations.raising import Classes, keep, rebuild
 from durable_core._serde import Serde
 from durable_core.service import Status
 
@@ -36,7 +38,7 @@ class StepInfo:
 class StepPlan:
     """A step's function, and the options that govern each attempt at it."""
 
-    __slots__ = ("_takes_info", "fn", "retry", "serde", "timeout")
+    __slots__ = ("_takes_info", "fn", "raises", "retry", "serde", "timeout")
 
     def __init__(
         self,
@@ -44,7 +46,9 @@ class StepPlan:
         retry: RetryStrategy,
         serde: Serde[Any] | None = None,
         timeout: Duration | None = None,
+        raises: Classes = (),
     ) -> None:
+        self.raises = raises
         self.fn = fn
         self.retry = retry
         self.serde = serde
@@ -59,10 +63,23 @@ class StepPlan:
         other._takes_info = False
         return other
 
+    def for_step(self, invocation: Invocation, identity: Identity, is_item: bool) -> "StepPlan":
+        """With the function that a test has put in this step's place, or this map's, if any."""
+        given = invocation.stand_ins
+        if (fn := given.get(identity.path) or given.get(identity.name or "")) is None:
+            return self
+        if is_item and not accepts_argument(fn):
+            fn = partial(_without_item, fn)
+        return StepPlan(fn, self.retry, self.serde, self.timeout, self.raises)
+
     def takes_info(self, given: int) -> bool:
         if self._takes_info is None:  # not sooner, since replay never needs to know
             self._takes_info = takes_info(self.fn, given)
         return self._takes_info
+
+
+def _without_item(fn: Callable[[], Any], item: Any) -> Any:
+    return fn()
 
 
 class Verdict(NamedTuple):
@@ -143,6 +160,8 @@ class StepSlot(Slot):
         self, plan: StepPlan, *arguments: Any, chunk_id: str = "", is_item: bool = False
     ) -> Verdict:
         """`chunk_id` is that of the step which records it. An item's `result` is not used."""
+        if self.routine.invocation.stand_ins:
+            plan = plan.for_step(self.routine.invocation, self.identity, is_item)
         if plan.takes_info(len(arguments)):
             arguments += (self._info(),)
         limit = None
@@ -180,6 +199,8 @@ class StepSlot(Slot):
         if failure.path != path:  # the function raised another operation's error
             failure = failure._replace(raised_as=class_name(StepError))
         delay = retry_delay(self, plan.retry, error, self.attempt)
+        if plan.raises and delay is None:
+            failure = keep(failure, error, plan.raises)
         return Verdict(Outcome(error=failure.to_wire()), delay)
 
     def _time_limit(self, seconds: float) -> TimeLimit:
@@ -215,7 +236,7 @@ def step(
         )
     slot = StepSlot.reserve(scope, Kinds.STEP, name)
     if outcome := slot.recall():
-        _hand_over(slot, outcome)
+        _hand_over(slot, outcome, plan)
         return slot.decode(plan.serde, outcome.text)
 
     began = time.monotonic()
@@ -230,14 +251,17 @@ def step(
         slot.routine.post_pure(*updates, began=began)
     else:
         slot.routine.commit(*updates)
-    _hand_over(slot, outcome)
+    _hand_over(slot, outcome, plan)
     return slot.result
 
 
-def _hand_over(slot: StepSlot, outcome: Outcome) -> None:
+def _hand_over(slot: StepSlot, outcome: Outcome, plan: StepPlan) -> None:
     slot.hand_over()
     if outcome.error is not None:
-        raise slot.blame(StepError.as_raised(outcome.error, slot.identity.path)) from None
+        failed = slot.blame(StepError.as_raised(outcome.error, slot.identity.path))
+        if (own := rebuild(slot, failed, plan.raises)) is not failed:
+            raise own
+        raise failed from None
 
 
 def _attempt_once(slot: StepSlot, plan: StepPlan) -> Verdict:

@@ -5,12 +5,12 @@ from enum import Enum, Flag
 from typing import Any, NamedTuple
 
 from durable_core._basics.errors import ORIGINS, DurableError, SerializationError, restore
-from durable_core._basics.failure import Failure
+from durable_core._basics.failure import REBUILT_AS, Failure
 from durable_core._serde import class_names, dataclass, models
 from durable_core._serde.attributes import Encode, attributes, encode_fields, is_model, lacks
 
 _OWN = "__dict__"  # no field can have this name
-_NOT_STORED = ("failure", "__notes__", ORIGINS)
+_NOT_STORED = ("failure", "__notes__", ORIGINS, REBUILT_AS)
 
 
 class Family(NamedTuple):
@@ -46,7 +46,8 @@ def _write_error(error: DurableError, encode: Encode) -> dict[str, Any]:
     own = {}
     if not type(error).__module__.startswith(("durable_core.", "durable_parallel.")):
         own = {k: each for k, each in attributes(error).items() if k not in _NOT_STORED}
-    return _with_own(error.failure._asdict(), own, encode)
+    fields = {k: each for k, each in error.failure._asdict().items() if each or k != "instance"}
+    return _with_own(fields, own, encode)
 
 
 def _read_error(cls: type[DurableError], data: dict[str, Any]) -> Any:

@@ -14,9 +14,10 @@ from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
 from durable_core._basics.modules import is_own_file, is_standard_or_ours, is_users_own
 from durable_core._engine.forks import ThisProcess
-from durable_core._history.ids import Identity, Kinds
+from durable_core._history.ids import Identity, Kinds, item_path, typed_name, wire_name
 from durable_core._history.inferring import infer_facts
 from durable_core._history.journal import DirectJournal
+from durable_core._history.messages import seal, unseal
 from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Record, Update, moment
 from durable_core._serde.default import DEFAULT as DEFAULT_SERDE
@@ -53,13 +54,18 @@ __all__ = [
     "is_own_file",
     "is_standard_or_ours",
     "is_users_own",
+    "item_path",
     "lazily",
     "make_folder",
     "moment",
     "receiver",
     "require_callable",
+    "seal",
     "serve",
     "signature",
     "size_in_bytes",
+    "typed_name",
+    "unseal",
     "whole_seconds",
+    "wire_name",
 ]

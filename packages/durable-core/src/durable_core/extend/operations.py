@@ -26,20 +26,25 @@ from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Record, Trail, Update
 from durable_core._operations.child import ContextSlot
 from durable_core._operations.future import race
+from durable_core._operations.inbox import Cursor, misplaced
 from durable_core._operations.invoke import InvokeSlot
+from durable_core._operations.raising import Raises
 from durable_core._operations.step import StepPlan, StepSlot, Verdict
+from durable_core._serde import TEXT
 from durable_core._serde.default import scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage, needs_fetching
 
 __all__ = [
     "DEFAULT_STORAGE",
     "HANDLER",
+    "TEXT",
     "USE_BLOBS",
     "Abort",
     "BaseAsyncContext",
     "BaseContext",
     "Bridge",
     "ContextSlot",
+    "Cursor",
     "Digester",
     "DirectJournal",
     "Extensions",
@@ -53,6 +58,7 @@ __all__ = [
     "Outage",
     "Outcome",
     "Outcomes",
+    "Raises",
     "Record",
     "Routine",
     "Scope",
@@ -75,6 +81,7 @@ __all__ = [
     "is_standard_or_ours",
     "is_users_own",
     "lazily",
+    "misplaced",
     "needs_fetching",
     "options",
     "race",

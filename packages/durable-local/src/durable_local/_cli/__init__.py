@@ -31,6 +31,7 @@ class _Commands(click.Group):
         inspecting.show,
         inspecting.history,
         steering.callback,
+        steering.send,
         steering.stop,
         pruning.rm,
         pruning.prune,

@@ -30,6 +30,7 @@ from durable_local._runs.saved import SavedSource
 from durable_local._service.execution import Execution
 from durable_local._service.service import state_of
 from durable_local._service.store import RunLog, Store, StoredRun, size_of
+from durable_local._views.messages import never_received
 from durable_local._views.operations import Operation, history_of, with_parts
 from durable_local._views.text import as_json, brief, printable, size_text
 
@@ -114,7 +115,11 @@ def show(
             raise BadUsage(str(error)) from None
         if not wants_json and (part := _part_of(root, operation)):
             return _print(draw_tree(operation.path, part, part.status, unfold))
-        if operation.type in ("STEP", "CONTEXT") and operation.payload:
+        if (
+            operation.type in ("STEP", "CONTEXT")
+            and operation.payload
+            and operation.subtype != Kinds.RECEIVE.subtype
+        ):
             with suppress(SerializationError):  # it lies in the handler's own store
                 operation = replace(operation, payload=root.reader.get_text(operation.payload))
         return _print_json(_facts(operation)) if wants_json else _show_operation(operation)
@@ -130,6 +135,7 @@ def show(
                 "error": _error_facts(run.error),
                 "invocations": run.invocations,
                 "callbacks": callbacks,
+                "unreceived": [each._asdict() for each in never_received(root)],
                 "operations": [_facts(each) for each in run.operations],
             }
         )

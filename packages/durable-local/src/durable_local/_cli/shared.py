@@ -17,6 +17,7 @@ from durable_local._runs.local import LocalSource
 from durable_local._runs.run import Run
 from durable_local._service.service import LocalService
 from durable_local._service.store import RunLog, Store, StoredRun
+from durable_local._views.messages import awaited_inboxes
 from durable_local._views.text import printable
 
 _MOST_HINTS = 10
@@ -146,6 +147,10 @@ def say_what_next(place: Place, run: Run) -> None:
         say(f"{wait} To go on then:\n  {resume}\nOr now:\n  {skip}")
         if not callbacks:
             return
+    if state == "waiting":
+        for inbox in awaited_inboxes(source.read())[:_MOST_HINTS]:
+            send = command(place, "send", run.name, inbox, "TEXT")
+            say(f"It is waiting for a message. To send one:\n  {send}")
     if is_local and (state in ("interrupted", "ready") or (state == "waiting" and not callbacks)):
         say(f"To go on:\n  {resume}")
     elif callbacks:

@@ -1,4 +1,4 @@
-"""The commands that change a run without running its code: callback and stop."""
+"""The commands that change a run without running its code: callback, send and stop."""
 
 import click
 
@@ -44,6 +44,24 @@ def callback(
         raise BadUsage(str(error)) from None
     say(f"Sent to {found.path}.")
     if action != "heartbeat" and aws is None:
+        say_what_next(place, run)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("inbox")
+@click.argument("text")
+@store_option
+@aws_option
+def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
+    """Send a message to a run's INBOX."""
+    run = look_at(place := place_of(store, aws), name)
+    try:
+        run.send(inbox, text)
+    except (TypeError, ValueError) as error:
+        raise BadUsage(str(error)) from None
+    say(f"Sent to {inbox}.")
+    if aws is None:
         say_what_next(place, run)
 
 

@@ -9,7 +9,7 @@ from durable_core.extend.hosts import Facts, Kinds
 from durable_core.limits import ALL_SEEN
 from durable_local._retry.history import History, Node
 
-_ASKS_OUTSIDE = (Kinds.CALLBACK.subtype, Kinds.WAIT_FOR_CALLBACK.subtype)
+_ASKS_OUTSIDE = (Kinds.CALLBACK.subtype, Kinds.WAIT_FOR_CALLBACK.subtype, Kinds.RECEIVE.subtype)
 
 
 class Search:
@@ -130,7 +130,9 @@ class Search:
 
     def _retry(self, node: Node, first: int = 0) -> None:
         """Reopen a failure or, from the `first` on, those of the items that it holds."""
-        if node.has_failed and (node.children or node.type == "CONTEXT"):
+        if node.has_failed and node.subtype == Kinds.RECEIVE.subtype:  # with a new timeout
+            self.restart(node)
+        elif node.has_failed and (node.children or node.type == "CONTEXT"):
             self.chosen[node] = None
             self._spread(node, is_removed=False)
         elif node.has_failed:

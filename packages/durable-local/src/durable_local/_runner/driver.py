@@ -10,6 +10,7 @@ from durable_core.service import ErrorObject
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import Plan, RetryRequest, plan_retry
 from durable_local._runner.invoker import Invoker, Settings, storage_of
+from durable_local._runner.stand_ins import check_matched
 from durable_local._runner.waiting import pause_for
 from durable_local._runs.local import LocalSource
 from durable_local._service.execution import Execution, RunStatus, event
@@ -137,6 +138,8 @@ class Driver(LocalSource):
                 service.transact(lambda: service.record(None, {"EventType": "RunnerDetached"}))
             finally:
                 self._is_driving = False
+        if service.root.status == RunStatus.SUCCEEDED:
+            check_matched(self._settings.steps, service.executions)
 
     def _plan(self, request: RetryRequest) -> Plan:
         handlers = self._settings.handler, *self._settings.functions.values()
@@ -155,6 +158,7 @@ class Driver(LocalSource):
         for execution in plan.changes:  # an end may have found nobody to tell
             for callee in list(execution.callees.values()):
                 service.tell_caller(callee)
+        service.deliver_messages()
 
 
 def _first_of_its_kind(service: LocalService, due: Execution) -> Execution:

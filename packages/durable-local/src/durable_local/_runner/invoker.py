@@ -25,6 +25,7 @@ from durable_core.limits import EXECUTION_BYTES, PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Event
 from durable_local._errors import RunnerError, StoreError
 from durable_local._runner.cautions import check_invoke, check_result
+from durable_local._runner.stand_ins import StandIns
 from durable_local._runner.waiting import ShowWait, time_to_sit_out
 from durable_local._service.connection import Connection, Faults
 from durable_local._service.execution import Execution, RunStatus, event, payload
@@ -102,6 +103,7 @@ class Settings:
     faults: Faults
     announce_steps: bool
     observers: Sequence[Observer]
+    steps: StandIns
     limits: str | None = None
     show_wait: ShowWait | None = None
     """If it is given, short waits are sat out, and no wait is skipped."""
@@ -146,6 +148,7 @@ class Invoker:
             folder=service.log.blobs,
             limits=service.limits,
             note_map=settings.note_map,
+            stand_ins=settings.steps,
             is_part=execution.is_part,
             has_quota=service.limits != "lifted",
             trace_header=execution.trace_header,

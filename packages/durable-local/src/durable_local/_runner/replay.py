@@ -40,6 +40,9 @@ class _ReplayJournal(DirectJournal):
             self._visited.add(record.operation["Id"])
         return record
 
+    def open_inboxes(self) -> None:
+        pass
+
     def check(self) -> None:
         raise Suspend({})
 

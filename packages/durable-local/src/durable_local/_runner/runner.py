@@ -13,6 +13,7 @@ from durable_core.limits import EXECUTION_BYTES, MIB
 from durable_local._errors import RunnerError
 from durable_local._runner.driver import Driver
 from durable_local._runner.invoker import Handler, Settings
+from durable_local._runner.stand_ins import StandIns, read_steps
 from durable_local._runs.run import Run
 from durable_local._service.connection import Faults
 from durable_local._service.service import LocalService, MemoryLog, execution_started
@@ -25,7 +26,8 @@ class LocalRunner:
     """Runs a durable handler, unchanged, with no thread, no sleep and no AWS.
 
     `functions` holds the durable or plain handlers that it invokes, by name. With a `store`, the
-    path of a SQLite file, a run outlives this process.
+    path of a SQLite file, a run outlives this process. `steps` holds functions to run in place of
+    steps' own, by a step's or a map's name or path.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class LocalRunner:
         faults: Faults | None = None,
         announce_steps: bool = False,
         observers: Sequence[Observer] = (),
+        steps: StandIns | None = None,
     ) -> None:
         functions = dict(functions or {})
         own_name = next((name for name, each in functions.items() if each is handler), None)
@@ -55,6 +58,7 @@ class LocalRunner:
             faults=faults or Faults(),
             announce_steps=announce_steps,
             observers=observers,
+            steps=read_steps(steps),
         )
         self._execution_timeout = whole_seconds(execution_timeout, "execution_timeout")
         self._store = None if store is None else Store(store)

@@ -1,12 +1,13 @@
 """A run on AWS. Each look at it reads its history."""
 
 import json
+import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from durable_core.extend.hosts import Kinds
+from durable_core.extend.hosts import Kinds, Record, typed_name
 from durable_core.service import FINISHED
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import RetryRequest
@@ -28,6 +29,7 @@ _LONGEST_PAUSE = 5.0
 _PAUSES = ("ExecutionPaused", "ExecutionResumed")
 _CALLEES_IN_A_GLANCE = 10
 _APPEAR_SECONDS = 15.0  # how long a new execution may be unknown to those who read it
+_SEND_SECONDS = 120.0
 _SETTLE_SECONDS = 3.0  # how long the service may take to invoke again
 
 
@@ -94,6 +96,43 @@ class CloudSource(RunSource):
     def callbacks(self) -> list[OpenCallback]:
         return self._callbacks(self._open())
 
+    def send(self, inbox: str, sealed: str) -> None:
+        """No other callback is tried until the history shows what became of the last one."""
+        give_up, pause = time.monotonic() + _SEND_SECONDS, _FIRST_PAUSE
+        tried: tuple[Execution, str] | None = None
+        refusal = f"no inbox {typed_name(inbox)!r} is open"
+        while True:
+            self._kept = None
+            root = self._execution  # first, so that an answer from before its end is not missed
+            if tried:
+                holder = root if tried[0].arn == root.arn else self._read(tried[0].arn)
+                record = Record(holder.operations.get(tried[1], tried[0].operations[tried[1]]))
+                if record.result == sealed:
+                    return
+                if record.status != "STARTED" or holder.status != RunStatus.RUNNING:
+                    tried = None
+            check_running(root)
+            if tried := tried or self._find_inbox(root, inbox):
+                try:
+                    return self._callbacks([tried])[0].succeed(sealed)
+                except Denied:
+                    raise
+                except RunnerError as error:  # another sender was first, or the reply was lost
+                    refusal = str(error)
+            if time.monotonic() > give_up:
+                doubt = " Look for it with durable show before you send it again." * bool(tried)
+                within = f"within {_SEND_SECONDS:g} seconds"
+                raise RunnerError(f"The message was not taken {within}: {refusal}.{doubt}")
+            time.sleep(random.uniform(0, pause))
+            pause = min(1.3 * pause, 1)
+
+    def _find_inbox(self, root: Execution, inbox: str) -> tuple[Execution, str] | None:
+        for execution in self._with_callees(root):
+            for _, id in open_in([execution], of_inboxes=True):
+                if execution.operations[id]["Name"] == inbox and not execution.is_abandoned(id):
+                    return execution, id
+        return None
+
     def advance(self, seconds: float) -> NoReturn:
         raise RunnerError("AWS's clock cannot be moved. Only a local run can advance.")
 
@@ -158,7 +197,7 @@ class CloudSource(RunSource):
             return False
         if any(execution.awaited_timers()) or (_may_be_due(execution) and not has_settled):
             return False
-        callbacks = self._callbacks(open_in([execution]))
+        callbacks = self._callbacks(open_in([execution]) + open_in([execution], of_inboxes=True))
         if any(each.id in self._answered for each in callbacks):  # the history is behind
             return False
         invokes = [id for id in _open_invokes(execution) if not execution.is_abandoned(id)]
@@ -171,8 +210,12 @@ class CloudSource(RunSource):
         return bool(callbacks or invokes)
 
     def _open(self) -> list[tuple[Execution, str]]:
-        executions, self.unread = [self._execution], 0
+        return open_in(self._with_callees(self._execution))
+
+    def _with_callees(self, root: Execution) -> Iterator[Execution]:
+        executions, self.unread = [root], 0
         for execution in executions:  # it grows
+            yield execution
             for id in _open_invokes(execution) if execution.status == RunStatus.RUNNING else ():
                 if _holds_only_steps(execution, id):
                     continue
@@ -180,7 +223,6 @@ class CloudSource(RunSource):
                     self.unread += 1
                 elif callee := self._callee(execution, id):
                     executions.append(callee)
-        return open_in(executions)
 
     def _callbacks(self, found: list[tuple[Execution, str]]) -> list[OpenCallback]:
         return [OpenCallback(*each, self._send) for each in found]

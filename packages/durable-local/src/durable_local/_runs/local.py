@@ -47,6 +47,17 @@ class LocalSource(RunSource):
 
         self.service.transact(end)
 
+    def send(self, inbox: str, sealed: str) -> None:
+        service = self.service
+
+        def queue() -> None:
+            service.fire_timers()
+            check_running(service.root)
+            service.record(None, {"EventType": "MessageSent", "Inbox": inbox, "Text": sealed})
+            service.deliver_messages()
+
+        service.transact(queue)
+
     def _open(self) -> list[tuple[Execution, str]]:
         return open_in(self.service.executions if self.read().status == RunStatus.RUNNING else ())
 

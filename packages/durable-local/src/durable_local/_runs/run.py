@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, Self
 
 from durable_core import DurableError, Duration
-from durable_core.extend.hosts import Kinds, in_seconds
-from durable_core.limits import ANSWER_BYTES, ERROR_BYTES
+from durable_core.extend.hosts import Kinds, in_seconds, seal, wire_name
+from durable_core.limits import ANSWER_BYTES, ERROR_BYTES, MESSAGE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import RetryRequest
@@ -56,13 +56,17 @@ class OpenCallback:
         return f"OpenCallback({self.path!r})"
 
 
-def open_in(executions: Iterable[Execution]) -> list[tuple[Execution, str]]:
+def open_in(
+    executions: Iterable[Execution], of_inboxes: bool = False
+) -> list[tuple[Execution, str]]:
+    """The open callbacks that are the program's own, or else those that wait for messages."""
     found = [
         (operation["StartTimestamp"], execution, id)
         for execution in executions
         if execution.status == RunStatus.RUNNING
         for id, operation in list(execution.operations.items())
         if operation["Type"] == "CALLBACK" and operation["Status"] == "STARTED"
+        if (operation.get("SubType") == Kinds.MESSAGE.subtype) == of_inboxes
     ]
     return [each[1:] for each in sorted(found, key=lambda each: each[0])]
 
@@ -111,6 +115,10 @@ class RunSource(ABC):
 
     def stop(self) -> None:
         raise self.refusal("be stopped")
+
+    def send(self, inbox: str, sealed: str) -> None:
+        """`inbox` is its name on the wire."""
+        raise RunnerError("A history that was saved in a file takes no messages.")
 
     def count_calls(self) -> int:
         raise self.refusal("count its checkpoint calls")
@@ -162,6 +170,20 @@ class Run:
     def stop(self) -> None:
         """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""
         self._source.stop()
+
+    def send(self, name: str, text: str) -> None:
+        """Send a message to the inbox of that name, which need not be open yet.
+
+        It returns once the message is stored, and raises `RunnerError` if the run has ended.
+        A local run receives it when it is next resumed.
+        """
+        if not isinstance(name, str) or not (inbox := wire_name(name)):
+            raise TypeError(f"An inbox's name must be text, and not empty, but it is {name!r}.")
+        if not isinstance(text, str):
+            raise TypeError("A message is text. Pass json.dumps(value) for a structure.")
+        if (size := len(text.encode())) > MESSAGE_BYTES:
+            raise ValueError(f"A message may be at most {MESSAGE_BYTES:,} bytes, not {size:,}.")
+        self._source.send(inbox, seal(text))
 
     def callback(self, name: str) -> OpenCallback:
         """The open callback with that name, path or id: one that is awaited, or else the oldest."""

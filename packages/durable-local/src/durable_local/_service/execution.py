@@ -94,6 +94,8 @@ class Execution:
         self.awaited: set[str] = set()
         """The callbacks for which its last invocation suspended."""
         self._awaited_timers: set[str] | None = None
+        self.queued: dict[str, dict[int, str]] = {}
+        """The run's messages that no inbox has taken yet, as in `Mail`."""
         self.reopened: set[str] = set()
         """The ids that retries have taken out, or opened again."""
         self.invocation: Entry | None = None
@@ -216,7 +218,7 @@ class Execution:
         """That of a race or of asyncio, which like a callback's is not skipped to."""
         if self.operations[id].get("SubType") == Kinds.TIMEOUT.subtype:
             return True
-        return any(each.get("SubType") == Kinds.RACE.subtype for each in self.ancestors(id))
+        return any(each.get("SubType") in Kinds.RACES for each in self.ancestors(id))
 
     def is_abandoned(self, id: str) -> bool:
         return any(each["Status"] in FINISHED for each in self.ancestors(id))

@@ -15,6 +15,7 @@ from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
+from durable_local._service.mail import Mail
 
 T = TypeVar("T")
 
@@ -116,6 +117,7 @@ class LocalService:
         """Of the code and data with which a job has last driven it."""
         self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
         """Reads payloads for those who look at the run."""
+        self._mail = Mail()
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
         self._last_answer = 0
         self._order = itertools.count()
@@ -199,7 +201,7 @@ class LocalService:
     def _catch_up(self) -> None:
         if not self._matches_log:
             self.log.rewind()
-            self.executions = []
+            self.executions, self._mail = [], Mail()
             self.skipped, self.is_attached, self._timers = 0, False, []
         self._matches_log = False
         try:
@@ -248,6 +250,17 @@ class LocalService:
             else:
                 timeout = payload(_TIMEOUTS[kind])
                 self.record(execution, event("CallbackTimedOut", operation, due, Error=timeout))
+
+    def deliver_messages(self) -> None:
+        """Answer each inbox's open callback with the oldest message that is queued for it."""
+        for execution, id in self._mail.open_callbacks():
+            callback = execution.operations[id]
+            queue = self._mail.queued.get(callback["Name"])
+            if queue and not self.is_abandoned(execution, id):
+                number, text = next(iter(queue.items()))
+                now, local = self.next_moment(), {"Message": number}
+                answer = event("CallbackSucceeded", callback, now, local, Result=payload(text))
+                self.record(execution, answer)
 
     def finish(
         self,
@@ -305,6 +318,9 @@ class LocalService:
                     if entry["Anew"]:
                         self.fingerprints = {}
                     self.fingerprints[entry["Key"]] = entry["Parts"]
+                case "MessageSent":
+                    self._mail.add(entry)
+                    self.root.queued = self._mail.queued
                 case "RetryRequested":
                     self.retry_request = entry
                 case name:
@@ -316,5 +332,6 @@ class LocalService:
                     for key in execution.apply(entry):
                         timer = execution.timers[key], next(self._order), index, key
                         heapq.heappush(self._timers, timer)
+                    self._mail.apply(entry, execution, self.executions)
                     if execution.caller and not execution.depth:
                         self.executions[execution.caller[0]].adopt(execution.caller[1], execution)

@@ -20,6 +20,7 @@ from durable_core.service import Status
 from durable_local._errors import RunnerError
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
+from durable_local._views.messages import received_by
 from durable_local._views.values import value_of
 
 
@@ -41,6 +42,8 @@ class Operation(OperationInfo):
     def _decode(self, serde: Serde[Any]) -> Any:
         if self.payload is None:
             return None
+        if self.subtype == Kinds.RECEIVE.subtype:
+            return self.payload
         id = self.id if self.type == "CONTEXT" else None
         return value_of(self._execution, id, self.type, self.payload, serde)
 
@@ -153,6 +156,7 @@ def _view(execution: Execution, id: str) -> Operation:
     operation = execution.operations[id]
     record = Record(operation)
     facts = execution.facts_of(id)
+    is_receive = operation.get("SubType") == Kinds.RECEIVE.subtype
     return Operation(
         execution_arn=execution.arn,
         id=id,
@@ -166,7 +170,7 @@ def _view(execution: Execution, id: str) -> Operation:
         started=moment(operation.get("StartTimestamp")),
         ended=moment(operation.get("EndTimestamp")),
         error=DurableError.as_raised(record.error, facts["Path"]) if record.error else None,
-        payload=record.result or None,
+        payload=received_by(execution, record) if is_receive else record.result or None,
         facts=facts,
         _execution=execution,
     )

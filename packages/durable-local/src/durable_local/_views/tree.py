@@ -9,11 +9,13 @@ from rich.tree import Tree
 from durable_core import DurableError
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Execution
+from durable_local._views.messages import never_received
 from durable_local._views.operations import Operation
 from durable_local._views.outline import Outline
 from durable_local._views.text import brief, duration_text, printable
 
 _MOST_OF_A_FOLD = 5
+_MOST_MESSAGES = 20
 _GOOD, _BAD, _OPEN = ("✓", "green"), ("✗", "red"), ("…", "yellow")
 _MIXED = "!", "yellow"
 _MARKS = {"SUCCEEDED": _GOOD, "STARTED": _OPEN, "PENDING": _OPEN, "READY": _OPEN}
@@ -59,6 +61,13 @@ def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False)
             branch.add(Text(f"and {len(operations) - len(shown)} more", "dim"))
 
     add(tree, outline.children[None])
+    messages = never_received(execution)
+    shown = messages if unfold else messages[:_MOST_MESSAGES]
+    label = "not received yet" if execution.status == "RUNNING" else "never received"
+    for inbox, text in shown:
+        tree.add(Text.assemble(_MIXED, f" {brief(inbox)}  ", (label, "yellow"), f"  {brief(text)}"))
+    if len(messages) > len(shown):
+        tree.add(Text(f"and {len(messages) - len(shown)} more messages", "dim"))
     return tree
 
 
@@ -86,6 +95,8 @@ def _line(outline: Outline, operation: Operation) -> Text:
     if operation.started and operation.ended:
         facts.append(duration_text((operation.ended - operation.started).total_seconds()))
     line.append("  " + ", ".join(filter(None, facts)), "dim")
+    if operation.subtype == Kinds.RECEIVE.subtype and operation.payload:
+        line.append(f"  {brief(operation.payload)}")
     shown_below = any(each.error for each in outline.children[operation.id])
     if (error := operation.error) and not shown_below:
         line.append("  " + brief(f"{error.error_type}: {error.message}"), "red")

@@ -31,6 +31,7 @@ from durable_parallel._batch.spec import (
 )
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody, call_branch
+from durable_parallel._rates import limiter_for
 from durable_parallel._values.results import BatchResult, load_now
 from durable_parallel._values.settings import (
     DEFAULT_COMPLETION,
@@ -74,6 +75,7 @@ class _StepOptions(_Options[T], total=False):
     retry: RetryStrategy
     batch_size: BatchSize
     timeout: Duration | None
+    rate: float | None
     item_name: Callable[..., str] | None
     item_key: Callable[[Any], object] | None
 
@@ -271,6 +273,7 @@ def map_steps(
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
     timeout: Duration | None = None,
+    rate: float | None = None,
     item_name: Callable[..., str] | None = None,
     item_key: Callable[[Any], object] | None = None,
 ) -> Any:
@@ -280,6 +283,7 @@ def map_steps(
         workers: As for `map`, or `Dask`.
         retry: Judges each attempt that raises or times out. By default an item gets six.
         timeout: Seconds for one attempt at one item. A worker process is killed for it.
+        rate: How many attempts may start in a second, over all the workers. Retries count.
         batch_size: How many items share a step. They still succeed and fail one by one.
             With "auto", as many as take about 50 ms.
 
@@ -292,6 +296,7 @@ def map_steps(
         fn=fn,
         steps=StepPlan(fn, retry, item_serde, timeout),
         batch_size=batch_size,
+        limiter=limiter_for(rate),
         item_name=item_name,
         digester=Digester(item_key),
         max_concurrency=max_concurrency,

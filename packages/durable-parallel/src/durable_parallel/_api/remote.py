@@ -24,6 +24,7 @@ from durable_core.limits import INVOKE_BYTES
 from durable_parallel._batch.run import Batch, run_batch
 from durable_parallel._batch.spec import Job, MapPlan, check_batch_size
 from durable_parallel._part_event import PartEvent, is_part_event, read_retry, read_workers
+from durable_parallel._rates import limiter_for
 from durable_parallel._values.settings import check_count
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -128,6 +129,7 @@ def _job_for(event: PartEvent, invocation: Invocation) -> Job:
         steps=steps,
         batch_size=event.batch_size,
         flat=event.flat,
+        limiter=limiter_for(event.rate, event.first_delay or 0),
         item_name=(lambda item, index: names[index - event.first_index]) if names else None,
         max_concurrency=event.max_concurrency,
         defers_decoding=True,  # only the parent reads the results

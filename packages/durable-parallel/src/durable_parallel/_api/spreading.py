@@ -109,7 +109,16 @@ class Spread:
             retry=self._retry,
             is_async=self._slot.routine.invocation.bridge.is_async,
             timeout=plan.steps.timeout if plan.steps else None,
+            **self._share_of_rate(indexes.start // self._part_size),
         ).write()
+
+    def _share_of_rate(self, part: int) -> dict[str, Any]:
+        """The first parts begin a gap apart. A later one leaves a gap after the one it follows."""
+        if self._plan.limiter is None:
+            return {}
+        rate = self._plan.limiter.rate.per_second
+        at_once = min(self._most_open, -(-self._count // self._part_size))
+        return {"rate": rate / at_once, "first_delay": min(part, at_once) / rate}
 
     def _named_items(self, indexes: range) -> list[Any]:
         items, names = self._items[indexes.start : indexes.stop], None

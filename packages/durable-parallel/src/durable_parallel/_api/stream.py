@@ -25,6 +25,7 @@ from durable_parallel._batch.spec import (
     check_batch_size,
     refuse_sets,
 )
+from durable_parallel._rates import limiter_for
 from durable_parallel._values.settings import DEFAULT_WORKERS, Settings, check_count, check_settings
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class _Options(TypedDict, Generic[T], total=False):
     window: int | None
     retry: RetryStrategy
     timeout: Duration | None
+    rate: float | None
     batch_size: BatchSize
     item_serde: Serde[T] | None
     item_key: Callable[[Any], object] | None
@@ -96,6 +98,7 @@ def imap(
     window: int | None = None,
     retry: RetryStrategy = DEFAULT_RETRY,
     timeout: Duration | None = None,
+    rate: float | None = None,
     batch_size: BatchSize = 1,
     item_serde: Serde[Any] | None = None,
     item_key: Callable[[Any], object] | None = None,
@@ -117,6 +120,7 @@ def imap(
         fn=fn,
         steps=steps,
         batch_size=batch_size,
+        limiter=limiter_for(rate),
         item_serde=item_serde,
         digester=Digester(item_key),
         defers_decoding=True,

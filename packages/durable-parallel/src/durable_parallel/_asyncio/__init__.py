@@ -17,7 +17,7 @@ greenlet that yields to the event loop wherever a thread would block.
     nursery.py      one async function's tasks      timers.py      timers, and the loop's clock
     tasks.py        ids by task; who awaits whom    fibers.py      blocking code on the loop
     given.py        what a task gives a step        bodies.py      where blocking code awaits it
-    compensation.py a block that is undone
+    compensation.py a block that is undone        inbox.py       messages, for several tasks
 
 What must stay true:
 
@@ -27,5 +27,5 @@ What must stay true:
 - Nothing is written, and no step runs, before the order that led to it is stored.
 - No signal is raised into users' tasks, which are cancelled instead.
 
-Only `bridge`, `context`, `compensation` and `given` may load early: the rest imports asyncio.
+Only `bridge`, `context`, `compensation`, `inbox` and `given` may load early, before asyncio.
 """

@@ -5,10 +5,20 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, Unpack, cast, overload
 
 from durable_core import Callback, Context, Duration, Future, Serde, StepInfo, UsageError
-from durable_core.extend.operations import BaseAsyncContext, BaseContext, Scope, race, scope_of
+from durable_core.extend.operations import (
+    TEXT,
+    BaseAsyncContext,
+    BaseContext,
+    Cursor,
+    Raises,
+    Scope,
+    race,
+    scope_of,
+)
 from durable_core.extend.operations import options as kw
 from durable_parallel._asyncio.compensation import AsyncCompensation
 from durable_parallel._asyncio.given import digest_given
+from durable_parallel._asyncio.inbox import AsyncInbox
 
 if TYPE_CHECKING:
     from durable_parallel._asyncio.nursery import Nursery
@@ -126,6 +136,20 @@ class AsyncContext(BaseAsyncContext):
         return self._forward(Context.wait_for_callback, submit, **options)
 
     @overload
+    def inbox(self, name: str, *, serde: None = ...) -> Started[AsyncInbox[str]]: ...
+    @overload
+    def inbox(self, name: str, *, serde: Serde[T]) -> Started[AsyncInbox[T]]: ...
+    def inbox(self, name: str, *, serde: Serde[Any] | None = None) -> Started[Any]:
+        """As `Context.inbox`. The inbox's `receive()` is awaitable too."""
+        cursor, nursery = Cursor.of(self._scope, name), self._nursery
+
+        def act(scope: Scope) -> AsyncInbox[Any]:
+            cursor.open(scope.routine)
+            return AsyncInbox(cursor, serde or TEXT, nursery)
+
+        return _start(self._scope, act, "inbox", name, record=None)
+
+    @overload
     def invoke(
         self,
         function: str,
@@ -210,6 +234,7 @@ class AsyncContext(BaseAsyncContext):
         virtual: bool = ...,
         summary: Callable[[T], str] | None = ...,
         serde: Serde[T] | None = ...,
+        raises: Raises = ...,
     ) -> Started[T]: ...
     @overload
     def run_in_child_context(
@@ -220,6 +245,7 @@ class AsyncContext(BaseAsyncContext):
         virtual: bool = ...,
         summary: Callable[[T], str] | None = ...,
         serde: Serde[T] | None = ...,
+        raises: Raises = ...,
     ) -> Started[T]: ...
     def run_in_child_context(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
         """As `Context.run_in_child_context`. A plain `fn` gets a plain `Context`."""
@@ -297,6 +323,8 @@ class AsyncContext(BaseAsyncContext):
         dispatcher = self._nursery.dispatcher
         if isinstance(contender, AsyncFuture) and contender.__durable__[1] is dispatcher:
             return contender.__durable__[0].slot.identity.id
+        if isinstance(contender, AsyncInbox) and contender.__durable__[1] is dispatcher:
+            return contender.__durable__[0].next.id
         if isinstance(contender, Operation) and contender.dispatcher is dispatcher:
             contender.is_awaited = True
             if (ending := contender.ending) and isinstance(ending.error, TypeError | ValueError):

@@ -378,7 +378,7 @@ class Dispatcher:
         return False
 
     def _suspension(self) -> BaseException:
-        awaits, out_of_time = self.timers.awaits(), False
+        awaits, out_of_time = self.timers.awaits(), 0.0
         for operation in self.parked:
             assert operation.suspension
             if (scope := operation.numbering.owner.scope).identity.closed:
@@ -388,5 +388,5 @@ class Dispatcher:
                 )
                 return Abort(NonDeterminismError(message))
             awaits.update(operation.suspension.awaits)
-            out_of_time |= operation.suspension.out_of_time
+            out_of_time = max(out_of_time, operation.suspension.out_of_time)
         return Suspend(awaits, out_of_time)

@@ -76,7 +76,11 @@ class Batch:
         self._failed_flat: list[Facts] = []
         self._successes = self._failures = 0
         self._reason: CompletionReason | None = None
-        self._scheduler = Scheduler(slot.routine.invocation, job.max_concurrency, self._ended)
+        self._scheduler = Scheduler(
+            slot.routine.invocation, job.max_concurrency, self._ended, limiter=job.limiter
+        )
+        if job.limiter:
+            job.limiter.recall(slot)
 
     def run(self) -> "Batch":
         slot = self.slot

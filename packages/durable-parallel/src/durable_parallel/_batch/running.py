@@ -61,6 +61,8 @@ def run_branches(
     if first is None:
         slot.open(facts=facts)
         return
+    if isinstance(body, StepsBody):
+        body = body._replace(plan=body.plan.for_step(routine.invocation, slot.identity, True))
     fiber = current_fiber()
     make_workers: MakeWorkers
     if fiber and is_async and isinstance(settings, Threads):
@@ -125,7 +127,7 @@ def prepare_workers(
         from durable_parallel._workers.processes.pickling import ProcessPacker
         from durable_parallel._workers.processes.workers import ProcessWorkers
 
-        packer = ProcessPacker(scope.identity, body, routine.invocation.storage, first.is_chunk)
+        packer = ProcessPacker(scope.identity, body, routine.invocation, first.is_chunk)
         packer.check_first(first.identity, first.item)
         return partial(ProcessWorkers, settings, routine.invocation, packer)
     return lambda journal: ThreadWorkers(count, routine.invocation, journal, body)
@@ -150,7 +152,7 @@ def _prepare_dask(
         cluster.check()
     if cluster.is_in_this_process:  # loading a class here would overwrite the original's methods
         return lambda journal: on_threads(cluster.threads, journal=journal)
-    packer = DaskPacker(scope.identity, body.plan, invocation.storage, first.is_chunk)
+    packer = DaskPacker(scope.identity, body.plan, invocation, first.is_chunk)
     packer.check_first(first.identity, first.item)
     cluster.send(*packer.function, invocation)
     return partial(DaskWorkers, cluster, packer, invocation, body)

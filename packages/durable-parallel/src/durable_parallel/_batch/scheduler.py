@@ -30,6 +30,7 @@ from durable_core.extend.operations import Invocation, Outcome, Suspend, Update
 from durable_core.service import Status
 from durable_parallel._branches.base import Branch, Piece
 from durable_parallel._journal.gate import Cancelled, SharedJournal
+from durable_parallel._rates import Limiter
 from durable_parallel._tasks import (
     Declined,
     Died,
@@ -57,9 +58,11 @@ class Scheduler:
         max_concurrency: int | None,
         settle: Settle,
         feed: Callable[[], None] | None = None,
+        limiter: Limiter | None = None,
     ) -> None:
         """`feed` is called whenever something has happened. It may `add`."""
-        self._feed = feed
+        self._feed, self._limiter = feed, limiter
+        self._pause = 1.0  # seconds, before a new invocation goes on
         self._pace = pace_of(invocation)
         if invocation.has_run_step:
             self._pace.note_progress()
@@ -90,6 +93,8 @@ class Scheduler:
         self._joins = not cancel_running
         if self._running:
             self._workers.withdraw()
+        if self._limiter:
+            self._limiter.stop()
         self._capacity = math.inf
         self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
         unfinished = (*self._ready, *self._waiting)
@@ -112,6 +117,8 @@ class Scheduler:
     def run(self, workers: Workers, journal: SharedJournal) -> None:
         """Return once every branch has ended or been stopped. Otherwise suspend."""
         self._workers, self._journal = workers, journal
+        if self._limiter:
+            self._limiter.begin_batch(self._pace, partial(workers.report, Woken(-1)))
         workers.drive(self._advance)
         if journal.is_stopping:
             raise Cancelled
@@ -120,7 +127,7 @@ class Scheduler:
                 for updates in branch.record_deaths():
                     journal.post(*updates)
             awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
-            raise Suspend(awaits, out_of_time=self.next_branch is not None)
+            raise Suspend(awaits, out_of_time=self._pause if self.next_branch else 0)
 
     def _may_run(self, branch: Branch) -> bool:
         # A branch that only rebuilds its result ended before any stop, so it still counts.
@@ -166,7 +173,9 @@ class Scheduler:
             self._start(self._timed_out.popleft())
         while self.next_branch:
             self._is_late = self._is_late or self._pace.is_late()
-            if self._is_late or not self._workers.has_room():
+            if self._is_late or (self._limiter and not self._limiter.has_room):
+                return
+            if not self._workers.has_room():
                 return
             if self._ready:
                 self._start(self._ready.popleft())
@@ -187,6 +196,8 @@ class Scheduler:
     def _start(self, branch: Branch) -> None:
         self._running[branch.index] = branch, time.monotonic()
         self.most_running = max(self.most_running, len(self._running))
+        if self._limiter:
+            self._limiter.note_start(branch.index)
         opening, task = branch.begin()
         if opening:
             self._journal.post(*opening)
@@ -200,6 +211,8 @@ class Scheduler:
         if report.key not in self._running:  # it was cancelled
             return
         branch, began = self._running.pop(report.key)
+        if self._limiter:
+            self._limiter.note_end(report.key)
         if _is_progress(report):
             self._pace.note_progress(time.monotonic() - began)
         match report:
@@ -209,8 +222,8 @@ class Scheduler:
                 self._take_pieces(
                     *branch.cut(report.cells, report.seconds or time.monotonic() - began)
                 )
-            case Suspended(out_of_time=True):
-                self._is_late = True
+            case Suspended() if report.out_of_time:
+                self._is_late, self._pause = True, max(self._pause, report.out_of_time)
                 self._requeue(branch)
             case Suspended() if self._may_run(branch):
                 branch.note_suspension()

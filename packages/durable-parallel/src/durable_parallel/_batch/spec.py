@@ -25,6 +25,7 @@ from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, MapBody
 from durable_parallel._branches.spans import Cutter, Sizer, SpansBody
 from durable_parallel._branches.steps import StepsBody, StepsBranch
+from durable_parallel._rates import Limiter
 from durable_parallel._tasks import Body, Kept
 from durable_parallel._values.settings import Completion, Settings, check_settings
 
@@ -95,6 +96,7 @@ class Job:
     is_async: bool = False
     """Whether its functions are known to be."""
     has_steps: bool = False
+    limiter: Limiter | None = None
     kept: Kept = field(default_factory=Kept)
 
     def __post_init__(self) -> None:
@@ -120,6 +122,7 @@ class MapPlan:
     item_serde: Serde[Any] | None = None
     serde: Serde[Any] | None = None
     defers_decoding: bool = False
+    limiter: Limiter | None = None
     sizer: Sizer = field(default_factory=Sizer)
     kept: Kept = field(default_factory=Kept)
 
@@ -153,6 +156,7 @@ class MapPlan:
             is_async=iscoroutinefunction(self.fn),
             has_steps=self.steps is not None,
             kept=self.kept,
+            limiter=self.limiter,
         )
 
     def name_item(self, item: Any, index: int) -> str:
@@ -164,7 +168,7 @@ class MapPlan:
         if self.steps is None:
             return MapBody(self.fn, self.item_serde, first_index)
         kind = SpansBody if self.batch_size == "auto" else StepsBody
-        return kind(self.steps, batch, first_index)
+        return kind(self.steps, batch, first_index, self.limiter.id if self.limiter else "")
 
     def _cut(
         self,

@@ -1,9 +1,12 @@
-"""Attempts at the items of a chunk, which have no records of their own."""
+"""Attempts at a map's items: their turns, and those in a chunk, which have no records."""
 
 import sys
+import time
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
+from durable_core import LimitError
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Identity,
@@ -11,11 +14,35 @@ from durable_core.extend.operations import (
     Routine,
     StepPlan,
     StepSlot,
+    Suspend,
     Verdict,
     classes,
     scalar_text,
 )
+from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import Cell, Supervisor, Task
+
+
+def await_turn(
+    limiter: str, routine: Routine, task: Task, attempts: int, supervisor: Supervisor | None
+) -> None:
+    """Return when the map's `rate` lets the first of the task's remaining `attempts` start."""
+    ask = supervisor.ask_turn if supervisor else ask_turn
+    while True:
+        verdict, seconds = ask(limiter, task.key, attempts)
+        if verdict == "pause":
+            raise routine.halt(Suspend({}, out_of_time=max(1, seconds)))
+        if verdict == "never":
+            message = (
+                f"At its rate, {task.identity.path} needs {seconds:,.0f} s, which no invocation "
+                'has. Pass a smaller batch_size, or "auto".'
+            )
+            raise routine.abort(LimitError(message))
+        if seconds:
+            routine.block(partial(time.sleep, seconds))
+            routine.go_live()
+        if verdict == "go":
+            return
 
 
 class Attempts:
@@ -35,7 +62,7 @@ class Attempts:
         may_be_killed = plan.timeout is not None and not self._is_on_thread
         self._keeper = supervisor if may_be_killed or task.has_run_before else None
         invocation = routine.invocation
-        needs_slot = plan.takes_info(1) or plan.timeout or invocation.trace
+        needs_slot = plan.takes_info(1) or plan.timeout or invocation.trace or invocation.stand_ins
         self._is_quick = not (needs_slot or self._keeper or task.verdicts)
         self._is_default = (plan.serde or invocation.storage.serde) is DEFAULT_STORAGE.serde
 

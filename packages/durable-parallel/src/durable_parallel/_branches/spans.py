@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from durable_core.extend.operations import ContextSlot, Identity, Kinds, Routine, Scope, Update
 from durable_core.limits import KIB
 from durable_core.service import ErrorObject
-from durable_parallel._branches.attempts import Attempts
+from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Piece
 from durable_parallel._branches.steps import StepsBody, StepsBranch
 from durable_parallel._tasks import Cell, Closing, Pace, Ran, Supervisor, Task
@@ -151,6 +151,8 @@ class SpansBody(StepsBody):
         began, characters, retries = time.monotonic(), 0, 0
         known = max(task.verdicts, default=-1) - task.key + 1  # these have run, so they must stay
         for index, each in enumerate(item, task.key):
+            if self.limiter and index not in task.verdicts:
+                await_turn(self.limiter, routine, task, len(item) - len(cells), supervisor)
             cells.append(cell := attempt(index, each))
             if isinstance(cell, str):
                 characters += len(cell) + 3

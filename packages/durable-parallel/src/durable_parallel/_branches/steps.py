@@ -5,7 +5,7 @@ payload holds each outcome. While some are still to be retried, it carries those
 one attempt to the next.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple, cast
@@ -25,7 +25,7 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Status
-from durable_parallel._branches.attempts import Attempts
+from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Branch, Piece
 from durable_parallel._tasks import Cell, Closing, Ran, Supervisor, Task
 
@@ -128,6 +128,8 @@ class StepsBody(NamedTuple):
     plan: StepPlan
     batch: Identity
     first_index: int
+    limiter: str = ""
+    """Its id, if the map has a `rate`."""
 
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
@@ -139,16 +141,31 @@ class StepsBody(NamedTuple):
             attempt = partial(self._attempt_chunk, slot, task, item, supervisor)
         else:
             attempt = partial(slot.run_attempt, self.plan, item, is_item=True)
+        if self.limiter and not is_chunk:
+            attempt = partial(self._in_turn, attempt, routine, task, supervisor)
         return slot.drive(attempt, announce, waits=False)
+
+    def _in_turn(
+        self,
+        attempt: Callable[[], Verdict],
+        routine: Routine,
+        task: Task,
+        supervisor: Supervisor | None,
+    ) -> Verdict:
+        await_turn(self.limiter, routine, task, 1, supervisor)
+        return attempt()
 
     def _attempt_chunk(
         self, slot: StepSlot, task: Task, items: Sequence[Any], supervisor: Supervisor | None
     ) -> Verdict:
         outcomes = _ended(slot, task.key, task.size, task.verdicts)
         attempts = Attempts(self.plan, self.batch, self.first_index, slot.routine, task, supervisor)
-        delays = []
+        delays, left = [], outcomes.count(None)
         for offset, item in enumerate(items):
             if not outcomes[offset]:
+                if self.limiter:
+                    await_turn(self.limiter, slot.routine, task, left, supervisor)
+                    left -= 1
                 cell = attempts.run(task.key + offset, item)
                 outcomes[offset] = _outcome_of(cell)
                 if not isinstance(cell, str) and cell.delay is not None:

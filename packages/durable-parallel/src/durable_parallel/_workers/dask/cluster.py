@@ -23,7 +23,7 @@ _SENDING_SECONDS = 900.0  # for the function's data, and for its imports
 _CLEARING_SECONDS = 5.0
 _PACKAGES = ["durable-core", "durable-parallel"]
 
-listeners: dict[str, Callable[[int, bytes], None]] = {}
+listeners: dict[str, Callable[[int, str, bytes], None]] = {}
 """By batch: who is told of its tasks' news."""
 
 
@@ -151,9 +151,9 @@ def _digest_of(pickled: bytes, buffers: list[memoryview]) -> str:
 
 
 def _deliver(event: Any) -> None:
-    _, (batch, key, news) = event
+    _, (batch, *news) = event
     if listener := listeners.get(batch):
-        listener(key, news)
+        listener(*news)
 
 
 def _described(versions: dict[str, Any]) -> dict[str, str | None]:

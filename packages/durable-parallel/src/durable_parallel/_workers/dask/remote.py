@@ -13,6 +13,7 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import cache, lru_cache
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from distributed import SchedulerPlugin, WorkerPlugin, get_worker
@@ -21,7 +22,7 @@ from durable_core import SerializationError
 from durable_core.extend.operations import Abort, Invocation, Update, Verdict, class_name, classes
 from durable_parallel._journal.detached import Detached
 from durable_parallel._journal.gate import Cancelled, Gate
-from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, run_task
+from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Turn, run_task
 from durable_parallel._workers.dask import shipping
 from durable_parallel._workers.dask.carrying import Carried, in_hand
 from durable_parallel._workers.processes import logs, messages
@@ -86,6 +87,8 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
         self.withdrawn: dict[str, bool] = {}
         """By batch: whether its running tasks should stop too."""
         self.is_gone = False
+        self.turns: dict[tuple[str, int], SimpleQueue[Turn]] = {}
+        """By batch and task, where the parent's answer is awaited."""
         self.code: list[Any] = []
         self.body_of = lru_cache(2)(lambda pickled: shipping.load(pickled, [])[0])
         self._lock = threading.Lock()
@@ -99,9 +102,11 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
             if self._invocation is None:
                 _prepare_process()
                 parcel = self.parcel
-                (_, storage), self.code = shipping.load(parcel.pickled, parcel.buffers)
+                (_, storage, stand_ins), self.code = shipping.load(parcel.pickled, parcel.buffers)
                 deadline = time.monotonic() + parcel.deadline - time.time()
-                self._invocation = replace(parcel.invocation, storage=storage, deadline=deadline)
+                self._invocation = replace(
+                    parcel.invocation, storage=storage, deadline=deadline, stand_ins=stand_ins
+                )
             return self._invocation
 
     def find_class(self, name: str) -> type | None:
@@ -165,6 +170,13 @@ def withdraw(name: str, batch: str, stops_running: bool, dask_worker: Any) -> No
         cargo.withdrawn[batch] = stops_running or cargo.withdrawn.get(batch, False)
 
 
+def answer(name: str, batch: str, key: int, turn: Turn, dask_worker: Any) -> None:
+    if (cargo := dask_worker.plugins.get(name)) and (
+        awaited := cargo.turns.pop((batch, key), None)
+    ):
+        awaited.put(turn)
+
+
 class _Running(Detached):
     """One task's journal, and its supervisor."""
 
@@ -185,12 +197,20 @@ class _Running(Detached):
     def keep(self, index: int, verdict: Verdict) -> None:
         self.tell(messages.ItemEnded(index, verdict))
 
-    def tell(self, news: messages.ItemEnded | logs.SentRecord) -> bool:
+    def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn:
+        awaited = self.cargo.turns[self._order.batch, key] = SimpleQueue()
+        self.tell(messages.AskTurn(limiter, key, attempts))
+        while True:
+            self.check()  # the parent may be gone
+            with suppress(Empty):
+                return awaited.get(timeout=1)
+
+    def tell(self, news: messages.ItemEnded | messages.AskTurn | logs.SentRecord) -> bool:
         """It returns once the scheduler has it, so that it outlives this process."""
         if self.cargo.is_gone:
             return False
         order, worker = self._order, self._worker
-        message = order.batch, order.start.task.key, pickle.dumps(news)
+        message = order.batch, order.start.task.key, worker.address, pickle.dumps(news)
         sending = worker.scheduler.log_event(topic=self.cargo.parcel.topic, msg=message)
         asyncio.run_coroutine_threadsafe(sending, worker.loop.asyncio_loop).result()
         return True

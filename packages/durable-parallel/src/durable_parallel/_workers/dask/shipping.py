@@ -23,6 +23,7 @@ from durable_core import SerializationError
 from durable_core.extend.fingerprints import Fingerprinter
 from durable_core.extend.operations import (
     Identity,
+    Invocation,
     StepPlan,
     Storage,
     is_own_file,
@@ -65,9 +66,12 @@ class Shipping(Pickling):
         self._package: str | None = None
         """That of the function whose code comes next."""
 
-    def dump_function(self, plan: StepPlan, storage: Any) -> tuple[bytes, list[memoryview]]:
+    def dump_function(
+        self, plan: StepPlan, storage: Storage, stand_ins: Any
+    ) -> tuple[bytes, list[memoryview]]:
         large: list[memoryview] = []
-        pickled = self.dumps((plan, self.stores.replace(storage)), large)
+        self._code = []
+        pickled = self.dumps((plan, self.stores.replace(storage), stand_ins), large)
         self._places = {id(each): place for place, each in enumerate(self._code)}
         return pickled, large
 
@@ -147,11 +151,14 @@ class DaskPacker(Packer):
     destination = "the Dask cluster"
     remedy = "Your modules go there by value, so make such an object inside a function"
 
-    def __init__(self, batch: Identity, plan: StepPlan, storage: Storage, has_chunks: bool) -> None:
+    def __init__(
+        self, batch: Identity, plan: StepPlan, invocation: Invocation, has_chunks: bool
+    ) -> None:
         self.shipping = Shipping()
         super().__init__(self.shipping, batch, has_chunks)
         try:
-            self.function = self.shipping.dump_function(plan, storage)
+            stand_ins = self._sendable(invocation.stand_ins)
+            self.function = self.shipping.dump_function(plan, invocation.storage, stand_ins)
         except Exception as error:
             raise self._refusal(f"The function of {batch.path}", plan, error) from error
 

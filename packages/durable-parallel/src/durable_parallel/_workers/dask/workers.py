@@ -17,6 +17,7 @@ from distributed import KilledWorker
 from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Invocation, Outage, Verdict
 from durable_parallel._journal.gate import SharedJournal
+from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import Advance, Body, Died, Halted, Report, Task, pace_of
 from durable_parallel._workers.dask import remote
 from durable_parallel._workers.dask.carrying import needed_by
@@ -79,7 +80,7 @@ class DaskWorkers:
         (self._suspects if is_suspect else self._unsent)[task.key] = order.write()
 
     def withdraw(self) -> None:
-        self._call(partial(self._withdraw, False), lambda _: None)
+        self._call(partial(self._withdraw, False))
 
     def cancel(self, key: int) -> None:
         for held in (self._unsent, self._suspects, self._done):
@@ -211,14 +212,21 @@ class DaskWorkers:
             self._journal.post(*posted)
         return cast(Report, report)
 
-    def _hear(self, key: int, pickled: bytes) -> None:
+    def _hear(self, key: int, worker: str, pickled: bytes) -> None:
         if isinstance(news := pickle.loads(pickled), logs.SentRecord):
             logs.handle_forwarded(news)
+        elif isinstance(news, messages.AskTurn):
+            cluster, turn = self._cluster, ask_turn(*news)
+            run = partial(cluster.client.run, workers=[worker], on_error="ignore")
+            self._call(lambda: run(remote.answer, cluster.name, self._batch, key, turn))
         else:
             self._verdicts.setdefault(key, {})[news.item] = news.verdict
 
     def _call(
-        self, call: Callable[[], Any], then: Callable[[Any], None], seconds: float | None = None
+        self,
+        call: Callable[[], Any],
+        then: Callable[[Any], object] = id,
+        seconds: float | None = None,
     ) -> None:
         """`then` is given its answer, on the thread that drives."""
 

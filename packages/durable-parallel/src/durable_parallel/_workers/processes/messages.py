@@ -102,7 +102,13 @@ class AskVariable(NamedTuple):
     route: tuple[Any, ...]
 
 
-Question = Commit | Get | Children | Count | Watch | FindClass | AskVariable
+class AskTurn(NamedTuple):
+    limiter: str
+    key: int
+    attempts: int
+
+
+Question = AskTurn | Commit | Get | Children | Count | Watch | FindClass | AskVariable
 
 
 class Ask(NamedTuple):

@@ -12,7 +12,7 @@ import pickle
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -24,6 +24,7 @@ from durable_core import SerializationError, UsageError
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Identity,
+    Invocation,
     Kinds,
     StepPlan,
     classes,
@@ -259,6 +260,13 @@ class Packer(ABC):
         self.pickling, self._batch, self._has_chunks = pickling, batch, has_chunks
         self._checked: dict[str, tuple[Any, PackedWithFiles]] = {}
 
+    def _sendable(self, stand_ins: Mapping[str, Callable[..., Any]]) -> dict[str, Any]:
+        """A mock that only the handler's own steps use must not get in a map's way."""
+        return {
+            key: partial(_refuse_stand_in, key, self.destination) if self._refuses(fn) else fn
+            for key, fn in stand_ins.items()
+        }
+
     def check_first(self, branch: Identity, item: Any) -> None:
         self._checked[branch.id] = item, self.pack(branch, item)
 
@@ -292,18 +300,26 @@ class Packer(ABC):
         )
 
 
+def _refuse_stand_in(key: str, destination: str, *_: object) -> None:
+    raise SerializationError(
+        f"steps[{key!r}] cannot be sent to {destination}. Pass a plain function, or use Threads()."
+    )
+
+
 class ProcessPacker(Packer):
     destination = "a worker process"
     remedy = (
         "Use a top-level function of an importable module, which makes or finds such objects itself"
     )
 
-    def __init__(self, batch: Identity, body: Body, storage: object, has_chunks: bool) -> None:
+    def __init__(
+        self, batch: Identity, body: Body, invocation: Invocation, has_chunks: bool
+    ) -> None:
         super().__init__(Pickling(), batch, has_chunks)
-        path = batch.path
+        path, storage = batch.path, invocation.storage
         self._buffers = SharedBuffers()
         try:
-            self.body = self._pack(body)
+            self.body = self._pack((body, self._sendable(invocation.stand_ins)))
         except Exception as error:
             raise self._refusal(f"The function of {path}", body, error) from error
         try:

@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 from durable_core import ServiceError
-from durable_core.extend.operations import Abort, Record, Update, Verdict
+from durable_core.extend.operations import Abort, Kinds, Record, Update, Verdict
 from durable_core.limits import ID_STEM
+from durable_parallel._tasks import Turn
 from durable_parallel._workers.processes import messages
 from durable_parallel._workers.processes.messages import Follow, Question, Release, Setup, Start
 
@@ -148,9 +149,10 @@ class PipeJournal:
         self._parent = parent
         self._start = start
         self._written: set[str] = set()
+        self._has_inbox = False  # whose later callbacks the parent writes
 
     def get(self, id: str) -> Record | None:
-        if self._start.task.is_fresh and id[:ID_STEM] not in self._written:
+        if self._start.task.is_fresh and not (id[:ID_STEM] in self._written or self._has_inbox):
             return None
         record: Record | None = self._parent.ask(messages.Get(id))
         return record
@@ -206,6 +208,9 @@ class PipeJournal:
         if self.failure:
             raise self.failure
         self._written.update(update.wire["Id"][:ID_STEM] for update in updates)
+        self._has_inbox |= any(
+            each.wire.get("SubType") == Kinds.MESSAGE.subtype for each in updates
+        )
 
 
 class PipeSupervisor:
@@ -226,3 +231,6 @@ class PipeSupervisor:
 
     def keep(self, index: int, verdict: Verdict) -> None:
         self._parent.tell(messages.ItemEnded(index, verdict))
+
+    def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn:
+        return self._parent.ask(messages.AskTurn(limiter, key, attempts))  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from importlib import invalidate_caches
-from typing import Any
+from typing import Any, cast
 
 from durable_core import SerializationError
 from durable_core.extend.fingerprints import Place
@@ -148,9 +148,10 @@ class Worker:
             setup = self._setup
             with self._importing():
                 Loading.is_first_copy = setup.is_first
-                self._body = unpack(setup.body, self._body_files)
+                body, stand_ins = unpack(setup.body, self._body_files)
                 storage = pickle.loads(setup.storage) if setup.storage else DEFAULT_STORAGE
-                self._invocation = replace(setup.invocation, storage=storage)
+                self._invocation = replace(setup.invocation, storage=storage, stand_ins=stand_ins)
+                self._body = cast(Body, body)
         return self._body
 
     def _follow_variables(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from durable_core.extend.operations import Invocation, Suspend, Verdict, classes
 from durable_parallel._journal.gate import Cancelled, SharedJournal, Unawaited
+from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import Advance, Declined, Died, Halted, Killed, Report, Task, pace_of
 from durable_parallel._values.settings import Processes
 from durable_parallel._workers.machine import is_on_lambda, usable_cores
@@ -274,6 +275,8 @@ class ProcessWorkers:
                 answer(journal.get(id))
             case messages.Children(id):
                 answer(journal.children(id))
+            case messages.AskTurn():
+                answer(ask_turn(*question))
             case messages.Count():
                 answer(journal.count())
             case messages.FindClass(name):

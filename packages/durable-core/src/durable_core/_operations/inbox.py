@@ -1,0 +1,112 @@
+"""An inbox takes messages from outside. A `receive` is a race of its next one and a timeout."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from durable_core._basics.delays import Duration, whole_seconds
+from durable_core._basics.errors import CallbackError, CallbackTimeoutError, UsageError
+from durable_core._basics.failure import Failure
+from durable_core._engine.routine import Routine
+from durable_core._engine.scope import Scope
+from durable_core._engine.slot import Slot
+from durable_core._history.ids import HANDLER, Kinds
+from durable_core._history.messages import next_message_id, unseal
+from durable_core._history.records import Record
+from durable_core._operations.callback import callback_error
+from durable_core._operations.child import ContextSlot
+from durable_core._operations.future import Future, Pending, run_race
+from durable_core._serde import Serde
+from durable_core.service import Status
+
+T = TypeVar("T")
+
+
+class Cursor:
+    """How far the code of one context has read the inbox of one name."""
+
+    def __init__(self, owner: Scope, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.next = self._first = owner.identity.child(Kinds.MESSAGE, f"inbox-{name}", name)
+        self._is_posted = False
+
+    @classmethod
+    def of(cls, owner: Scope, name: str) -> "Cursor":
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"An inbox's name must be text, and not empty, but it is {name!r}.")
+        if not owner.identity.kind.type and owner.identity.id != HANDLER.id:
+            raise UsageError(
+                f"The inbox {name!r} would never close, since {owner} has no record that could "
+                "end. Open it in a context that is not virtual or flat."
+            )
+        name = str.__str__(name)
+        return owner.inboxes.setdefault(name, cls(owner, name))  # type: ignore[no-any-return]
+
+    def open(self, routine: Routine) -> None:
+        slot = Slot.claim(routine, self._first)
+        if slot.record is None:
+            routine.go_live()
+            # Messages follow from nothing that the handler has done, so a retry keeps them.
+            start = slot.update("START", {"After": {}, "Role": "internal"}, CallbackOptions={})
+            updates = [] if self._is_posted else [start]
+            self._is_posted = True  # several tasks may be opening it
+            routine.commit(*updates)
+
+    def arrival(self, timeout: Duration | None) -> Callable[[Scope], Record]:
+        """The operation that waits for what is now the next message. It does not take that."""
+        id = self.next.id
+        seconds = None if timeout is None else whole_seconds(timeout, "The timeout of receive")
+
+        def wait(scope: Scope) -> Record:
+            identity = scope.next_identity(Kinds.RECEIVE, None)._replace(name=self.name)
+            slot = ContextSlot.claim(scope.routine, identity)
+            message = f"No message came to the inbox {self.name!r} in time."
+            late = CallbackTimeoutError(Failure("Callback.Timeout", message, path=identity.path))
+            if run_race(slot, [id], seconds, late) is None:
+                raise slot.blame(late)
+            return Slot(scope.routine, self.next._replace(id=id)).reread()
+
+        return wait
+
+    def take(self, routine: Routine, record: Record, serde: Serde[T]) -> T:
+        slot = Slot(routine, self.next)
+        self.next = self.next._replace(id=next_message_id(self.next.id))
+        if record.status != Status.SUCCEEDED:
+            raise callback_error(record, slot.identity.path)
+        return slot.decode_outside(serde, unseal(record.result), CallbackError)
+
+
+class Inbox(Future[T]):
+    """Messages from `run.send`, in the order sent. For `wait_any`, it is ready while one waits."""
+
+    def __init__(self, cursor: Cursor, serde: Serde[T]) -> None:
+        self._cursor, self._serde = cursor, serde
+
+    @property
+    def __durable__(self) -> Pending[T]:  # type: ignore[override]
+        return Pending(Slot(self._cursor.owner.routine, self._cursor.next), self._read)
+
+    def receive(self, *, timeout: Duration | None = None) -> T:
+        """Suspend until a message is there, and take it.
+
+        After `timeout` it raises `CallbackTimeoutError`, and a later message is the next one.
+        """
+        owner = self._cursor.owner
+        if owner.routine.active is not owner:
+            raise misplaced(self._cursor)
+        record = self._cursor.arrival(timeout)(owner)
+        return self._read(Slot(owner.routine, self._cursor.next), record)
+
+    def result(self) -> T:
+        """The same as `receive`."""
+        return self.receive()
+
+    def _read(self, slot: Slot, record: Record) -> T:
+        return self._cursor.take(slot.routine, record, self._serde)
+
+
+def misplaced(cursor: Cursor) -> UsageError:
+    return UsageError(
+        f"Only the code of {cursor.owner} can receive from its inbox {cursor.name!r}. Replay skips "
+        "a step, a child or a branch that has ended, and would hand that message out again. "
+        "Receive it outside and pass it in, or open the inbox in the child."
+    )

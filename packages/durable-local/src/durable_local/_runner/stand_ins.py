@@ -1,0 +1,50 @@
+"""`LocalRunner(steps=)`: checks what it is given, and that each entry has stood in for a step."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from durable_core.extend.hosts import Kinds, item_path, require_callable
+from durable_local._errors import RunnerError
+from durable_local._service.execution import Execution
+
+StandIns = Mapping[str, Callable[..., Any]]
+
+_MOST_NAMES = 12
+
+
+def read_steps(steps: StandIns | None) -> StandIns:
+    for key, fn in (steps or {}).items():
+        if not isinstance(key, str):
+            raise TypeError(f"The keys of steps are names or paths, not {key!r}.")
+        require_callable(fn, f"steps[{key!r}]")
+    return dict(steps or {})
+
+
+def check_matched(steps: StandIns, executions: Iterable[Execution]) -> None:
+    """From the history, which also holds what ran in workers, and under earlier runners."""
+    if not steps:
+        return
+    known = dict.fromkeys(key for each in executions for key in _keys_in(each) if key)
+    if unmatched := [repr(key) for key in steps if key not in known]:
+        some = ", ".join(repr(key) for key in list(known)[:_MOST_NAMES]) or "none"
+        raise RunnerError(
+            f"The run has succeeded, but no step matched {', '.join(unmatched)} of steps=. "
+            f"The first names and paths of its steps are: {some}."
+        )
+
+
+def _keys_in(execution: Execution) -> Iterator[str | None]:
+    operations = execution.operations
+    parents = {each.get("ParentId") for each in operations.values()}
+    for id, operation in operations.items():
+        subtype = operation.get("SubType")
+        if subtype != Kinds.STEP.subtype and (subtype != Kinds.MAP.subtype or id in parents):
+            continue  # an empty map counts as matched
+        facts = execution.facts_of(id)
+        if subtype == Kinds.STEP.subtype and facts.get("Role") in ("item", "chunk"):
+            batch = execution.facts_of(operation["ParentId"])
+            yield from (batch.get("Name"), batch["Path"])
+            first, count = facts["Items"]
+            yield from (item_path(batch["Path"], index) for index in range(first, first + count))
+        if facts.get("Role") != "chunk":
+            yield from (facts.get("Name"), facts["Path"])

@@ -1,0 +1,45 @@
+"""What has become of a run's messages."""
+
+import json
+from typing import NamedTuple
+
+from durable_core.extend.hosts import Kinds, Record, typed_name, unseal
+from durable_local._service.execution import Execution
+
+
+class Message(NamedTuple):
+    inbox: str
+    text: str
+
+
+def received_by(execution: Execution, receive: Record) -> str | None:
+    message = execution.operations.get(json.loads(receive.result or "null"))
+    return unseal(Record(message).result) if message else None
+
+
+def awaited_inboxes(execution: Execution) -> list[str]:
+    """Those that are open, while a `receive` or a `wait_any` is."""
+    operations = list(execution.operations.items())
+    live = [
+        e for id, e in operations if e["Status"] == "STARTED" and not execution.is_abandoned(id)
+    ]
+    if not any(each.get("SubType") in Kinds.RACES for each in live):
+        return []
+    names = (each["Name"] for each in live if each.get("SubType") == Kinds.MESSAGE.subtype)
+    return list(dict.fromkeys(typed_name(name) or "" for name in names))
+
+
+def never_received(root: Execution) -> list[Message]:
+    """Those that an inbox holds, also in what the run has invoked, and those still queued."""
+    found, executions = [], [root]
+    for execution in executions:  # it grows
+        executions += execution.callees.values()
+        operations = list(execution.operations.values())
+        receives = (each for each in operations if each.get("SubType") == Kinds.RECEIVE.subtype)
+        taken = {json.loads(Record(each).result or "null") for each in receives}
+        for each in operations:
+            is_message = each.get("SubType") == Kinds.MESSAGE.subtype
+            if is_message and each["Status"] == "SUCCEEDED" and each["Id"] not in taken:
+                found.append((each["Name"], Record(each).result))
+    found += [(name, text) for name, queue in root.queued.items() for text in queue.values()]
+    return [Message(typed_name(name) or "", unseal(text)) for name, text in found]

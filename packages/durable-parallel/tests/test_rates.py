@@ -1,0 +1,130 @@
+"""`rate=`. A slow machine only spreads attempts further, so these check that none comes early."""
+
+import time
+from itertools import pairwise
+
+import pytest
+
+import durable_parallel as dp
+from durable_core import Retry
+from durable_local import Faults
+from support import ALL, NEVER, error_of, event_types, result_of, run, throw
+
+RATE = 40
+
+
+def noted(tally, n, info):
+    tally(time.monotonic())
+    return n if n % 4 or info.attempt > 1 else throw(ConnectionError())
+
+
+def check_pace(tally, began, count, rate=RATE):
+    """The nth attempt starts no sooner than n gaps after the map."""
+    starts = sorted(map(float, tally.marks))
+    assert len(starts) == count
+    assert all(start >= began + n / rate for n, start in enumerate(starts))
+
+
+@pytest.mark.parametrize("batch_size", [1, 5, "auto"])
+def test_it_holds_over_all_workers_and_counts_retries(tally, workers, batch_size):
+    def body(ctx):
+        options = {"workers": workers, "batch_size": batch_size, "rate": RATE}
+        return dp.map_steps(
+            ctx, lambda n, info: noted(tally, n, info), range(12), **options
+        ).results()
+
+    began = time.monotonic()
+    assert result_of(body) == list(range(12))
+    check_pace(tally, began, 15)
+
+
+def test_workers_that_start_late_do_not_make_up_for_it(tally, new_module):
+    source = "import time\ntime.sleep(0.5)\ndef note(tally, n):\n    tally(time.monotonic())"
+    slow_to_load = new_module("slow_to_load", source)
+
+    def body(ctx):
+        options = {"workers": dp.Processes(3), "rate": 10}
+        dp.map_steps(ctx, lambda n: slow_to_load.note(tally, n), range(3), **options)
+
+    began = time.monotonic()
+    result_of(body)
+    check_pace(tally, began + 0.5, 3, rate=10)
+
+
+def test_it_holds_across_a_streams_windows_and_suspensions_on_the_loop_too(tally):
+    async def note(n):
+        tally(time.monotonic())
+
+    async def body(ctx):
+        async for _ in dp.imap(ctx, note, range(6), window=1, rate=10):
+            await ctx.wait(1)  # which takes no time here
+
+    began = time.monotonic()
+    result_of(body)
+    check_pace(tally, began, 6, rate=10)
+
+
+def test_it_holds_across_crashes(tally):
+    def body(ctx):
+        options = {"rate": 10, "retry": NEVER}
+        dp.map_steps(ctx, lambda n: tally(time.monotonic()), range(4), **options)
+
+    began = time.monotonic()
+    result_of(body, faults=Faults(replay_always=True))
+    check_pace(tally, began, len(tally.marks), rate=10)
+
+
+def test_a_gap_that_no_invocation_could_sit_out_is_a_wait_in_the_service(workers):
+    def body(ctx):
+        return dp.map_steps(ctx, abs, range(3), name="m", rate=1 / 3600, workers=workers).results()
+
+    finished = run(body)
+    assert finished.result == [0, 1, 2]
+    ends = [finished.operation(f"m[{n}]").ended for n in range(3)]
+    assert all((late - early).total_seconds() > 3590 for early, late in pairwise(ends))
+    assert not any(e.get("InvocationCompletedDetails", {}).get("Error") for e in finished.history)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_pacing_never_passes_the_deadline_and_cuts_no_chunk_short(tally, batch_size):
+    def body(ctx):
+        return len(dp.map_steps(ctx, tally, range(16), rate=10, batch_size=batch_size).results())
+
+    finished = run(body, invocation_timeout=2.5)
+    assert (finished.result, set(tally.counts.values())) == (16, {1})
+    assert "WaitStarted" in event_types(finished)
+    assert not any(e.get("InvocationCompletedDetails", {}).get("Error") for e in finished.history)
+
+
+def test_a_chunk_that_no_invocation_has_the_time_for_is_refused(tally):
+    error = error_of(lambda ctx: dp.map_steps(ctx, tally, range(100), rate=0.1, batch_size=100))
+    assert (error.error_type, tally.marks) == ("LimitError", [])
+    assert "needs 990 s, which no invocation has" in error.message
+
+
+def test_after_a_failure_nothing_that_awaits_its_turn_starts(tally):
+    def body(ctx):
+        fail = lambda n: throw(ValueError(tally()))  # noqa: E731
+        return dp.map_steps(ctx, fail, range(50), rate=0.02, retry=NEVER).failure_count
+
+    assert (result_of(body), tally["ran"]) == (1, 1)
+
+
+@dp.remote
+def now(n):
+    return time.monotonic()
+
+
+def test_the_parts_of_lambdas_each_keep_their_share():
+    def body(ctx):
+        where = dp.Lambdas(2, part_size=3, inside=dp.Threads())
+        return dp.map_steps(ctx, now, range(9), rate=RATE, workers=where, retry=Retry(1)).results()
+
+    began = time.monotonic()
+    assert max(result_of(body)) >= began + 3 * 2 * 2 / RATE  # locally they run one after another
+
+
+@pytest.mark.parametrize("rate", [0, -1, float("nan"), float("inf"), "5", True])
+def test_a_rate_is_a_number_above_zero(rate):
+    error = error_of(lambda ctx: dp.map_steps(ctx, abs, [1], rate=rate, completion=ALL))
+    assert "rate must be a number of attempts a second" in error.message
