@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -255,6 +256,17 @@ def test_an_early_end_starts_nothing_that_was_queued(cluster, tally, new_flag, c
     assert result_of(body) == "MIN_SUCCESSFUL_REACHED"
     flag.set()
     assert len(tally.marks) <= 5  # one for each thread, and one that follows the success
+
+
+def test_a_rate_holds_over_the_cluster_and_stand_ins_reach_it(cluster):
+    def body(ctx):
+        options = {"workers": cluster, "rate": 20, "batch_size": 2, "name": "m"}
+        return dp.map_steps(ctx, str, range(7), **options).results()
+
+    began = time.monotonic()
+    *starts, last = result_of(body, steps={"m": lambda: time.monotonic(), "m[6]": abs})
+    assert all(start >= began + n / 20 for n, start in enumerate(sorted(starts)))
+    assert last == 6
 
 
 def test_an_async_handler_may_leave_an_endless_stream(cluster):

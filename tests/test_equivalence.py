@@ -12,7 +12,7 @@ import durable_parallel as dp
 from durable_core import Retry
 from durable_core._history.ids import operation_id
 from durable_local import Faults, LocalRunner
-from support import ALL, Tally, answer_all, everything, programs, runner_for, swept
+from support import ALL, Tally, answer_all, conversation, everything, programs, runner_for, swept
 
 FAULTS = ["fail_before_write", "fail_after_write"]
 
@@ -90,6 +90,28 @@ def test_tiny_pages_and_constant_replay_change_nothing(folder, processes, faults
     assert shape(run_everything(folder(), processes, **faults)) == shape(
         run_everything(folder(), False)
     )
+
+
+def run_conversation(folder, processes, **faults):
+    auditor = Auditor(folder())
+    runner = LocalRunner(conversation.handler, faults=Faults(**faults), observers=[auditor])
+    auditor.watch(runner, {"processes": processes, "tally": str(auditor.tally.path)})
+    run = conversation.converse(auditor.run)
+    assert run.result == conversation.RESULT, f"{faults}\n{run.tree()}"
+    auditor.check()
+    return run
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
+def test_every_call_around_messages_and_errors_of_their_own_class_may_fail(
+    folder, processes, fault
+):
+    calls = run_conversation(folder, processes, replay_always=True, page_size=2).checkpoint_calls
+    calls = min(calls, run_conversation(folder, processes).checkpoint_calls)
+    for call in swept(range(1, calls + 1)):
+        run_conversation(folder, processes, **{fault: call})
 
 
 @settings(max_examples=settings().max_examples // 2)

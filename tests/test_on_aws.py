@@ -3,6 +3,7 @@
 import json
 import re
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import boto3
@@ -37,6 +38,10 @@ def workflow(event, ctx):
         case "parts":
             workers = dp.Lambdas(2, inside=dp.Threads())
             return dp.map(ctx, ask, [1, 2, 0], name="m", workers=workers).results()
+        case "chat":
+            inbox = ctx.inbox("grüße")
+            ctx.wait(event["pause"]) if "pause" in event else None
+            return [inbox.receive() for _ in range(event["count"])]
         case "sleep":
             return ctx.wait(1)
     ctx.step(int)
@@ -96,6 +101,46 @@ def test_one_test_serves_both_runners(emulator, is_local):
     assert "m[2]" in spread.resume().error.message
     assert spread.operation("m[1]").result == 2
     assert "2/3 done, 1 failed, in 2 parts" in spread.tree()
+
+
+def test_every_send_that_returns_is_received_once_and_in_its_senders_order(emulator):
+    run = CloudRunner(LIVE).start({"do": "chat", "count": 9})
+
+    def sender(name):
+        for n in range(3):
+            run.send("grüße", f"{name}{n}")
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(sender, "abc"))
+    received = run.resume().result
+    assert sorted(received, key=lambda each: each[0]) == [a + n for a in "abc" for n in "012"]
+    with pytest.raises(RunnerError, match="already ended"):
+        run.send("grüße", "late")
+
+
+def test_a_send_whose_reply_is_lost_is_not_sent_again(emulator, monkeypatch, name):
+    def lose_one_reply(request):
+        if request.path.endswith("/succeed") and not lost:
+            lost.append(request)
+            emulator.front(request)
+            return 500, {"message": "lost"}, {}
+
+    lost = []
+    run = CloudRunner(LIVE).start({"do": "chat", "count": 2, "pause": 2}, name)
+    monkeypatch.setattr(emulator, "intercept", lose_one_reply)
+    run.send("grüße", "once")
+    command("send", name, "grüße", STEERING)
+    assert (run.resume().result, len(lost)) == (["once", STEERING], 1)
+    assert "\\u001b[2J[red]" in command("show", name).stdout
+
+
+def test_a_send_to_an_inbox_that_never_opens_raises(emulator, monkeypatch):
+    monkeypatch.setattr("durable_local._runs.aws._SEND_SECONDS", 0)
+    run = CloudRunner(LIVE).run({"do": "chat", "count": 1})
+    assert (run.status, run.callbacks) == ("RUNNING", [])
+    with pytest.raises(RunnerError, match="no inbox 'typo' is open"):
+        run.send("typo", "hello")
+    run.stop()
 
 
 def test_the_commands_start_show_answer_and_list(emulator, name, tmp_path):

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from durable_local import LocalRunner
-from support import ROOT, answer_all, ordered, revived
+from support import ROOT, answer_all, conversation, ordered, revived
 from support.stores import query
 
 SAVED = ROOT / "tests" / "saved" / "format-2-ordered"
@@ -40,6 +40,14 @@ def test_a_run_finishes_in_which_format_1_revived_a_cancelled_task(tmp_path):
     waiting = LocalRunner(revived.handler, store=store).open({}, "revived")
     assert waiting.operation("ship#1/step#2").status == "SUCCEEDED"
     assert (answer_all(waiting).result, revived.ran) == ("done", [])
+
+
+def test_a_saved_conversation_goes_on_with_its_messages_and_its_errors(tmp_path):
+    store = shutil.copy(SAVED.with_name("format-2-conversation") / "runs.db", tmp_path / "chat.db")
+    runner = LocalRunner(conversation.handler, store=store)
+    assert runner.open({}, "conversation").result == conversation.RESULT
+    midway = conversation.converse(runner.open({}, "midway"), conversation.MESSAGES[2:])
+    assert midway.result == conversation.RESULT
 
 
 def saved_history():

@@ -3,10 +3,12 @@
     uv run tools/save_runs.py formats tests/saved/NEW-FOLDER
     uv run tools/save_runs.py retried tests/saved/NEW-FOLDER
     uv run tools/save_runs.py ordered tests/saved/NEW-FOLDER
+    uv run tools/save_runs.py conversation tests/saved/NEW-FOLDER
 
 `formats` saves each workflow of support/formats.py and additions.py twice: finished, and as its
 first invocation left it. It adds those of everything.py, finished. `retried` saves each of
-support/retried.py, failed and then retried. `ordered` saves that of support/ordered.py.
+support/retried.py, failed and then retried. `ordered` saves that of support/ordered.py, and
+`conversation` that of support/conversation.py, finished and midway.
 """
 
 import json
@@ -26,7 +28,7 @@ import durable_local  # noqa: E402
 from durable_core import DurableError  # noqa: E402
 from durable_local import LocalRunner  # noqa: E402
 from durable_local._runner.source import Source  # noqa: E402
-from support import additions, answer_all, everything, formats, ordered, retried  # noqa: E402
+from support import additions, answer_all, conversation, everything, formats, ordered, retried  # noqa: E402
 
 
 def save_formats(store):
@@ -59,6 +61,13 @@ def save_ordered(store):
     return ["ordered"]
 
 
+def save_conversation(store):
+    runner = LocalRunner(conversation.handler, store=store)
+    conversation.converse(runner.open({}, "midway"), conversation.MESSAGES[:2])
+    assert conversation.converse(runner.open({}, "conversation")).result == conversation.RESULT
+    return ["conversation"]
+
+
 def hide_checkout():
     """Tracebacks name the place of this checkout, also inside blobs."""
     format_exception = traceback.format_exception
@@ -73,7 +82,8 @@ def main(kind, folder):
     Path(folder).mkdir()
     store = Path(folder, "runs.db")
     hide_checkout()
-    names = {"formats": save_formats, "retried": save_retried, "ordered": save_ordered}[kind](store)
+    savers = save_formats, save_retried, save_ordered, save_conversation
+    names = {each.__name__: each for each in savers}[f"save_{kind}"](store)
     with closing(sqlite3.connect(store, isolation_level=None)) as connection:
         connection.execute("UPDATE runs SET source = NULL WHERE name != 'handler'")
         connection.execute("VACUUM")

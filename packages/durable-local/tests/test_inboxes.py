@@ -4,13 +4,16 @@ import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import durable_parallel as dp
 from durable_core import CallbackError, CallbackTimeoutError, Json
 from durable_core.limits import MESSAGE_BYTES
-from durable_local import Faults, LocalRunner, RunnerError, check_replay
+from durable_local import Faults, LocalRunner, RunnerError
 from durable_runtime import durable
 from support import NEVER, error_of, run, runner_for, throw
 from support.commands import cli, suggested
@@ -150,6 +153,46 @@ def test_a_cancelled_receive_takes_nothing_and_tasks_share_the_messages():
     assert waiting.result == [["a", "b"], "c"]
 
 
+@pytest.mark.sweep
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    readers=st.lists(
+        st.sampled_from(["plain", "timeout", "cancel", "race"]), min_size=1, max_size=3
+    ),
+    moves=st.lists(st.sampled_from(["send", "send", "resume", "advance"]), max_size=12),
+    fault=st.sampled_from(["fail_before_write", "fail_after_write", "replay_always"]),
+    call=st.integers(1, 30),
+)
+def test_however_tasks_wait_each_message_is_acted_on_once(readers, moves, fault, call):
+    async def read(ctx, inbox, how):
+        seen = []
+        while True:
+            with suppress(TimeoutError, CallbackTimeoutError):
+                if how == "race" and not await ctx.wait_any([inbox], timeout=3):
+                    continue
+                receiving = inbox.receive(timeout=3 if how == "timeout" else None)
+                message = await (asyncio.wait_for(receiving, 3) if how == "cancel" else receiving)
+                if message == "end":
+                    return seen
+                seen.append([message, await ctx.step(lambda text=message: text)])
+
+    async def body(ctx):
+        inbox = await ctx.inbox("chat")
+        return await asyncio.gather(*(read(ctx, inbox, how) for how in readers))
+
+    faults = Faults(**{fault: fault == "replay_always" or call})
+    waiting, sent = runner_for(body, faults=faults).open(), []
+    for move in moves:
+        if move == "send":
+            sent.append(f"{len(sent):02}")
+            send(waiting, sent[-1])
+        else:
+            waiting.advance(4 if move == "advance" else 0)
+    found = send(waiting, *["end"] * len(readers)).resume().result
+    assert all(each == sorted(each) for each in found)
+    assert sorted(pair for each in found for pair in each) == [[text, text] for text in sent]
+
+
 def test_a_message_that_its_serde_refuses_is_an_error_to_catch_and_the_next_one_follows():
     def body(ctx):
         inbox = ctx.inbox("chat", serde=Json(list[int]))
@@ -222,12 +265,6 @@ def test_what_cannot_be_a_message_is_refused_at_the_sender():
     assert len(send(waiting, "x" * MESSAGE_BYTES, "end").resume().result[0]) == MESSAGE_BYTES
 
 
-def test_a_history_with_messages_can_be_checked():
-    handler = durable(lambda event, ctx: until_end(ctx))
-    finished = send(LocalRunner(handler).run(), "a", "end", "unread").resume()
-    check_replay(handler, finished.history)
-
-
 @pytest.mark.usefixtures("in_an_empty_folder")
 def test_the_command_line_sends_and_shows_messages_as_text(job):
     file = job("""
@@ -244,7 +281,9 @@ def test_the_command_line_sends_and_shows_messages_as_text(job):
     assert "[red]\\u001b[2Jhi" in shown
     assert "grüße  never received  unread" in shown
     assert "typo  never received  astray" in shown
-    assert cli("show", "chat", "receive#1").stdout == "[red]\\u001b[2Jhi\n"
+    assert cli("show", "chat", "receive#1").stdout == '"[red]\\u001b[2Jhi"\n'
+    Path("saved.json").write_text(cli("history", "chat", "--json").stdout)
+    cli("replay", "saved.json", f"{file}:handler")
     unreceived = json.loads(cli("show", "chat", "--json").stdout)["unreceived"]
     assert [each["text"] for each in unreceived] == ["unread", "astray"]
     assert "already ended" in cli("send", "chat", "grüße", "late", code=2).stderr

@@ -1,6 +1,7 @@
 """What timing may change in async code, and what it may not."""
 
 import asyncio
+import contextlib
 from functools import partial
 
 import durable_parallel as dp
@@ -76,3 +77,31 @@ def test_a_cancelled_task_starts_nothing_when_its_context_is_replayed_for_a_larg
 
     assert result_of(body) == 300_000
     assert not tally.marks
+
+
+def test_a_task_that_waits_for_others_inside_an_async_generator_is_not_taken_to_do_io(monkeypatch):
+    monkeypatch.setattr("durable_parallel._asyncio.dispatcher.IO_SECONDS", 1e6)
+
+    async def drain(queue):
+        yield await queue.get()
+
+    @contextlib.asynccontextmanager
+    async def group():
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+
+    async def body(ctx):
+        async def produce():
+            await ctx.wait(60)
+            queue.put_nowait(1)
+
+        queue = asyncio.Queue()
+        async with group() as tasks:
+            tasks.create_task(produce())
+            first = tasks.create_task(take(queue))
+        return first.result()
+
+    async def take(queue):
+        return await anext(drain(queue), None)
+
+    assert result_of(body) == 1

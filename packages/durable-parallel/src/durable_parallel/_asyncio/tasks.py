@@ -1,11 +1,13 @@
 """Tasks: how each numbers its own operations, what it has been handed, and what it awaits."""
 
 import asyncio
+import gc
 import inspect
 from collections import Counter
-from collections.abc import Container, Coroutine, Generator, Mapping
+from collections.abc import Container, Coroutine, Generator, Iterator, Mapping
 from functools import cached_property
 from hashlib import blake2b
+from types import FrameType
 from typing import Any, Protocol
 
 from durable_core import UsageError
@@ -14,6 +16,7 @@ from durable_parallel._asyncio.fibers import FiberGate
 
 _UNORDERED = ("as_completed", "_AsCompletedIterator")
 _WAITS_FOR_TASKS = ("asyncio.locks", "asyncio.queues", "asyncio.taskgroups")
+_GENERATORS_STEPS = ("async_generator_asend", "async_generator_athrow", "anext_awaitable")
 _ANYIO = "anyio._backends._asyncio"
 _ANYIO_IO = ("receive", "send")  # its sockets, and so httpx's, wait on an asyncio.Event
 
@@ -196,14 +199,10 @@ def awaits_io(task: Task, tasks: Container[asyncio.Future[Any]]) -> bool:
     awaited = getattr(task, "_fut_waiter", None)
     if awaited is None or _is_ours(awaited, tasks):
         return False
-    coroutine: Any = task.get_coro()
-    while hasattr(getattr(coroutine, "cr_await", None), "cr_frame"):
-        frame = coroutine.cr_frame
-        if frame.f_globals.get("__name__") == _ANYIO and frame.f_code.co_name in _ANYIO_IO:
-            return True
-        coroutine = coroutine.cr_await
-    if (frame := getattr(coroutine, "cr_frame", None)) is None:
+    frames = list(_frames_of(task.get_coro()))
+    if not frames or any(_is_anyios_io(each) for each in frames[:-1]):
         return True
+    frame = frames[-1]
     match frame.f_globals.get("__name__"), frame.f_code.co_name:
         case "asyncio.tasks", "_wait":
             return not all(_is_ours(each, tasks) for each in frame.f_locals["fs"])
@@ -215,6 +214,25 @@ def awaits_io(task: Task, tasks: Container[asyncio.Future[Any]]) -> bool:
             return False
         case module, _:
             return module not in _WAITS_FOR_TASKS
+
+
+def _frames_of(awaiting: Any) -> Iterator[FrameType]:
+    """From the outermost coroutine inwards, also through `async for` and `async with`."""
+    while awaiting is not None:
+        if frame := getattr(awaiting, "cr_frame", None):
+            yield frame
+            awaiting = awaiting.cr_await
+        elif frame := getattr(awaiting, "ag_frame", None):
+            yield frame
+            awaiting = awaiting.ag_await
+        elif type(awaiting).__name__ in _GENERATORS_STEPS:  # it has no attribute for what it wraps
+            awaiting = next(iter(gc.get_referents(awaiting)), None)
+        else:
+            return
+
+
+def _is_anyios_io(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == _ANYIO and frame.f_code.co_name in _ANYIO_IO
 
 
 def _is_ours(future: Any, tasks: Container[asyncio.Future[Any]]) -> bool:
