@@ -23,7 +23,7 @@ _EMPTY: Any = {}
 
 
 class LocalRunner:
-    """Runs a durable handler, unchanged, with no thread, no sleep and no AWS.
+    """Runs a durable handler, unchanged, with no thread, no waiting and no AWS.
 
     `functions` holds the durable or plain handlers that it invokes, by name. With a `store`, the
     path of a SQLite file, a run outlives this process. `steps` holds functions to run in place of
