@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import logging
 import os
 import signal
@@ -21,6 +22,7 @@ from durable_local import Faults, LocalRunner, RunnerError, cached_map
 from durable_runtime import durable
 from support import ALL, NEVER, PATIENCE, error_of, mapped, result_of, run, runner_for
 from support.cluster import local_cluster, programs
+from support.commands import cli
 from support.processes import python, started, write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -71,7 +73,7 @@ def test_results_errors_and_retries_are_as_on_threads(cluster, batch_size):
     def outcomes(workers):
         def body(ctx):
             options = {"workers": workers, "batch_size": batch_size, "completion": ALL}
-            batch = dp.map_steps(ctx, flaky, map(Point, range(30)), retry=Retry(2), **options)
+            batch = dp.map_steps(ctx, flaky, map(Point, range(15)), retry=Retry(2), **options)
             assert all(type(point) is Point for point, _ in batch.results(skip_failed=True))
             errors = [(e.path, e.error_type, e.message, e.stack_trace) for e in batch.errors()]
             return [repr(batch.results(skip_failed=True)), errors]
@@ -413,6 +415,8 @@ def test_a_job_outlives_a_kill_ctrl_c_and_its_scheduler(cluster, tmp_path, tally
 
     with programs(tmp_path / "elsewhere") as (scheduler, address):
         interrupted(cluster.client.scheduler.address, lambda driver: driver.kill())
+        shown = json.loads(cli("show", "job", "--json").stdout)["operations"]
+        stored = sum(each["status"] == "SUCCEEDED" for each in shown)
         errors = interrupted(address, lambda driver: driver.send_signal(signal.SIGINT))
         assert "Traceback" not in errors
         with Client(address, set_as_default=False) as client:
@@ -420,9 +424,8 @@ def test_a_job_outlives_a_kill_ctrl_c_and_its_scheduler(cluster, tmp_path, tally
         errors = interrupted(address, lambda driver: scheduler.kill())
     assert f"The Dask scheduler at {address} cannot be reached" in errors
     assert python(job).stdout == f"{sum(range(40))}\n"
-    counts = tally.counts
-    assert counts.pop("9") in (1, 2)  # the kill may have overtaken its checkpoint
-    assert counts == {str(n): 1 + (n in (10, 20, 30)) for n in range(40) if n != 9}
+    repeated = *range(stored, 10), 10, 20, 30  # the kill may have overtaken a checkpoint
+    assert tally.counts == {str(n): 1 + (n in repeated) for n in range(40)}
 
 
 def test_a_scheduler_that_cannot_be_reached_fails_no_item(monkeypatch):

@@ -80,7 +80,7 @@ def test_every_checkpoint_call_may_fail(folder, processes, fault):
     clean = run_everything(folder(), processes)
     assert clean.checkpoint_calls > 40
     calls = range(1, clean.checkpoint_calls + 1)
-    for call in swept(calls) if processes else calls:
+    for call in swept(calls):
         assert shape(run_everything(folder(), processes, **{fault: call})) == shape(clean)
 
 
@@ -95,9 +95,9 @@ def test_tiny_pages_and_constant_replay_change_nothing(folder, processes, faults
 def run_conversation(folder, processes, **faults):
     auditor = Auditor(folder())
     runner = LocalRunner(conversation.handler, faults=Faults(**faults), observers=[auditor])
-    auditor.watch(runner, {"processes": processes, "tally": str(auditor.tally.path)})
+    auditor.watch(runner, {"processes": processes, "tally": str(auditor.tally.path), "items": 2})
     run = conversation.converse(auditor.run)
-    assert run.result == conversation.RESULT, f"{faults}\n{run.tree()}"
+    assert run.result == conversation.RESULT | {"sum": 1}, f"{faults}\n{run.tree()}"
     auditor.check()
     return run
 

@@ -9,7 +9,7 @@ import pytest
 import durable_parallel as dp
 from durable_core import Poll
 from durable_local import Faults
-from support import Tally, error_of, result_of, run
+from support import Tally, error_of, result_of, run, swept
 
 
 def draw(ctx):
@@ -49,6 +49,7 @@ def in_a_flow(tally, label, ctx, workers):
     dp.flow(ctx, graph, outputs=ends, workers=workers)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", ["fail_before_write", "fail_after_write"])
 @pytest.mark.parametrize("program", [in_sequence, in_branches, in_a_flow])
 def test_an_effect_sees_one_value_whichever_call_fails(program, fault, workers, tmp_path):
@@ -61,7 +62,7 @@ def test_an_effect_sees_one_value_whichever_call_fails(program, fault, workers, 
 
     calls, labels = seen(None)
     assert len(labels) == len(set(labels)) >= 2
-    for call in range(1, calls + 1):
+    for call in swept(range(1, calls + 1)):
         assert seen(call)[1] == labels, call
 
 

@@ -72,7 +72,7 @@ def test_the_readmes_install_command_needs_no_index_for_our_names(repository, of
     uv(offline, "venv", "--python", sys.executable, tmp_path, cwd=tmp_path)
     # pip knows nothing of uv's workspace, so uv must not use it either.
     uv(offline, *command.split(), "--no-sources", "--python", tmp_path, cwd=repository)
-    write(tmp_path / "words.py", blocks(README, "python")[0])
+    write(tmp_path / "words.py", next(e for e in blocks(README, "python") if "# words.py" in e))
     (tmp_path / "notes").mkdir()
     write(tmp_path / "notes" / "a.md", "one two three")
     run = [tmp_path / "bin/durable", "run", "words.py", "--input", '{"root": "notes"}']

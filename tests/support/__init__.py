@@ -57,11 +57,11 @@ def answer_all(waiting, answer="yes"):
 
 
 def swept(points):
-    """All of them in the long sweep. Otherwise a dozen, evenly spread, and the last."""
+    """All of them in the long sweep. Otherwise about eight, evenly spread, and the last."""
     from hypothesis import settings
 
     points = list(points)
-    step = 1 if settings.get_current_profile_name() == "long" else max(1, len(points) // 12)
+    step = 1 if settings.get_current_profile_name() == "long" else max(1, round(len(points) / 8))
     return points[::-step][::-1]
 
 

@@ -1,8 +1,14 @@
 """The command line, as a test calls it."""
 
 import shlex
+import subprocess
 
+from click.testing import CliRunner
+
+from durable_local._cli import main
 from support.processes import python
+
+_RUN_NO_HANDLER = ("list", "show", "history", "callback", "send", "stop", "rm", "prune")
 
 HEADER = """
     import os, sys, time
@@ -14,7 +20,11 @@ HEADER = """
 
 
 def cli(*arguments, code=0, **options):
-    done = python("-m", "durable_local", *arguments, **options)
+    if arguments and arguments[0] in _RUN_NO_HANDLER and not options:  # spares an interpreter
+        ran = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        done = subprocess.CompletedProcess(arguments, ran.exit_code, ran.stdout, ran.stderr)
+    else:
+        done = python("-m", "durable_local", *arguments, **options)
     assert done.returncode == code, done.stderr
     return done
 

@@ -45,7 +45,9 @@ def branch(tally, ctx, _):
 async def handler(event, ctx):
     workers = dp.Processes(1) if event.get("processes") else dp.Threads(1)
     tally, result = event.get("tally"), {"chat": [], "codes": []}
-    result["sum"] = sum([n async for n in dp.imap(ctx, abs, range(300), batch_size="auto")])
+    result["sum"] = sum(
+        [n async for n in dp.imap(ctx, abs, range(event.get("items", 300)), batch_size="auto")]
+    )
     with suppress(CallbackTimeoutError):
         await (await ctx.inbox("silent")).receive(timeout=1)
 

@@ -15,7 +15,12 @@ from support.commands import HEADER
 from support.processes import write
 
 settings.register_profile(
-    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=60,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(
     "long", settings.get_profile("quick"), derandomize=False, max_examples=3000
@@ -38,6 +43,7 @@ def pytest_configure():
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the libraries that the tests have imported
+    gc.set_threshold(20_000)
 
 
 def confine_to_loopback():

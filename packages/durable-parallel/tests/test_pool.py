@@ -38,7 +38,7 @@ def test_seats_are_limited_and_go_to_those_who_wait_in_turn(pool):
 
 
 def test_a_warm_process_serves_only_its_like_and_the_rest_exit(pool):
-    launch = plan_launch(1)
+    launch = plan_launch(1, "")
     pool.reserve(Borrower(1, int))
     pool.take_back(first := pool.borrow(launch, 1))
     assert pool.borrow(launch, 1) is first
@@ -49,7 +49,7 @@ def test_a_warm_process_serves_only_its_like_and_the_rest_exit(pool):
 
 
 def test_a_process_that_died_while_idle_is_not_lent(pool):
-    pool.take_back(first := pool.borrow(launch := plan_launch(1), 1))
+    pool.take_back(first := pool.borrow(launch := plan_launch(1, ""), 1))
     os.kill(first.pid, signal.SIGKILL)
     first.await_exit(PATIENCE)
     pool.take_back(second := pool.borrow(launch, 1))

@@ -347,7 +347,7 @@ def test_a_crash_in_native_code_shows_the_python_stack():
 )
 def test_only_a_shortage_is_tried_again(monkeypatch, error, status, invocations):
     errors, plan = [error], process_workers.plan_launch
-    faulty = lambda count: throw(errors.pop()) if errors else plan(count)  # noqa: E731
+    faulty = lambda *given: throw(errors.pop()) if errors else plan(*given)  # noqa: E731
     monkeypatch.setattr(process_workers, "plan_launch", faulty)
     finished = run(lambda ctx: dp.map_steps(ctx, abs, [1], workers=ONE, completion=ALL).results())
     assert (finished.status, finished.invocations) == (status, invocations)

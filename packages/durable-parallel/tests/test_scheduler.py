@@ -84,6 +84,9 @@ class Stage:
         self.running.add(task.key)
         self.log.append(f"start {task.key}")
 
+    def withdraw(self):
+        pass
+
     def cancel(self, key):
         self.log.append(f"cancel {key}")
 

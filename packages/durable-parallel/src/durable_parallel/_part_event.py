@@ -49,6 +49,8 @@ class PartEvent(NamedTuple):
 
     def write(self) -> str:
         fields = {MARK: _VERSION, **self._asdict()}
+        if self.rate is None:
+            del fields["rate"], fields["first_delay"]
         signature = sign(fields)
         return compact_json(fields | {SIGNATURE: signature} if signature else fields)
 
