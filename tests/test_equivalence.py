@@ -186,6 +186,7 @@ class ItemAuditor:
         self.stored_before.append((len(self.tally.marks), stored))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("batch_size", [1, 2, "auto"])
 def test_every_call_of_a_parent_and_of_its_parts_may_fail(folder, workers, batch_size, fault):
@@ -210,6 +211,6 @@ def test_every_call_of_a_parent_and_of_its_parts_may_fail(folder, workers, batch
 
     clean = attempt()
     assert clean.checkpoint_calls > 6
-    for call in range(1, clean.checkpoint_calls + 1):
+    for call in swept(range(1, clean.checkpoint_calls + 1)):
         assert attempt(**{fault: call}).result == clean.result
     assert attempt(replay_always=True, page_size=1).result == clean.result

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from durable_local import LocalRunner
-from support import ROOT, retried
+from support import ROOT, retried, swept
 from support.stores import query
 
 FOLDERS = sorted(each.name for each in (ROOT / "tests" / "saved").glob("*-retried"))
@@ -24,6 +24,7 @@ def stored_keys(store):
     return "".join(logs + [each.read_text() for each in blobs])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("saved", FOLDERS)
 @pytest.mark.parametrize("name", retried.WORKFLOWS)
 def test_a_retried_run_finishes_from_any_point(saved, name, tmp_path, monkeypatch):
@@ -40,7 +41,7 @@ def test_a_retried_run_finishes_from_any_point(saved, name, tmp_path, monkeypatc
     turn = "ExecutionFailed" if path else "ExecutionRetried"
     same_from = min(position for position in log if not has_new_keys or turn in log[position])
 
-    for position in log:
+    for position in swept(log):
         store = copy_of(saved, tmp_path / str(position))
         query(store, "DELETE FROM log WHERE position > ?", position)
         stored = stored_keys(store)
