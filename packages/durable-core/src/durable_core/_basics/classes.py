@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 
 _SDK_PACKAGES = ("durable_core", "durable_parallel")
+_CODE = (type, FunctionType)
 
 
 def class_name(cls: type) -> str:
@@ -65,7 +66,7 @@ class ClassRegistry:
 
     def lasting_modules(self) -> frozenset[str]:
         """Those that a fresh process would have too."""
-        late = (name for name in list(self._late) if not self._is_held_at_the_top(name))
+        late = self._late - self._held_at_the_top() if self._late else ()
         return frozenset(sys.modules.copy()).difference(late)
 
     def is_imported_late(self, cls: type) -> bool:
@@ -74,22 +75,28 @@ class ClassRegistry:
         if module not in self._late or module.partition(".")[0] in _SDK_PACKAGES:
             return False
         # The parent may have it from the start. Or a notebook has imported it at the top since.
-        if self._ask(class_name(cls)) is None and not self._is_held_at_the_top(module):
+        if self._ask(class_name(cls)) is None and module not in self._held_at_the_top():
             return True
         self._late.discard(module)
         return False
 
-    def _is_held_at_the_top(self, module: str) -> bool:
-        packages = {module.rsplit(".", dots)[0] for dots in range(module.count(".") + 1)}
+    def _held_at_the_top(self) -> set[str]:
+        """The late modules that another has, or of which it has a package, class or function."""
+        late, packages, owners = self._late.copy(), set[str](), set[str]()
         for name, each in sys.modules.copy().items():
-            if name in self._late or name in packages or type(each) is not ModuleType:
+            if name in late or type(each) is not ModuleType:
                 continue
             for held in list(vars(each).values()):
-                if type(held) is ModuleType and held.__name__ in packages & self._late:
-                    return True
-                if issubclass(type(held), type | FunctionType) and held.__module__ == module:
-                    return True
-        return False
+                if type(held) is ModuleType:
+                    found, into = held.__name__, packages
+                elif issubclass(type(held), _CODE):
+                    found, into = held.__module__, owners
+                else:
+                    continue
+                if type(found) is str and found in late and not found.startswith(f"{name}."):
+                    into.add(found)
+        inside = tuple(f"{package}." for package in packages)
+        return owners | {module for module in late if f"{module}.".startswith(inside)}
 
     def _ask(self, name: str) -> type | None:
         if (found := self._fetch(name)) is not None:

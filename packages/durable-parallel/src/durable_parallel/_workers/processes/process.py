@@ -14,6 +14,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import repeat
+from operator import is_
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
@@ -104,13 +106,37 @@ class _LoadedCode:
         self._lock = threading.Lock()
         self._seen: dict[str, tuple[object, int]] = {}
         self._version = time.time_ns()
+        self._note({})
 
     def version(self) -> int:
         with self._lock:
-            changes = [self._has_changed(name, each) for name, each in sys.modules.copy().items()]
+            modules = sys.modules.copy()
+            if is_as_before := self._are_as_before(modules):
+                modules = self._editable
+            changes = [self._has_changed(name, each) for name, each in modules.items()]
             if any(changes):
                 self._version = time.time_ns()
+            if not is_as_before:
+                self._note(modules)
             return self._version
+
+    def _note(self, modules: dict[str, ModuleType]) -> None:
+        self._modules = list(modules.values())
+        real = (each for each in self._modules if issubclass(type(each), ModuleType))
+        self._members = [object.__getattribute__(each, "__dict__") for each in real]
+        self._specs = [each.get("__spec__") for each in self._members]
+        self._editable = {
+            k: modules[k] for k, seen in self._seen.items() if seen[1] and k in modules
+        }
+
+    def _are_as_before(self, modules: dict[str, ModuleType]) -> bool:
+        """With large libraries there are thousands, so this stays in C."""
+        specs = map(dict.get, self._members, repeat("__spec__"))
+        return (
+            len(modules) == len(self._modules)
+            and all(map(is_, modules.values(), self._modules))
+            and all(map(is_, specs, self._specs))
+        )
 
     def _has_changed(self, name: str, module: object) -> bool:
         if name == "__main__" or not issubclass(type(module), ModuleType):
