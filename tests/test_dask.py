@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ import durable_parallel as dp
 from durable_core import DirectoryBlobs, Offload, Retry, StepTimeoutError
 from durable_local import Faults, LocalRunner, RunnerError, cached_map
 from durable_runtime import durable
-from support import ALL, NEVER, PATIENCE, error_of, mapped, result_of, run, runner_for
+from support import ALL, NEVER, PATIENCE, error_of, mapped, result_of, run, runner_for, throw
 from support.cluster import local_cluster, programs
 from support.commands import cli
 from support.processes import python, started, write
@@ -39,17 +40,22 @@ def cluster(shared_client):
     """Whatever a test does, nothing of ours may stay behind."""
     shared_client.wait_for_workers(2, PATIENCE)
     yield dp.Dask(shared_client)
-    assert shared_client.run_on_scheduler(await_nothing_of_ours) == []
-    held = shared_client.run(lambda dask_worker: [*dask_worker.plugins, *dask_worker.data])
-    assert "durable" not in str(held)
+    assert shared_client.run_on_scheduler(left_on_the_scheduler) == []
+    assert not any(shared_client.run(left_on_a_worker).values())
 
 
-async def await_nothing_of_ours(dask_scheduler):
-    scheduler = dask_scheduler
+async def left_on_the_scheduler(dask_scheduler):
+    held = dask_scheduler.tasks, dask_scheduler.plugins, dask_scheduler.worker_plugins
+    return await left_of_ours(lambda: itertools.chain(*held, dask_scheduler.get_events()))
+
+
+async def left_on_a_worker(dask_worker):
+    return await left_of_ours(lambda: [*dask_worker.plugins, *dask_worker.data])
+
+
+async def left_of_ours(held):
     for _ in range(100 * PATIENCE):  # Dask has no event for this
-        held = *scheduler.tasks, *scheduler.plugins, *scheduler.worker_plugins
-        left = [each for each in (*held, *scheduler.get_events()) if "durable" in str(each)]
-        if not left:
+        if not (left := [each for each in held() if "durable" in str(each)]):
             break
         await asyncio.sleep(0.01)
     return left
@@ -123,6 +129,31 @@ def test_the_users_modules_go_by_value_and_never_go_stale(cluster, new_module):
         found = mapped(work, [2, model.MISSING], cluster)
         assert found == [[value, value, 18], [value, value, "missing"]]
     assert mapped(lambda _: model.scale.__globals__ is vars(sys.modules["model"])) == [True]
+
+
+def test_the_classes_of_items_are_loaded_once_and_never_changed_under_a_running_item(
+    cluster, new_module, tally
+):
+    source = """
+        import functools, os
+        @functools.cache
+        def load(tally):
+            tally(os.getpid())
+        class First:
+            def work(self, tally):
+                load(tally)
+                return Later().work(tally)
+        class Later:
+            def work(self, tally):
+                import kinds
+                return len(kinds.__name__)
+        class Rare(Later):
+            pass
+    """
+    kinds = new_module("kinds", source)
+    items = [kinds.First(), kinds.Rare()] * 40
+    assert mapped(lambda item: item.work(tally), items, cluster) == [5] * 80
+    assert max(tally.counts.values()) <= 2  # each of a worker's threads may miss the cache once
 
 
 class Counted:
@@ -304,6 +335,14 @@ def test_cached_map_reuses_results_and_sees_a_changed_file(cluster, tally, tmp_p
         assert (cached_map(read, range(3), workers=cluster), tally["ran"]) == (expected, runs)
 
 
+def test_cached_map_raises_a_class_that_is_defined_in_a_function_as_itself(cluster):
+    class Local(Exception):
+        pass
+
+    with pytest.raises(Local):
+        cached_map(lambda n: throw(Local(n)), [1], workers=cluster)
+
+
 def test_what_cannot_run_there_is_refused_before_any_checkpoint(cluster, tmp_path, monkeypatch):
     lock, table = threading.Lock(), np.memmap(tmp_path / "table", "u1", "w+", shape=4)
     site = tmp_path / "site-packages"
@@ -428,10 +467,16 @@ def test_a_job_outlives_a_kill_ctrl_c_and_its_scheduler(cluster, tmp_path, tally
     assert tally.counts == {str(n): 1 + (n in repeated) for n in range(40)}
 
 
-def test_a_scheduler_that_cannot_be_reached_fails_no_item(monkeypatch):
-    from durable_parallel._workers.dask import cluster
+def test_a_scheduler_that_says_nothing_is_given_up(monkeypatch):
+    monkeypatch.setattr("durable_parallel._workers.dask.cluster.PATIENCE", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        workers = dp.Dask(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(RunnerError, match="it does not answer"):
+            cached_map(abs, [-1], workers=workers)
 
-    monkeypatch.setattr(cluster, "_CONNECTING_SECONDS", 0.2)
+
+def test_a_scheduler_that_cannot_be_reached_fails_no_item(monkeypatch):
+    monkeypatch.setattr("durable_parallel._workers.dask.cluster._CONNECTING_SECONDS", 0.2)
     workers = [dp.Dask("tcp://127.0.0.1:1")]
     runner = runner_for(lambda ctx: dp.map_steps(ctx, abs, [-1], workers=workers[0]).results())
     with pytest.raises(RunnerError, match=r"127\.0\.0\.1:1 cannot be reached"):

@@ -152,7 +152,7 @@ def _prepare_dask(
         cluster.check()
     if cluster.is_in_this_process:  # loading a class here would overwrite the original's methods
         return lambda journal: on_threads(cluster.threads, journal=journal)
-    packer = DaskPacker(scope.identity, body.plan, invocation, first.is_chunk)
+    packer = DaskPacker(scope.identity, body.plan, invocation, first.item, first.is_chunk)
     packer.check_first(first.identity, first.item)
     cluster.send(*packer.function, invocation)
     return partial(DaskWorkers, cluster, packer, invocation, body)

@@ -10,9 +10,11 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
-from distributed import Client
+from distributed import Client, Security
+from distributed.comm import connect
 
 from durable_core import SerializationError, UsageError
+from durable_core.extend.loops import run_to_end
 from durable_core.extend.operations import Abort, Invocation, Outage, classes
 from durable_parallel._workers.dask import remote
 from durable_parallel._workers.processes import logs
@@ -36,8 +38,7 @@ class Cluster:
         """That of the cargo which the cluster holds."""
         self.is_lost = False
         try:
-            options = {"timeout": _CONNECTING_SECONDS, "set_as_default": False}
-            self.client = Client(given, **options) if self._is_own else given
+            self.client = _connect(given) if self._is_own else given
         except OSError as error:
             raise self.outage(error) from error
         except ValueError as error:
@@ -141,6 +142,16 @@ class Cluster:
             with suppress(Abort):
                 run = self.client.run_on_scheduler
                 self.ask(lambda: run(remote.clear, name, self._topic), _CLEARING_SECONDS)
+
+
+def _connect(address: str) -> Any:
+    async def knock() -> None:
+        """A Client would wait for ever for a scheduler that takes the call and says nothing."""
+        security = Security().get_connection_args("client")
+        await (await connect(address, _CONNECTING_SECONDS, **security)).close()
+
+    run_to_end(knock(), PATIENCE)
+    return Client(address, timeout=PATIENCE, set_as_default=False)
 
 
 def _digest_of(pickled: bytes, buffers: list[memoryview]) -> str:

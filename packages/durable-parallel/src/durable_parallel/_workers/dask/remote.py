@@ -102,7 +102,9 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
             if self._invocation is None:
                 _prepare_process()
                 parcel = self.parcel
-                (_, storage, stand_ins), self.code = shipping.load(parcel.pickled, parcel.buffers)
+                (_, storage, stand_ins, _), self.code = shipping.load(
+                    parcel.pickled, parcel.buffers
+                )
                 deadline = time.monotonic() + parcel.deadline - time.time()
                 self._invocation = replace(
                     parcel.invocation, storage=storage, deadline=deadline, stand_ins=stand_ins

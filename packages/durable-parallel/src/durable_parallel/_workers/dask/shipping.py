@@ -66,12 +66,19 @@ class Shipping(Pickling):
         self._package: str | None = None
         """That of the function whose code comes next."""
 
+    def code_in(self, item: Any) -> list[Any]:
+        """The classes and named functions that it holds, which later items will hold too."""
+        self._code = []
+        self.try_dumps(item)
+        named = (each for each in self._code if isinstance(each, type | FunctionType))
+        return [each for each in named if isinstance(each, type) or "<" not in each.__qualname__]
+
     def dump_function(
-        self, plan: StepPlan, storage: Storage, stand_ins: Any
+        self, plan: StepPlan, storage: Storage, stand_ins: Any, more: list[Any]
     ) -> tuple[bytes, list[memoryview]]:
         large: list[memoryview] = []
         self._code = []
-        pickled = self.dumps((plan, self.stores.replace(storage), stand_ins), large)
+        pickled = self.dumps((plan, self.stores.replace(storage), stand_ins, more), large)
         self._places = {id(each): place for place, each in enumerate(self._code)}
         return pickled, large
 
@@ -111,6 +118,8 @@ class Shipping(Pickling):
             case FunctionType(), (_, (CodeType() as code, _, *rest), *state):
                 self._package = value.__globals__.get("__package__")
                 return _new_function, (code, self._namespace(value.__globals__), *rest), *state
+            case type(), (make, (*arguments, str(tracking_id), extra), *state) if state:
+                reduced = _new_class, (make, arguments, tracking_id, extra), *state
         return super().amend(value, reduced)
 
     def lines_of(self, file: str) -> list[str] | None:
@@ -152,13 +161,14 @@ class DaskPacker(Packer):
     remedy = "Your modules go there by value, so make such an object inside a function"
 
     def __init__(
-        self, batch: Identity, plan: StepPlan, invocation: Invocation, has_chunks: bool
+        self, batch: Identity, plan: StepPlan, invocation: Invocation, item: Any, has_chunks: bool
     ) -> None:
         self.shipping = Shipping()
         super().__init__(self.shipping, batch, has_chunks)
         try:
             stand_ins = self._sendable(invocation.stand_ins)
-            self.function = self.shipping.dump_function(plan, invocation.storage, stand_ins)
+            more = self.shipping.code_in(item)
+            self.function = self.shipping.dump_function(plan, invocation.storage, stand_ins, more)
         except Exception as error:
             raise self._refusal(f"The function of {batch.path}", plan, error) from error
 
@@ -255,6 +265,16 @@ def _new_module(importer: _Importer, name: str, package: str | None, file: str |
     vars(module).update(__package__=package, __file__=file, __importer__=importer)
     importer.copies.append(module)
     return module
+
+
+def _new_class(
+    make: Callable[..., type], arguments: list[Any], tracking_id: str, extra: Any
+) -> type:
+    """cloudpickle would give an earlier copy new methods, while other threads are running them."""
+    cls = make(*arguments, None, extra)
+    # One that a result takes back by value is then known as the parent's own.
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = tracking_id  # noqa: SLF001
+    return cls
 
 
 def _new_function(code: CodeType, module: ModuleType, *rest: Any) -> Callable[..., Any]:
