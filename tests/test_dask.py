@@ -1,6 +1,7 @@
 """Maps on real Dask clusters."""
 
 import asyncio
+import gc
 import itertools
 import json
 import logging
@@ -156,6 +157,43 @@ def test_the_classes_of_items_are_loaded_once_and_never_changed_under_a_running_
     assert max(tally.counts.values()) <= 2  # each of a worker's threads may miss the cache once
 
 
+def test_loading_an_item_leaves_the_class_of_one_that_is_running_alone(cluster, tally, new_flag):
+    flag = new_flag()
+
+    class Rare:
+        def work(self):
+            before = vars(Rare)["work"]
+            flag.set() if tally() >= 3 else flag.wait()  # two of three share a worker
+            return vars(Rare)["work"] is before
+
+    assert mapped(lambda item: not item or item.work(), [0, *[Rare()] * 3], cluster) == [True] * 4
+
+
+def test_a_cached_helper_starts_empty_in_each_map_and_nothing_outlives_one(cluster, new_module):
+    source = """
+        import dataclasses, functools
+        @dataclasses.dataclass
+        class HeldByTheModule:
+            factor: int
+        SETTINGS = HeldByTheModule(0)
+        @functools.cache
+        def scaled(n):
+            return scaled(n - 1) if n else HeldByTheModule(SETTINGS.factor)
+    """
+    module = new_module("settings", source)
+    for module.SETTINGS.factor in (1, 2):
+        found = result_of(
+            lambda ctx: dp.map_steps(ctx, module.scaled, [2] * 8, workers=cluster).results()
+        )
+        assert found == [{"factor": module.SETTINGS.factor}] * 8
+
+    def count_held():
+        gc.collect()
+        return sum(type(each).__name__ == "HeldByTheModule" for each in gc.get_objects())
+
+    assert set(cluster.client.run(count_held).values()) == {0}
+
+
 class Counted:
     """Notes each process that loads it."""
 
@@ -229,10 +267,13 @@ def test_an_item_past_its_timeout_is_abandoned(cluster, new_flag):
 
 
 @pytest.mark.parametrize("batch_size", [1, "auto"])
-def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size):
+def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size, tally):
+    def fragile(n):
+        return os._exit(tally()) if n == 45 else n
+
     def body(ctx):
         options = {"workers": cluster, "completion": ALL, "batch_size": batch_size}
-        batch = dp.map_steps(ctx, lambda n: os._exit(1) if n == 45 else n, range(60), **options)
+        batch = dp.map_steps(ctx, fragile, range(60), **options)
         (error,) = batch.errors()
         return (
             len(batch.results(skip_failed=True)),
@@ -241,6 +282,7 @@ def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size):
         )
 
     assert result_of(body) == [59, "map#1[45]", True]
+    assert tally["ran"] <= 3  # it may be lost with a neighbour before it begins
 
 
 def test_a_worker_that_joins_takes_part(cluster, new_flag):

@@ -1,5 +1,6 @@
 """cached_map: what it reuses, what it says, and how it fails."""
 
+import functools
 import gc
 import importlib
 import os
@@ -103,7 +104,7 @@ def test_an_item_that_hangs_or_kills_its_worker_fails_alone(capsys):
 @pytest.mark.parametrize("fn", [lambda n: eval("n"), partial(lambda _, n: n, (n for n in [1]))])
 def test_what_cannot_be_followed_or_compared_is_never_reused(fn, capsys):
     assert cached_map(fn, [1], workers=THREAD) == cached_map(fn, [1], workers=THREAD) == [1]
-    assert capsys.readouterr().err.count("is not cached") == 2
+    assert len(re.findall("reused 0 of 1 .* is not cached", capsys.readouterr().err)) == 2
 
 
 def export(tally, folder, n):
@@ -139,6 +140,31 @@ def test_a_file_that_appears_or_is_edited_while_it_is_read_is_noticed():
     Path("in0").touch()
     found = [cached_map(read_then_lose_the_race, "0", workers=THREAD) for _ in range(2)]
     assert found == [[""], ["more\n"]]
+
+
+@functools.cache
+def read_once(name):
+    return Path(f"{name}.txt").read_text()
+
+
+def test_a_file_with_a_computed_name_counts_for_the_items_that_read_it_or_may_have_kept_it():
+    item = lambda n: read_once("all") + Path(f"{n}.txt").read_text()  # noqa: E731
+    for name in ("all", 0, 1):
+        Path(f"{name}.txt").write_text("a")
+    assert cached_map(item, [0, 1], workers=THREAD) == ["aa", "aa"]
+    Path("all.txt").write_text("bb")
+    assert cached_map(item, [1], workers=THREAD) == ["bba"]
+    Path("2.txt").write_text("a")
+    assert cached_map(item, [0, 2], workers=THREAD) == ["bba", "bba"]
+    Path("2.txt").write_text("cc")
+    assert cached_map(item, [0, 2], workers=THREAD) == ["bba", "bbcc"]
+
+
+def test_a_row_that_reads_well_but_is_anothers_is_computed_again():
+    cached_map(abs, [-1, -2], workers=THREAD)
+    with closing(sqlite3.connect(CACHE / "results.db")) as database, database:
+        database.execute("UPDATE results SET entry = (SELECT max(entry) FROM results)")
+    assert cached_map(abs, [-1, -2], workers=THREAD) == [1, 2]
 
 
 def test_an_open_archive_stands_for_its_file():
@@ -202,12 +228,14 @@ KILLED = """
         side: int
 
     def item(n):
-        if Tally("tally")(n) == 1 and n == 13 and not os.getenv("SPARED"):
+        with open("tally", "a") as tally:
+            print(n, file=tally)
+        if n == 213 and Tally("tally")[n] == 1 and not os.getenv("SPARED"):
             os.kill(os.getppid(), 9)
             Flag("never").wait()
         return Box(n)
 
-    print(durable_local.cached_map(item, range(40), workers=ONE) == [*map(Box, range(40))])
+    print(durable_local.cached_map(item, range(240), workers=ONE) == [*map(Box, range(240))])
 """
 
 
@@ -215,7 +243,7 @@ def test_a_kill_loses_only_what_was_running_and_a_scripts_class_stays_its_own(tm
     os.mkfifo("never")
     assert python(script(tmp_path, KILLED)).returncode == -signal.SIGKILL
     assert python("script.py").stdout == "True\n"
-    assert Path("tally").read_text().split() == [*map(str, range(14)), *map(str, range(13, 40))]
+    assert Path("tally").read_text().split() == [*map(str, range(214)), *map(str, range(213, 240))]
 
 
 def test_among_tiny_items_only_the_one_that_kills_its_worker_fails():

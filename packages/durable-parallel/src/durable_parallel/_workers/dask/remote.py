@@ -1,6 +1,7 @@
 """What runs in the cluster: on a worker, and on the scheduler."""
 
 import asyncio
+import gc
 import logging
 import marshal
 import os
@@ -23,7 +24,7 @@ from durable_core.extend.operations import Abort, Invocation, Update, Verdict, c
 from durable_parallel._journal.detached import Detached
 from durable_parallel._journal.gate import Cancelled, Gate
 from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Turn, run_task
-from durable_parallel._workers.dask import shipping
+from durable_parallel._workers.dask import copies
 from durable_parallel._workers.dask.carrying import Carried, in_hand
 from durable_parallel._workers.processes import logs, messages
 
@@ -90,21 +91,23 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
         self.turns: dict[tuple[str, int], SimpleQueue[Turn]] = {}
         """By batch and task, where the parent's answer is awaited."""
         self.code: list[Any] = []
-        self.body_of = lru_cache(2)(lambda pickled: shipping.load(pickled, [])[0])
+        self.body_of = lru_cache(2)(lambda pickled: copies.load(pickled, [])[0])
         self._lock = threading.Lock()
         self._invocation: Invocation | None = None
 
     def teardown(self, worker: Any) -> None:
         self.is_gone = True
+        if self._invocation:
+            classes.reset(_find_class)  # a class holds its module's globals
+            if self.parcel.buffers:
+                worker.loop.add_callback(gc.collect)  # a function and its globals are a circle
 
     def unpack(self) -> Invocation:
         with self._lock:
             if self._invocation is None:
                 _prepare_process()
                 parcel = self.parcel
-                (_, storage, stand_ins, _), self.code = shipping.load(
-                    parcel.pickled, parcel.buffers
-                )
+                (_, storage, stand_ins, _), self.code = copies.load(parcel.pickled, parcel.buffers)
                 deadline = time.monotonic() + parcel.deadline - time.time()
                 self._invocation = replace(
                     parcel.invocation, storage=storage, deadline=deadline, stand_ins=stand_ins
@@ -234,9 +237,9 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
     report: Report
     try:
         invocation = cargo.unpack()
-        shipping.shipped.set(cargo.code)
+        copies.shipped.set(cargo.code)
         body = cargo.body_of(order.body)
-        item, running.code = shipping.load(order.start.item.pickled, [])
+        item, running.code = copies.load(order.start.item.pickled, [])
     except Exception as error:
         message = f"{worker.address} cannot load the function or item of {task.identity.path}"
         report = Halted(task.key, Abort(SerializationError(f"{message}: {error!r}")))
@@ -255,12 +258,15 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
     return Reply(messages.Raised.of(report.signal), [], {})
 
 
+def _find_class(name: str) -> type | None:
+    running = _running.get(None)
+    return running.cargo.find_class(name) if running else None
+
+
 @cache
 def _prepare_process() -> None:
     """The process is Dask's, and runs others' tasks too. Nothing changes for those."""
-    classes.reset(
-        lambda name: _running.get().cargo.find_class(name) if _running.get(None) else None
-    )
+    classes.reset(_find_class)
     classes.note_imports(0)  # what this process has, the parent need not have
     is_enabled: Callable[..., bool] = logging.Logger.isEnabledFor
     handle_here: Callable[..., None] = logging.Logger.callHandlers

@@ -4,16 +4,13 @@ Each of the user's modules becomes a copy that lies outside `sys.modules`. So a 
 an earlier version, and two programs may have modules of the same name.
 """
 
-import builtins
 import importlib
-import io
 import linecache
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from importlib.util import find_spec, resolve_name
+from importlib.util import find_spec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -30,16 +27,19 @@ from durable_core.extend.operations import (
     is_standard_or_ours,
     is_users_own,
 )
+from durable_parallel._workers.dask import copies
 from durable_parallel._workers.dask.carrying import Stores
 from durable_parallel._workers.processes.buffers import Packed
-from durable_parallel._workers.processes.pickling import PackedWithFiles, Packer, Pickling
+from durable_parallel._workers.processes.pickling import (
+    CACHED_FUNCTION,
+    PackedWithFiles,
+    Packer,
+    Pickling,
+)
 from durable_parallel._workers.processes.variables import is_marker
 
-_CODE = (type, FunctionType, ModuleType)
+_CODE = (type, FunctionType, ModuleType, CACHED_FUNCTION)
 _OWN_TO_A_COPY = ("__builtins__", "__loader__", "__spec__")
-
-shipped: ContextVar[list[Any]] = ContextVar("shipped")
-"""On a worker, while an item is loaded: the code that has come with the function."""
 
 
 class _Namespace(NamedTuple):
@@ -70,7 +70,9 @@ class Shipping(Pickling):
         """The classes and named functions that it holds, which later items will hold too."""
         self._code = []
         self.try_dumps(item)
-        named = (each for each in self._code if isinstance(each, type | FunctionType))
+        named = (
+            each for each in self._code if isinstance(each, (type, FunctionType, CACHED_FUNCTION))
+        )
         return [each for each in named if isinstance(each, type) or "<" not in each.__qualname__]
 
     def dump_function(
@@ -97,11 +99,11 @@ class Shipping(Pickling):
 
     def reduce(self, value: Any) -> Any:
         if (place := self._places.get(id(value))) is not None:
-            return _find_shipped, (place,)
+            return copies.find_shipped, (place,)
         if type(value) is _Namespace:
-            return _new_module, (_Importer.shared, *value)
-        if value is _Importer.shared:
-            return _Importer, ()
+            return copies.new_module, (copies.Importer.shared, *value)
+        if value is copies.Importer.shared:
+            return copies.Importer, ()
         is_code = isinstance(value, _CODE) and is_users_own(_module_of(value))
         if is_code or type(value) is StepPlan or is_marker(value):
             self._code.append(value)
@@ -110,20 +112,28 @@ class Shipping(Pickling):
         reduced = self.stores.reduce(value) or super().reduce(value)
         if is_code and isinstance(value, ModuleType):
             members = {k: each for k, each in vars(value).items() if k not in _OWN_TO_A_COPY}
-            return _itself, (self._namespace(vars(value)),), members
+            return copies.itself, (self._namespace(vars(value)),), members
         return reduced
 
     def amend(self, value: Any, reduced: Any) -> Any:
         match value, reduced:
             case FunctionType(), (_, (CodeType() as code, _, *rest), *state):
                 self._package = value.__globals__.get("__package__")
-                return _new_function, (code, self._namespace(value.__globals__), *rest), *state
+                return (
+                    copies.new_function,
+                    (code, self._namespace(value.__globals__), *rest),
+                    *state,
+                )
             case type(), (make, (*arguments, str(tracking_id), extra), *state) if state:
-                reduced = _new_class, (make, arguments, tracking_id, extra), *state
+                reduced = copies.new_class, (make, arguments, tracking_id, extra), *state
         return super().amend(value, reduced)
 
     def lines_of(self, file: str) -> list[str] | None:
         return linecache.getlines(file) if is_own_file(file) else None
+
+    def reduce_cache(self, cached: Any) -> Any:
+        """The worker must not remember it, since it outlives the map, and an edit."""
+        return copies.new_cache, (cached.__wrapped__, cached.cache_parameters())
 
     def reduce_array(self, array: Any) -> Any:
         """A mapped file is not there, so its data travels."""
@@ -176,25 +186,6 @@ class DaskPacker(Packer):
         return Packed(self.shipping.dumps(value)), []
 
 
-def load(pickled: bytes, buffers: list[Any]) -> tuple[Any, list[Any]]:
-    """The value, and the code that came with it."""
-    file = io.BytesIO(pickled)
-    unpickler = pickle.Unpickler(file, buffers=buffers)
-    imported: dict[str, ModuleType] = {}
-    importers = _loading.set([])
-    try:
-        value = unpickler.load()
-        if file.tell() == len(pickled):  # a plain value
-            return value, []
-        while isinstance(part := unpickler.load(), dict):
-            imported |= part
-        for importer in _loading.get():
-            importer.finish(imported)
-    finally:
-        _loading.reset(importers)
-    return value, part
-
-
 class _Imports(Fingerprinter):
     """Finds the user's own modules that code imports as it runs."""
 
@@ -214,35 +205,6 @@ class _Imports(Fingerprinter):
                 self._found[name] = module
 
 
-class _Importer:
-    """The `import` statement of the copies that one pickle holds."""
-
-    shared = type("Shared", (), {})()
-    """Stands for it in the parent."""
-
-    def __init__(self) -> None:
-        self.copies: list[ModuleType] = []
-        self.builtins = vars(builtins) | {"__import__": self._import}
-        self._modules: dict[str, ModuleType] = {}
-        _loading.get().append(self)
-
-    def finish(self, modules: dict[str, ModuleType]) -> None:
-        self._modules = modules
-        for each in self.copies:  # cloudpickle has put the usual ones back
-            vars(each)["__builtins__"] = self.builtins
-
-    def _import(
-        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> ModuleType:
-        whole = resolve_name("." * level + name, globals["__package__"]) if level else name
-        if whole not in self._modules:
-            return __import__(name, globals, locals, fromlist, level)
-        return self._modules[whole if fromlist else whole.partition(".")[0]]
-
-
-_loading: ContextVar[list[_Importer]] = ContextVar("loading")
-
-
 def _travels(module: ModuleType) -> bool:
     """One that is compiled has to be installed."""
     return is_users_own(module.__name__) and (vars(module).get("__file__") or ".py").endswith(".py")
@@ -250,33 +212,3 @@ def _travels(module: ModuleType) -> bool:
 
 def _module_of(code: Any) -> str:
     return str(code.__name__ if isinstance(code, ModuleType) else code.__module__)
-
-
-def _find_shipped(place: int) -> Any:
-    return shipped.get()[place]
-
-
-def _itself(module: ModuleType) -> ModuleType:
-    return module
-
-
-def _new_module(importer: _Importer, name: str, package: str | None, file: str | None) -> Any:
-    module = ModuleType(name)
-    vars(module).update(__package__=package, __file__=file, __importer__=importer)
-    importer.copies.append(module)
-    return module
-
-
-def _new_class(
-    make: Callable[..., type], arguments: list[Any], tracking_id: str, extra: Any
-) -> type:
-    """cloudpickle would give an earlier copy new methods, while other threads are running them."""
-    cls = make(*arguments, None, extra)
-    # One that a result takes back by value is then known as the parent's own.
-    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = tracking_id  # noqa: SLF001
-    return cls
-
-
-def _new_function(code: CodeType, module: ModuleType, *rest: Any) -> Callable[..., Any]:
-    vars(module)["__builtins__"] = module.__importer__.builtins
-    return FunctionType(code, vars(module), *rest)

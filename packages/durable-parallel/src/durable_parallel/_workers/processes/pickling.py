@@ -38,7 +38,7 @@ from durable_parallel._workers.processes.buffers import Packed, SharedBuffers, i
 from durable_parallel._workers.processes.variables import Variables
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
-_CACHED_FUNCTION = type(functools.cache(abs))
+CACHED_FUNCTION = type(functools.cache(abs))
 _choosing_modules = threading.RLock()  # cloudpickle has one list of those that go by value
 
 loaded_caches: dict[int, Callable[..., Any]] = {}
@@ -94,7 +94,7 @@ class Pickling:
             return reduce_arrow(value)
         if package == "polars":
             return reduce_polars(value)
-        if isinstance(value, ModuleType | type | FunctionType | _CACHED_FUNCTION):
+        if isinstance(value, ModuleType | type | FunctionType | CACHED_FUNCTION):
             self._note_code(value)
         if isinstance(value, type):
             classes.remember(value)  # a result may hold it, and its module need not be registered
@@ -102,12 +102,15 @@ class Pickling:
             return _load_code, (marshal.dumps(value), self.lines_of(value.co_filename))
         elif type(value) is functools.cached_property:  # it holds a lock
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
-        elif isinstance(value, _CACHED_FUNCTION) and not _is_found_by_name(value):
-            self._caches[id(value)] = value
-            return _load_cache, (id(value), value.__wrapped__, value.cache_parameters())
+        elif isinstance(value, CACHED_FUNCTION) and not _is_found_by_name(value):
+            return self.reduce_cache(value)
         elif _is_dispatcher(value) and not _is_found_by_name(value):
             return _load_dispatcher, (dict(value.registry),)
         return self.variables.reduce_marker(value)
+
+    def reduce_cache(self, cached: Any) -> Any:
+        self._caches[id(cached)] = cached
+        return _load_cache, (id(cached), cached.__wrapped__, cached.cache_parameters())
 
     def reduce_array(self, array: Any) -> Any:
         return self._mapped.reduce(array)

@@ -1,0 +1,99 @@
+"""A worker's side of `shipping`: it makes the copies of the user's modules, and their code."""
+
+import builtins
+import io
+import pickle
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from importlib.util import resolve_name
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+shipped: ContextVar[list[Any]] = ContextVar("shipped")
+"""On a worker, while an item is loaded: the code that has come with the function."""
+
+
+def load(pickled: bytes, buffers: list[Any]) -> tuple[Any, list[Any]]:
+    """The value, and the code that came with it."""
+    file = io.BytesIO(pickled)
+    unpickler = pickle.Unpickler(file, buffers=buffers)
+    imported: dict[str, ModuleType] = {}
+    importers = _loading.set([])
+    try:
+        value = unpickler.load()
+        if file.tell() == len(pickled):  # a plain value
+            return value, []
+        while isinstance(part := unpickler.load(), dict):
+            imported |= part
+        for importer in _loading.get():
+            importer.finish(imported)
+    finally:
+        _loading.reset(importers)
+    return value, part
+
+
+class Importer:
+    """The `import` statement of the copies that one pickle holds."""
+
+    shared = type("Shared", (), {})()
+    """Stands for it in the parent."""
+
+    def __init__(self) -> None:
+        self.copies: list[ModuleType] = []
+        self.builtins = vars(builtins) | {"__import__": self._import}
+        self._modules: dict[str, ModuleType] = {}
+        _loading.get().append(self)
+
+    def finish(self, modules: dict[str, ModuleType]) -> None:
+        self._modules = modules
+        for each in self.copies:  # cloudpickle has put the usual ones back
+            vars(each)["__builtins__"] = self.builtins
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> ModuleType:
+        whole = resolve_name("." * level + name, globals["__package__"]) if level else name
+        if whole not in self._modules:
+            return __import__(name, globals, locals, fromlist, level)
+        return self._modules[whole if fromlist else whole.partition(".")[0]]
+
+
+_loading: ContextVar[list[Importer]] = ContextVar("loading")
+
+
+def find_shipped(place: int) -> Any:
+    return shipped.get()[place]
+
+
+def itself(module: ModuleType) -> ModuleType:
+    return module
+
+
+def new_module(importer: Importer, name: str, package: str | None, file: str | None) -> Any:
+    module = ModuleType(name)
+    vars(module).update(__package__=package, __file__=file, __importer__=importer)
+    importer.copies.append(module)
+    return module
+
+
+def new_class(
+    make: Callable[..., type], arguments: list[Any], tracking_id: str, extra: Any
+) -> type:
+    """cloudpickle would give an earlier copy new methods, while other threads are running them."""
+    cls = make(*arguments, None, extra)
+    # One that a result takes back by value is then known as the parent's own.
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls] = tracking_id  # noqa: SLF001
+    return cls
+
+
+def new_cache(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    cached: Callable[..., Any] = lru_cache(**options)(fn)
+    return cached
+
+
+def new_function(code: CodeType, module: ModuleType, *rest: Any) -> Callable[..., Any]:
+    vars(module)["__builtins__"] = module.__importer__.builtins
+    return FunctionType(code, vars(module), *rest)
