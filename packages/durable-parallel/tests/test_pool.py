@@ -103,12 +103,14 @@ def test_a_forked_child_does_not_keep_its_parents_workers_alive(tmp_path):
     assert output_of(tmp_path, source) == "True"
 
 
-@pytest.mark.parametrize(("free", "expected"), [(10**12, [2, 3, 4, 6, 8, 8, 8, 2]), (0, [2] * 8)])
+@pytest.mark.parametrize(
+    ("free", "expected"), [(10**12, [2, 3, 4, 4, 7, 8, 8, 8, 2]), (0, [2] * 9)]
+)
 def test_spares_come_while_workers_wait_and_memory_allows(monkeypatch, free, expected):
     monkeypatch.setattr(pool_module, "free_memory", lambda pids: free)
     monkeypatch.setattr(pool_module, "peak_memory", lambda pid: 10**8)
     judge, wanted = pool_module.Spares(2), []
-    for waited in (0.09, 0.3, 0.3, 0.3, 0.3, 0.3, 0.07, 0.01):
+    for waited in (0.09, 0.3, 0.3, 0.25, 0.7, 0.7, 0.7, 0.07, 0.01):  # at 0.25, the cores are full
         assert judge.note_task(2, 2 * waited)
         judge.judge(range(judge.wanted))
         wanted.append(judge.wanted)

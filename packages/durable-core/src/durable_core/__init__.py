@@ -1,5 +1,7 @@
 """Checkpointed operations and replay for AWS Lambda Durable Functions."""
 
+from typing import TYPE_CHECKING
+
 from durable_core import replay_safe
 from durable_core._api.context import Compensation, Context
 from durable_core._basics.delays import Duration, Poll, Retry, RetryStrategy
@@ -21,7 +23,7 @@ from durable_core._basics.errors import (
     StepTimeoutError,
     UsageError,
 )
-from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
+from durable_core._basics.lazy import lazily as _lazily
 from durable_core._operations.callback import Callback
 from durable_core._operations.future import Future
 from durable_core._operations.inbox import Inbox
@@ -31,6 +33,13 @@ from durable_core._serde.directory import DirectoryBlobs
 from durable_core._serde.pickled import Pickle
 from durable_core._serde.storage import Blobs, Offload
 from durable_core._serde.typed import Json
+
+if TYPE_CHECKING:
+    from durable_core._history.observers import InvocationInfo, Observer, OperationInfo, Progress
+else:
+    __getattr__ = _lazily(
+        globals(), {"_history.observers": "InvocationInfo Observer OperationInfo Progress"}
+    )
 
 __all__ = [
     "Blobs",

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime, timedelta
-from random import SystemRandom
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._api.context import Context
+from durable_core._basics.delays import random_fraction
 from durable_core._serde import Serde
 from durable_core._serde.default import DEFAULT
 
@@ -26,7 +26,7 @@ def random(ctx: Context, *, name: str | None = ...) -> float: ...
 def random(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
 def random(ctx: BaseContext, *, name: str | None = "random") -> Any:
     """A number from 0 up to, but not including, 1."""
-    return _record(ctx, SystemRandom().random, name)
+    return _record(ctx, random_fraction, name)
 
 
 @overload

@@ -64,7 +64,7 @@ class Context(BaseContext):
         A `pure` step has no effect outside, so it does not wait for its result to be stored.
         A failure of a class in `raises` is raised as that class, and any other as `StepError`.
         """
-        plan = StepPlan(fn, retry, serde, timeout, read_raises(raises) if raises != () else ())
+        plan = StepPlan(fn, retry, serde, timeout, read_raises(raises) if raises else ())
         return step.step(self._scope, plan, name, at_most_once, pure)
 
     def wait(self, duration: Duration, *, name: str | None = None) -> None:

@@ -29,7 +29,8 @@ from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import HANDLER, Identity, Kinds, deadline_id
 from durable_core._history.journal import DirectJournal
-from durable_core._history.observers import InvocationInfo, Notifier, Observer
+from durable_core._history.notifier import Notifier
+from durable_core._history.observers import InvocationInfo, Observer
 from durable_core._history.records import Facts, Record, Update, moment
 from durable_core._history.tracing import Trace, Tracer
 from durable_core._operations.wait import wait_opening

@@ -1,7 +1,6 @@
 """Durations, and the delays after which to try again or to look again."""
 
 import math
-import random
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
@@ -37,7 +36,13 @@ RetryStrategy = Callable[[Exception, int], Duration | None]
 PollStrategy = Callable[[S, int], Duration | None]
 
 _LEAST_SHARE = {"full": 0.0, "half": 0.5, "none": 1.0}
-_jitter = random.SystemRandom()  # drawing from the global generator would disturb a seeded one
+
+
+def random_fraction() -> float:
+    """Drawing from the global generator would disturb a seeded one."""
+    from random import SystemRandom  # it would slow every worker's start
+
+    return SystemRandom().random()
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,8 @@ class Retry:
         if attempt >= self.max_attempts or not self._covers(error):
             return None
         delay = _backed_off(self.initial_delay, self.backoff, attempt, self.max_delay)
-        return whole_seconds(delay * _jitter.uniform(_LEAST_SHARE[self.jitter], 1))
+        least = _LEAST_SHARE[self.jitter]
+        return whole_seconds(delay * (least + (1 - least) * random_fraction()))
 
     def _covers(self, error: Exception) -> bool:
         if not isinstance(self.on, type | tuple | list):

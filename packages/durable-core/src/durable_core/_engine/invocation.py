@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 
 from durable_core._basics.errors import UsageError
 from durable_core._history.ids import operation_id
-from durable_core._history.observers import Notifier
+from durable_core._history.notifier import Notifier
 from durable_core._history.tracing import Trace
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage
 

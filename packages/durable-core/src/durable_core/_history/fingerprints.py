@@ -21,7 +21,6 @@ from datetime import date, time
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial, partialmethod
 from importlib.util import resolve_name
-from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -31,7 +30,7 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from durable_core._basics.modules import is_users_own
 from durable_core._history.digests import Digester, hash_of, is_handle, read_library
@@ -131,6 +130,11 @@ def _read_equal_code(code: CodeType, _: bytes) -> _Code:
     )
 
 
+def _is_path(value: Any) -> "TypeGuard[os.PathLike[str]]":
+    pathlib = sys.modules.get("pathlib")  # it would slow every worker's start
+    return pathlib is not None and isinstance(value, pathlib.PurePath)
+
+
 class _PlainOnly(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         raise ValueError
@@ -175,6 +179,11 @@ class Fingerprinter(Digester):
             self._known.popitem()  # a part of a circle is known only along with the rest
         return text
 
+    def text_of_variable(self, value: Any) -> str:
+        """A module that a variable holds does not count as passed around."""
+        is_module = issubclass(type(value), ModuleType)
+        return self._describe_module(value) if is_module else self.text_of(value)
+
     def text_without_closure(self, fn: FunctionType) -> str:
         tag, (_, *parts) = self._take_function_apart(fn)
         return tag + self.text_of(parts)
@@ -190,9 +199,8 @@ class Fingerprinter(Digester):
             while self._pending:
                 place, value = self._pending.popitem()
                 self.places[place] = ""  # it is under way
+                self.places[place] = new[place] = self.text_of_variable(value)
                 is_module = issubclass(type(value), ModuleType)
-                text = self._describe_module(value) if is_module else self.text_of(value)
-                self.places[place] = new[place] = text
                 if is_module or isinstance(value, (*_METHODS, type)):
                     self.code_places.add(str(place))
                 if is_module:
@@ -334,7 +342,7 @@ class Fingerprinter(Digester):
         for module, name in _SHARED_GENERATORS:  # each process has its own
             if value is getattr(sys.modules.get(module), name, None):
                 return f"{module}.{name}", ()
-        if isinstance(value, PurePath):
+        if _is_path(value):
             return "path", (kind, str(value))
         if (parts := _wrapped(value)) is not None:
             return kind.__name__, parts
@@ -382,7 +390,9 @@ class Fingerprinter(Digester):
         holders = value, getattr(value, "fid", None), getattr(value, "fp", None)
         names = (getattr(each, key, None) for each in holders for key in ("filename", "name"))
         files = [
-            name for name in names if isinstance(name, str | PurePath) and os.path.isfile(name)
+            name
+            for name in names
+            if (isinstance(name, str) or _is_path(name)) and os.path.isfile(name)
         ]
         return f"handle {kind.__qualname__}", files  # as that of h5py or of an .npz has
 

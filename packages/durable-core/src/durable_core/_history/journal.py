@@ -18,14 +18,13 @@ What must stay true:
 import json
 from collections import deque
 from collections.abc import Callable, Mapping
-from functools import partial
 from itertools import count, islice, takewhile
 from typing import Protocol
 
 from durable_core._basics.errors import Abort, ServiceError
 from durable_core._history.ids import Kinds, deadline_id
 from durable_core._history.messages import openings_after
-from durable_core._history.observers import Notifier
+from durable_core._history.notifier import Notifier
 from durable_core._history.records import Record, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES, ID_STEM
 from durable_core.service import FINISHED, Event, Operation, Page, ServiceClient
@@ -90,7 +89,8 @@ class DirectJournal:
 
     def open_inboxes(self) -> None:
         """After `load`, for the messages that have come since the last invocation."""
-        self._guarded(self._open_inboxes)
+        if updates := self._take_openings():
+            self.send(updates)
 
     def get(self, id: str) -> Record | None:
         operation = self.history.get(id)
@@ -156,27 +156,25 @@ class DirectJournal:
 
     def send(self, updates: list[Update]) -> Mapping[str, Operation]:
         """Make one call, which with no updates is a refresh, and return what changed."""
-        changed = self._guarded(partial(self._call, updates))
-        return changed | self._guarded(self._open_inboxes) if self._answered else changed
-
-    def _guarded(self, call: Callable[[], dict[str, Operation]]) -> dict[str, Operation]:
         if self.failure:
             raise self.failure
         try:
-            return call()
+            changed = self._call(updates)
+            while self._answered and (updates := self._take_openings()):
+                changed = changed | self._call(updates)
+            return changed
         except BaseException as error:
             # Whether the updates were stored is unknown, so nothing may follow them.
             signal = _abort(error) if isinstance(error, Exception) else error
         raise self.poison(signal)
 
-    def _open_inboxes(self) -> dict[str, Operation]:
-        changed: dict[str, Operation] = {}
-        while self._answered:
-            answered, self._answered = self._answered[:CALL_UPDATES], self._answered[CALL_UPDATES:]
-            once_each = {each["Id"]: each for each in answered}.values()
-            if updates := openings_after(once_each, self.history):
-                changed |= self._call(updates)
-        return changed
+    def _take_openings(self) -> list[Update]:
+        """As many as one call may carry."""
+        once_each = {each["Id"]: each for each in self._answered}.values()
+        updates = openings_after(once_each, self.history)
+        if len(updates) <= CALL_UPDATES:
+            self._answered.clear()
+        return updates[:CALL_UPDATES]
 
     def _call(self, updates: list[Update]) -> dict[str, Operation]:
         if self._before_call:
@@ -200,9 +198,9 @@ class DirectJournal:
         while True:
             for each in page.get("Operations") or ():
                 operations[each["Id"]] = each
-                if each.get("SubType") == _MAP:
+                if (subtype := each.get("SubType")) == _MAP:
                     self._maps[each["Id"][:ID_STEM]] = each["Id"]
-                elif each.get("SubType") == _MESSAGE and each["Status"] in FINISHED:
+                elif subtype == _MESSAGE and each["Status"] in FINISHED:
                     self._answered.append(each)
             if not (marker := page.get("NextMarker")):
                 return operations

@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from durable_core._history.observers import InvocationInfo
+if TYPE_CHECKING:
+    from durable_core._history.observers import InvocationInfo
 
 
 def derived_id(size: int, *parts: str) -> int:
@@ -48,4 +49,4 @@ class Tracer(ABC):
     """An observer that makes a trace."""
 
     @abstractmethod
-    def trace_of(self, invocation: InvocationInfo) -> Trace: ...
+    def trace_of(self, invocation: "InvocationInfo") -> Trace: ...

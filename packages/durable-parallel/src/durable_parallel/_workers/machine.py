@@ -2,8 +2,10 @@
 
 import math
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 
 from durable_core.limits import KIB, MIB
 
@@ -19,7 +21,7 @@ def is_on_lambda() -> bool:
 
 def usable_cores() -> int:
     seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min([float(seen or 1), *_cpu_quotas()])
+    cores = min([float(seen or 1), *_recent_quotas(CGROUPS, int(time.monotonic()))])
     # Lambda shows a small function more cores than it gives it time on.
     if megabytes := os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE"):
         cores = min(cores, int(megabytes) / _MEGABYTES_PER_CORE)
@@ -57,6 +59,12 @@ def free_memory(workers: Iterable[int]) -> int:
 def _runtimes() -> int:
     """Lambda Managed Instances run this many Python runtimes side by side."""
     return max(1, int(os.environ.get("AWS_LAMBDA_MAX_CONCURRENCY") or 1))
+
+
+@lru_cache(1)
+def _recent_quotas(root: str, second: int) -> list[float]:
+    """Reading them takes longer than the rest of a small map's start."""
+    return list(_cpu_quotas())
 
 
 def _cpu_quotas() -> Iterator[float]:

@@ -247,7 +247,8 @@ def _is_importable(name: str) -> bool:
         if spec := finder.find_spec(name, path):
             file = getattr(sys.modules[name], "__file__", None)
             if file and spec.origin:
-                return os.path.realpath(spec.origin) == os.path.realpath(str(file))
+                is_same = spec.origin == file
+                return is_same or os.path.realpath(spec.origin) == os.path.realpath(str(file))
             return not file and not spec.has_location
     return False
 
@@ -334,6 +335,8 @@ class ProcessPacker(Packer):
             ) from error
 
     def _pack(self, value: Any) -> PackedWithFiles:
+        if type(value) in _PLAIN:
+            return Packed(pickle.dumps(value)), []
         large: list[memoryview] = []
         pickled = self.pickling.dumps(value, large)
         return self._buffers.pack(pickled, large) if large else (Packed(pickled), [])

@@ -207,10 +207,9 @@ class PipeJournal:
     def _note(self, updates: tuple[Update, ...]) -> None:
         if self.failure:
             raise self.failure
-        self._written.update(update.wire["Id"][:ID_STEM] for update in updates)
-        self._has_inbox |= any(
-            each.wire.get("SubType") == Kinds.MESSAGE.subtype for each in updates
-        )
+        for wire, _ in updates:
+            self._written.add(wire["Id"][:ID_STEM])
+            self._has_inbox |= wire.get("SubType") == Kinds.MESSAGE.subtype
 
 
 class PipeSupervisor:

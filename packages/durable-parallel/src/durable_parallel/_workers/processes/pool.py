@@ -29,6 +29,7 @@ _DROP_BELOW = 0.05
 _EVIDENCE_WAITED = 0.1  # seconds
 _EVIDENCE_TOTAL = 2.0
 _MOST_FOR_A_CORE = 4
+_ENOUGH_AT_WORK = 1.4  # workers for each core that are not waiting; another would only queue
 _MEMORY_MARGIN = 4  # times the largest worker, for each one that is added
 
 
@@ -53,7 +54,7 @@ class Spares:
             self.wanted = self._cores
         elif share > _ADD_ABOVE and len(workers) >= self.wanted:
             more = min(math.ceil(self.wanted * share), _MOST_FOR_A_CORE * self._cores - self.wanted)
-            if more:
+            if more and len(workers) * (1 - share) < _ENOUGH_AT_WORK * self._cores:
                 self.wanted += min(more, _room_for(workers))
 
 
@@ -109,6 +110,8 @@ class Pool:
             self._borrowers.discard(borrower)
 
     def has_others_waiting(self, borrower: Borrower) -> bool:
+        if not self._queue:  # it is asked after every item
+            return False
         with self._lock:
             return any(each is not borrower for each in self._queue)
 

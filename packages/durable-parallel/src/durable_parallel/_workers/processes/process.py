@@ -87,7 +87,7 @@ def _thread_variables(workers: int) -> dict[str, str]:
     if "OMP_NUM_THREADS" in os.environ:
         for name in _OPENMP_FOLLOWERS:
             del variables[name]
-    return variables | {name: os.environ[name] for name in _THREAD_VARIABLES if name in os.environ}
+    return variables | {name: os.environ[name] for name in os.environ if name in _THREAD_VARIABLES}
 
 
 def _outputs() -> list[tuple[int, int]]:

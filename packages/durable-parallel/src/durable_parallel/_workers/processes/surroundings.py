@@ -65,9 +65,11 @@ def _enter_directory(_: ModuleType, directory: str | None) -> None:
 
 
 def _set_environment(_: ModuleType, variables: dict[str, str]) -> None:
-    for name in os.environ.keys() - variables.keys():
+    if (own := dict(os.environ)) == variables:
+        return
+    for name in own.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(variables)
+    os.environ.update(variables.items() - own.items())
     time.tzset()
 
 

@@ -121,7 +121,7 @@ def _is_replaced(own: Any, reply: Reply) -> bool:
 
 
 def _text_of(value: Any) -> str:
-    return Fingerprinter().text_of(value)
+    return Fingerprinter().text_of_variable(value)
 
 
 def _parts(value: Any) -> dict[Any, Any]:

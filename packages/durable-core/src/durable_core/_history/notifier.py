@@ -1,0 +1,114 @@
+"""How the service's replies become events for observers."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from durable_core._basics.errors import DurableError
+from durable_core._history.ids import Kinds
+from durable_core._history.records import Facts, Record, Update, moment
+from durable_core.service import FINISHED, ErrorObject, Operation
+
+if TYPE_CHECKING:
+    from durable_core._history.observers import Observer
+
+
+class Notifier:
+    """Calls the observers of one invocation. None of their failures reaches the run."""
+
+    def __init__(self, observers: Sequence["Observer"] = (), arn: str = "") -> None:
+        self._arn = arn
+        self._facts: dict[str, Facts] = {}
+        self._failed: set[tuple[str, int]] = set()
+        self._listeners: dict[str, list[Any]] = {}
+        for observer in observers:
+            from durable_core._history.observers import Observer
+
+            for event in (name for name in vars(Observer) if not name.startswith("_")):
+                method = getattr(observer, event, None)
+                if method and getattr(method, "__func__", None) is not getattr(Observer, event):
+                    self._listeners.setdefault(event, []).append(method)
+        self._follows_operations = any(name.startswith("operation") for name in self._listeners)
+
+    def wants(self, event: str) -> bool:
+        return event in self._listeners
+
+    def tell(self, event: str, info: object) -> None:
+        for listener in self._listeners.get(event, ()):
+            try:
+                listener(info)
+            except Exception:
+                if (event, id(listener)) not in self._failed:  # once, not once for each item
+                    import logging
+
+                    self._failed.add((event, id(listener)))
+                    logging.getLogger("durable").exception("An observer's %s failed.", event)
+
+    def resumed(self, ids: Iterable[str], history: dict[str, Operation]) -> None:
+        """Report what the service ended while no invocation was running."""
+        for id in ids if self._follows_operations else ():
+            operation = history.get(id)
+            if operation and operation["Status"] in FINISHED and _ends_outside(operation):
+                self._report("operation_ended", id, history)
+
+    def stored(
+        self, updates: list[Update], before: dict[str, Operation], changed: dict[str, Operation]
+    ) -> None:
+        if not self._follows_operations:
+            return
+        after = ChainMap(changed, before)
+        self._facts.update({each.wire["Id"]: each.facts for each in updates})
+        for wire in (update.wire for update in updates if update.wire["Id"] in after):
+            match wire["Action"]:
+                case "START" if wire["Id"] not in before:
+                    self._report("operation_started", wire["Id"], after, "STARTED")
+                case "RETRY":
+                    self._report("operation_retried", wire["Id"], after, error=wire.get("Error"))
+                case "SUCCEED" | "FAIL" if wire["Type"] != "EXECUTION":
+                    self._report("operation_ended", wire["Id"], after)
+        for id, operation in changed.items():
+            is_news = id not in before or before[id]["Status"] not in FINISHED
+            if is_news and operation["Status"] in FINISHED and _ends_outside(operation):
+                self._report("operation_ended", id, after)
+
+    def _report(
+        self,
+        event: str,
+        id: str,
+        history: Mapping[str, Operation],
+        status: str | None = None,
+        error: ErrorObject | None = None,
+    ) -> None:
+        if not self.wants(event) or history[id].get("SubType") in Kinds.HIDDEN:
+            return
+        from durable_core._history.observers import OperationInfo
+
+        operation = history[id]
+        record = Record(operation)
+        if not (record.facts or id in self._facts):  # on AWS, an earlier invocation started it
+            from durable_core._history.inferring import infer_facts
+
+            self._facts = infer_facts(history, self._facts)
+        facts = record.facts or self._facts[id]
+        status = status or record.status
+        if status in FINISHED and status != "SUCCEEDED":
+            error = record.error
+        info = OperationInfo(
+            execution_arn=self._arn,
+            id=id,
+            parent_id=operation.get("ParentId") or None,
+            path=facts["Path"],
+            name=facts.get("Name"),
+            type=operation["Type"],
+            subtype=operation.get("SubType"),
+            status=status,
+            attempts=0 if status == "STARTED" else record.attempts,
+            started=moment(operation.get("StartTimestamp")),
+            ended=moment(operation.get("EndTimestamp")) if status in FINISHED else None,
+            error=DurableError.as_raised(error, facts["Path"]) if error else None,
+        )
+        self.tell(event, info)
+
+
+def _ends_outside(operation: Operation) -> bool:
+    return operation["Type"] in ("WAIT", "CALLBACK", "CHAINED_INVOKE")
