@@ -64,6 +64,22 @@ def test_it_says_what_has_changed_and_allow_stale_keeps_all_but_what_failed(
     ]
 
 
+@pytest.mark.parametrize(
+    "edits",
+    [
+        ["s[1:]", "s[2:]", "s[:2]", "s[True:]"],
+        ["0.0", "-0.0", "0", "False", "0j"],
+        ["(1, (2,))", "(1, (2.0,))"],
+        ["s in {'abc', 1}", "s in {'abd', 1}"],
+        ["...", "None", "b'a'", "'a'", "'\\ud800'"],
+    ],
+)
+def test_each_kind_of_constant_counts(edits, new_module, workers):
+    for edit in edits:
+        module = importlib.reload(new_module("constant", f"def fn(s):\n    return ascii({edit})"))
+        assert cached_map(module.fn, ["abc"], workers=workers) == [module.fn("abc")]
+
+
 class Picky(Exception):
     def __init__(self, code, reason):
         super().__init__(f"{code}: {reason}")

@@ -75,11 +75,11 @@ class _Code(NamedTuple):
 
 
 def _read_code(code: CodeType) -> _Code:
-    return _read_equal_code(code, marshal.dumps(code, 2))  # equal code may differ in its constants
+    return _read_this_code(code, id(code))  # equal code may differ in its constants
 
 
 @lru_cache(4096)
-def _read_equal_code(code: CodeType, _: bytes) -> _Code:
+def _read_this_code(code: CodeType, _: int) -> _Code:
     parts: list[object] = [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount]
     parts += [code.co_flags & 0x2AC, code.co_varnames, code.co_freevars, code.co_cellvars]
     named: list[str] = []
