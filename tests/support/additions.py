@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import durable_parallel as dp
 from durable_core import Pickle
 from durable_runtime import durable
-from support.formats import ALL, NEVER, ONE, step
+from support.formats import ALL, NEVER, ONE, divide, step
 
 LARGE = "large " * 20_000
 
@@ -60,7 +60,7 @@ def stream(event, ctx):
 @dp.remote
 def share(total, ctx, n):
     ctx.wait(60)
-    return step(ctx, "share", lambda: total // n, retry=NEVER)
+    return step(ctx, "share", lambda: divide(total, n), retry=NEVER)
 
 
 @durable

@@ -52,6 +52,11 @@ def throw(error):
     raise error
 
 
+def divide(a, b):
+    """With the message that was saved, which Python 3.14 words otherwise."""
+    return a // b if b else throw(ZeroDivisionError("integer division or modulo by zero"))
+
+
 def step(ctx, name, fn=int, **options):
     def attempt(info):
         ran.append((info.logger.extra["operation"], info.idempotency_key))
@@ -64,7 +69,7 @@ def interrupted(ctx, value):
     """A branch that suspends between two steps."""
     step(ctx, "before")
     ctx.wait(60)
-    return step(ctx, "after", lambda: 6 // value, retry=NEVER)
+    return step(ctx, "after", lambda: divide(6, value), retry=NEVER)
 
 
 def describe(batch):
@@ -139,7 +144,12 @@ def stepping(batch_size, event, ctx):
 @durable
 def endings(event, ctx):
     """Each reason for which a batch ends, with each status of an item."""
-    branches = [partial(interrupted, value=1), lambda c: 1 // 0, lambda c: "won", lambda c: "last"]
+    branches = [
+        partial(interrupted, value=1),
+        lambda c: divide(1, 0),
+        lambda c: "won",
+        lambda c: "last",
+    ]
     policies = [
         dp.Completion.all_successful(),
         dp.Completion.first_successful(),

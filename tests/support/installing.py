@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import zipfile
 from importlib.metadata import distribution
 
@@ -49,6 +50,7 @@ def offline(tmp_path_factory):
         "UV_FIND_LINKS": str(folder),
         "UV_CACHE_DIR": str(tmp_path_factory.mktemp("cache")),
         "UV_NO_CONFIG": "1",
+        "UV_PYTHON": os.path.realpath(sys.executable),  # it may be on no search path
         "UV_PYTHON_DOWNLOADS": "never",
     }
 
