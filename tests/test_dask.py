@@ -11,6 +11,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,9 +38,10 @@ def shared_client():
 
 
 @pytest.fixture
-def cluster(shared_client):
+def cluster(shared_client, tmp_path_factory):
     """Whatever a test does, nothing of ours may stay behind."""
     shared_client.wait_for_workers(2, PATIENCE)
+    shared_client.run(os.chdir, tmp_path_factory.getbasetemp())  # a test's own folder is deleted
     yield dp.Dask(shared_client)
     assert shared_client.run_on_scheduler(left_on_the_scheduler) == []
     assert not any(shared_client.run(left_on_a_worker).values())
@@ -375,6 +377,30 @@ def test_cached_map_reuses_results_and_sees_a_changed_file(cluster, tally, tmp_p
             (tmp_path / "data").write_text(text)
         expected = [Point(n * int(text)) for n in range(3)]
         assert (cached_map(read, range(3), workers=cluster), tally["ran"]) == (expected, runs)
+
+
+def test_cached_map_sees_a_file_appear_in_the_folder_of_the_workers(cluster, tmp_path_factory):
+    def read(_):
+        try:
+            return Path("".join(reversed("etal"))).read_text()
+        except FileNotFoundError:
+            return None
+
+    assert cached_map(read, [0], workers=cluster) == [None]
+    (tmp_path_factory.getbasetemp() / "late").write_text("here")
+    assert cached_map(read, [0], workers=cluster) == ["here"]
+
+
+def test_a_file_that_another_machine_lacks_is_looked_for_again(cluster, tally, monkeypatch):
+    def read(_):
+        with suppress(FileNotFoundError):
+            Path("missing").read_text()
+        return tally()
+
+    assert [cached_map(read, [0], workers=cluster) for _ in range(2)] == [[1], [1]]
+    system, _, *rest = os.uname()
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result((system, "a-laptop", *rest)))
+    assert [cached_map(read, [1], workers=cluster) for _ in range(2)] == [[2], [3]]
 
 
 def test_cached_map_raises_a_class_that_is_defined_in_a_function_as_itself(cluster):

@@ -18,7 +18,7 @@ from jupyter_client.manager import start_new_kernel
 
 import durable_parallel as dp
 from durable_core import StepError, StepTimeoutError
-from durable_local import StoreError, cached_map
+from durable_local import RunnerError, StoreError, cached_map
 from support import ONE, PATIENCE
 from support.commands import cli
 from support.processes import python, script, started
@@ -121,6 +121,14 @@ def test_an_item_that_hangs_or_kills_its_worker_fails_alone(capsys):
 def test_what_cannot_be_followed_or_compared_is_never_reused(fn, capsys):
     assert cached_map(fn, [1], workers=THREAD) == cached_map(fn, [1], workers=THREAD) == [1]
     assert len(re.findall("reused 0 of 1 .* is not cached", capsys.readouterr().err)) == 2
+
+
+def test_a_working_directory_that_is_gone_is_named(tmp_path, monkeypatch):
+    (tmp_path / "doomed").mkdir()
+    monkeypatch.chdir(tmp_path / "doomed")
+    (tmp_path / "doomed").rmdir()
+    with pytest.raises(RunnerError, match=r"working directory .* has been deleted"):
+        cached_map(str, ["."])
 
 
 def export(tally, folder, n):

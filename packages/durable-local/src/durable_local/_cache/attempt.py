@@ -25,7 +25,7 @@ _here = threading.local()
 def attempt(
     fn: Callable[[Any], Any],
     call: str,
-    store: str,
+    caller: files.Caller,
     cached_code: Container[tuple[str, str]],
     kept: files.States | None,
     item: Any,
@@ -35,7 +35,7 @@ def attempt(
     if is_first:
         _here.call, _here.name, _here.told = call, os.urandom(8).hex(), 0
     kept = files.kept if kept is None else kept
-    touched, ended = files.Touched(store, cached_code, is_first, kept), {}
+    touched, ended = files.Touched(caller, cached_code, is_first, kept), {}
     try:
         with files.watching(touched):
             value = fn(item)

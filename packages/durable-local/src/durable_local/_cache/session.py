@@ -109,7 +109,8 @@ class Session:
         cached_code = frozenset((code.co_filename, code.co_qualname) for code in codes if code)
         # A cluster's workers outlive the call, but get new copies of the user's modules for each.
         kept: files.States | None = {} if isinstance(workers, Dask) else None
-        run = partial(attempt, fn, os.urandom(8).hex(), self._table.store, cached_code, kept)
+        caller = files.Caller(self._table.store, files.working_directory(), os.uname().nodename)
+        run = partial(attempt, fn, os.urandom(8).hex(), caller, cached_code, kept)
         short = name.partition(":")[2].rpartition("<locals>.")[2] or name
         purpose = f"{name} {renewals}"
         self._runner = Unrecorded(short, run, workers, timeout, self._table.storage, purpose)

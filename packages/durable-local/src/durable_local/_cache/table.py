@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from durable_core.extend.hosts import DEFAULT_STORAGE, make_folder
 from durable_local._changes.description import digest_of
+from durable_local._changes.files import working_directory
 from durable_local._errors import StoreError
 from durable_local._service.blobs import CacheBlobs
 from durable_local._service.database import Database
@@ -41,6 +42,7 @@ class Entry(NamedTuple):
 
 class Table:
     def __init__(self, store: str | os.PathLike[str]) -> None:
+        working_directory()  # refuses one that is gone
         runs = Store(store)
         self.store = str(runs.path)
         self._folder = runs.beside("cache")

@@ -15,10 +15,11 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from durable_core.extend.hosts import is_own_file
 from durable_local._changes.description import digest_of
+from durable_local._errors import RunnerError
 
 States = dict[str, str]
 """By path, or for a listing by the path and a slash. What does not exist has an empty state."""
@@ -46,6 +47,16 @@ def state_of(path: str) -> str:
     if not stat.S_ISREG(status.st_mode):
         return "folder" if stat.S_ISDIR(status.st_mode) else "special"
     return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise RunnerError(
+            f"The working directory of process {os.getpid()} has been deleted, so the cache cannot "
+            "tell which file a name means. Start it in a folder that exists, or call os.chdir."
+        ) from None
 
 
 def named_files(texts: Iterable[str], store: str) -> States:
@@ -84,26 +95,35 @@ def _is_no_data(path: str, store: str) -> bool:
     return path.startswith((*_NO_DATA, store)) or not is_own_file(path)
 
 
+class Caller(NamedTuple):
+    """Where states are checked later. A cluster's worker has another folder, or another disk."""
+
+    store: str
+    folder: str
+    machine: str
+
+
 class Touched:
     """What one item has done to files."""
 
     def __init__(
-        self, store: str, cached_code: Container[tuple[str, str]], is_first: bool, kept: States
+        self, caller: Caller, cached_code: Container[tuple[str, str]], is_first: bool, kept: States
     ) -> None:
         self._kept = kept
         self.read: States = {}
         self.written: set[str] = set()
         self.appended: set[str] = set()
-        self._store, self._cached_code, self._is_first = store, cached_code, is_first
-        self._home = os.getcwd()
+        self._store, self._home, self._machine = caller
+        self._cached_code, self._is_first = cached_code, is_first
 
     def note(self, given: str, how: str, frame: FrameType | None) -> None:
-        whole = os.path.abspath(given)
+        base = "" if os.path.isabs(given) else working_directory()
+        whole = os.path.normpath(os.path.join(base, given))
         if _is_no_data(whole, self._store):
             return
         # Another project that shares the store may have a file of the same relative name.
         is_inside = whole.startswith(os.path.join(self._home, ""))
-        is_relative = not os.path.isabs(given) and os.getcwd() == self._home
+        is_relative = base == self._home
         paths = [os.path.relpath(whole, self._home)] if is_inside or is_relative else []
         paths += [] if is_relative else [whole]
         if how in ("write", "append"):
@@ -112,6 +132,8 @@ class Touched:
         paths = [os.path.join(each, "") for each in paths] if how == "list" else paths
         if paths[0] not in self.read and paths[0] not in self.written:
             state = state_of(os.path.join(whole, "") if how == "list" else whole)
+            if not state and os.uname().nodename != self._machine:
+                state = "missing elsewhere"  # the caller would not see it appear, so never equal
             self.read |= dict.fromkeys(paths, state)
             if self._is_first or self._may_be_kept(frame):
                 for path in paths:
