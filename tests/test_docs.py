@@ -70,6 +70,7 @@ def test_the_readmes_first_command_is_that_of_an_example():
     assert f"    {first}\n" in (EXAMPLES / "code_stats.py").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.py")), ids=name)
 def test_the_commands_at_the_top_of_an_example_work(example, clone):
     commands = re.findall(

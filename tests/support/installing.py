@@ -64,7 +64,8 @@ def uv(env, *arguments, cwd):
 def repository(tmp_path_factory, offline):
     """A git repository of the source as it stands, with its wheels in dist/."""
     folder = tmp_path_factory.mktemp("repository")
-    shutil.copytree(ROOT / "packages", folder / "packages")
+    unused = shutil.ignore_patterns("__pycache__", "tests")
+    shutil.copytree(ROOT / "packages", folder / "packages", ignore=unused)
     shutil.copy(ROOT / "pyproject.toml", folder)
     for command in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m source"):
         subprocess.run(["git", *command.split()], cwd=folder, check=True, capture_output=True)

@@ -39,11 +39,20 @@ def pytest_configure():
     # Hundreds of tests start an interpreter, and each would compile every library again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # or its idle threads spin, in each such program
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "offline" in item.fixturenames:  # it installs into a new environment
+            item.add_marker("slow")
+    items.sort(key=lambda item: item.path.name != "test_emulator.py")  # it waits for real timers
 
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all the libraries that the tests have imported
-    gc.set_threshold(20_000)
 
 
 def confine_to_loopback():
