@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -16,7 +17,11 @@ def peak_megabytes(pid="self"):
 
 
 def children():
-    return " ".join(file.read_text() for file in Path("/proc/self/task").glob("*/children")).split()
+    found = []
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            found += (thread / "children").read_text().split()
+    return found
 
 
 def sample(

@@ -164,7 +164,7 @@ def data(rounds, only):
     for title, job in chosen(DATA_JOBS, only):
         tools = [tool for tool in TOOLS if (job, tool) not in TOO_SLOW]
         close, far = tools[:2], tools[2:]  # the closest race gets the most rounds
-        repeats = 3 if "small" in job or "large" in job else 1
+        repeats = 7 if "large" in job else 3 if "small" in job else 1  # the disk is noisy
         samples = take_turns(close, partial(whole_program, job=job), rounds * repeats)
         others = take_turns(["ours", *far], partial(whole_program, job=job), rounds)
         leads = {
@@ -181,11 +181,10 @@ def data(rounds, only):
 def cache(rounds, only):
     rows, tools = [], ("cached_map", "joblib_memory")
     for title, job in chosen(CACHED_JOBS, only):
-        leads = []
+        leads, repeats = [], 3 if job == "small" else 1
         for is_stored in (False, True):
-            samples = take_turns(
-                tools, partial(whole_program, job=job, is_stored=is_stored), rounds
-            )
+            measure = partial(whole_program, job=job, is_stored=is_stored)
+            samples = take_turns(tools, measure, rounds * repeats)
             leads.append(f"{ratio(samples[tools[1]], samples[tools[0]]):.2f}")
         rows.append(shown([title, *leads]))
     sizes = {"small": 2000, "some_small": 10_000, "many_small": 100_000}
@@ -297,8 +296,9 @@ def main():
         for sdk in SDKS:
             over_http(sdk, shape="cores", count=2)
         over_http("ours", shape="gather", count=2)
-        for tool in TOOLS if "data" in names else ():
+        for tool in [*TOOLS, "cached_map"] if {"data", "cache"} & {*names} else ():
             whole_program(tool, job="stream")
+            whole_program(tool, job="large_results")
         for name in names:
             content = SECTIONS[name](given.rounds, given.only or "")
             if not given.only:
