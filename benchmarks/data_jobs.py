@@ -128,6 +128,10 @@ def mpire(job, folder):
     from mpire import WorkerPool
 
     fn, options = job.fn, {}
+    if fn is largest_singular_value:  # the others limit the threads of BLAS by themselves
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(1)
     if isinstance(fn, partial):
         fn, options = fn.func, {"shared_objects": fn.args[0]}
     with WorkerPool(job.workers, **options) as pool:
