@@ -94,6 +94,19 @@ def test_a_read_only_copy_can_be_read_whole_and_refuses_to_run(tmp_path, monkeyp
     assert (backup / "runs.db").read_bytes() == before
 
 
+def test_runs_are_listed_though_their_blobs_are_private(monkeypatch):
+    runner_for(lambda ctx: len(ctx.step(lambda: "x" * 500_000)), store="runs.db").run(name="mine")
+
+    def guarded(call, path, *rest, **options):  # root may read anything
+        if "runs.db.blobs/" in str(path):
+            raise PermissionError(13, "Permission denied", path)
+        return call(path, *rest, **options)
+
+    for name in ("stat", "scandir"):
+        monkeypatch.setattr(os, name, partial(guarded, getattr(os, name)))
+    assert "mine" in cli("list", "--store", "runs.db").stdout
+
+
 def test_a_new_store_is_its_owners_alone(tmp_path):
     source = """
         import durable_local

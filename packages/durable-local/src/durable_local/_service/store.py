@@ -219,10 +219,12 @@ class RunLog:
 
 
 def size_of(folder: Path) -> int:
+    """Of the files that this user may see."""
     size = 0
-    for file in folder.rglob("*"):
-        with suppress(OSError):  # a runner may rename it meanwhile
-            size += file.stat().st_size if file.is_file() else 0
+    for inner, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):  # a runner may rename it meanwhile
+                size += os.stat(os.path.join(inner, name)).st_size
     return size
 
 
