@@ -9,36 +9,32 @@ A miss only costs time, so doubt means changed. What must stay true:
 - Of a library only the name counts, and `libraries` lists it. A handle to the outside is its type.
 """
 
-import dis
 import marshal
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from contextvars import ContextVar
 from datetime import date, time
 from enum import Enum
-from functools import cache, cached_property, lru_cache, partial, partialmethod
 from importlib.util import resolve_name
-from types import (
-    BuiltinFunctionType,
-    CellType,
-    CodeType,
-    FunctionType,
-    MappingProxyType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
 from durable_core._basics.modules import is_users_own
-from durable_core._history.digests import Digester, hash_of, is_handle, read_library
+from durable_core._history.bytecode import read_code
+from durable_core._history.contents import (
+    CACHED_FUNCTION,
+    METHODS,
+    members_of,
+    read_exactly,
+    state_of,
+    wrapped_by,
+)
+from durable_core._history.digests import Digester, hash_of, is_handle
 
-_CACHED_FUNCTION = type(cache(abs))
-_METHODS = (FunctionType, classmethod, staticmethod, property, _CACHED_FUNCTION)
 _ANY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "attrgetter"})
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 _SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
 _MANY = 64  # a container of more is first tried as plain data, which is far quicker
 _MOST_NAMES = 100_000  # a larger container is not searched for the names of files
@@ -61,73 +57,6 @@ class Place(NamedTuple):
         for part in self.owner.split(".") if self.owner else ():
             found = getattr(found, "__dict__", {}).get(part)
         return found
-
-
-class _Code(NamedTuple):
-    text: str
-    globals: tuple[str, ...]
-    attributes: frozenset[str]
-    imports: tuple[tuple[int, str, tuple[str, ...]], ...]
-    """For each: how many dots it begins with, the module, and the names that it takes."""
-    strings: tuple[str, ...]
-    bare: frozenset[str]
-    """The variables that it uses as a whole, and not only for an attribute."""
-
-
-def _read_code(code: CodeType) -> _Code:
-    return _read_this_code(code, id(code))  # equal code may differ in its constants
-
-
-@lru_cache(4096)
-def _read_this_code(code: CodeType, _: int) -> _Code:
-    parts: list[object] = [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount]
-    parts += [code.co_flags & 0x2AC, code.co_varnames, code.co_freevars, code.co_cellvars]
-    named: list[str] = []
-    attributes: set[str] = set()
-    imports: list[tuple[int, str, tuple[str, ...]]] = []
-    strings: list[str] = []
-    bare: set[str] = set()
-    last: list[Any] = [0, None]
-    instructions = list(dis.get_instructions(code))
-    kept = [each for each in instructions if each.opname not in ("NOP", "EXTENDED_ARG")]
-    position, positions = len(kept), {}  # the layout of lines decides where a NOP is left
-    for each in reversed(instructions):
-        position -= each.opname not in ("NOP", "EXTENDED_ARG")
-        positions[each.offset] = position
-    for each, following in zip(kept, [*kept[1:], kept[-1]], strict=True):
-        value = each.argval
-        if isinstance(value, CodeType):
-            inner = _read_code(value)
-            named += inner.globals
-            attributes |= inner.attributes
-            imports += inner.imports
-            strings += inner.strings
-            bare |= inner.bare
-            value = inner.text
-        elif following.argval == "__firstlineno__":
-            value = None
-        elif each.opcode in dis.hasjrel:
-            value = positions[value]
-        elif each.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
-            named.append(value)
-        elif each.opname == "IMPORT_NAME":
-            imports.append((last[0], value, last[1] or ()))
-        elif each.opcode in dis.hasname:
-            attributes.add(value)
-        elif each.opcode in dis.hasconst:
-            strings += [s for s in (value if type(value) is tuple else [value]) if type(s) is str]
-            value = sorted(map(repr, value)) if type(value) is frozenset else value
-        if each.opname.startswith(_LOADS) and following.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-            bare.update(value if type(value) is tuple else [value])
-        parts.append((each.opname, hex(value) if type(value) is int else value))
-        last = [last[1], each.argval]
-    for entry in dis.Bytecode(code).exception_entries:  # type: ignore[attr-defined]
-        parts.append([positions.get(offset) for offset in entry[:3]])
-    text = hash_of(ascii(parts).encode())
-    unique = tuple(dict.fromkeys(named))
-    return _Code(
-        text, unique, frozenset(attributes), tuple(imports), tuple(strings), frozenset(bare)
-    )
 
 
 def _is_path(value: Any) -> "TypeGuard[os.PathLike[str]]":
@@ -201,7 +130,7 @@ class Fingerprinter(Digester):
                 self.places[place] = ""  # it is under way
                 self.places[place] = new[place] = self.text_of_variable(value)
                 is_module = issubclass(type(value), ModuleType)
-                if is_module or isinstance(value, (*_METHODS, type)):
+                if is_module or isinstance(value, (*METHODS, type)):
                     self.code_places.add(str(place))
                 if is_module:
                     self._aliases.setdefault(value.__name__, set()).add(place.name)
@@ -223,7 +152,7 @@ class Fingerprinter(Digester):
 
     def note_code(self, code: CodeType, package: str | None = None) -> str:
         """Take in the attributes that it names and the modules that it imports."""
-        read = _read_code(code)
+        read = read_code(code)
         names = {*read.attributes, *read.strings, *_ANY_NAME.intersection(read.globals)}
         self._has_new_names |= not (names <= self.attributes and read.bare <= self._bare)
         self._bare |= read.bare
@@ -337,14 +266,14 @@ class Fingerprinter(Digester):
         # The last two can be closed like a handle, but are data.
         if kind.__module__ == "unittest.mock" or kind.__name__ in ("generator", "mmap"):
             raise TypeError
-        if kind is _CACHED_FUNCTION:
+        if kind is CACHED_FUNCTION:
             self.note_cache(value)
         for module, name in _SHARED_GENERATORS:  # each process has its own
             if value is getattr(sys.modules.get(module), name, None):
                 return f"{module}.{name}", ()
         if _is_path(value):
             return "path", (kind, str(value))
-        if (parts := _wrapped(value)) is not None:
+        if (parts := wrapped_by(value)) is not None:
             return kind.__name__, parts
         if isinstance(value, Enum):
             return "member", (kind, value.name, value.value)
@@ -352,11 +281,11 @@ class Fingerprinter(Digester):
             return "when", (kind, value.isoformat(), str(getattr(value, "tzinfo", "")), repr(value))
         if is_handle(value) or isinstance(value, ContextVar) or kind.__name__ == "SystemRandom":
             return self._take_handle_apart(value)
-        if (parts := _read_exactly(value)) is not NotImplemented:
+        if (parts := read_exactly(value)) is not NotImplemented:
             return "data", (kind, parts)
         if isinstance(value, set | frozenset):
             return "members", (kind, set(value), getattr(value, "__dict__", None))
-        return "object", (kind, *_reduced(value))
+        return "object", (kind, *state_of(value))
 
     def _take_container_apart(self, value: Any) -> tuple[str, Iterable[Any]]:
         name = type(value).__name__
@@ -409,9 +338,9 @@ class Fingerprinter(Digester):
         if not is_users_own(cls.__module__):
             self.libraries.add(cls.__module__.partition(".")[0])
             return tag, ()
-        members = dict(_members_of(cls))
+        members = dict(members_of(cls))
         if not self.sees_code:
-            members = {k: each for k, each in members.items() if not isinstance(each, _METHODS)}
+            members = {k: each for k, each in members.items() if not isinstance(each, METHODS)}
         if Place(cls.__module__, cls.__qualname__, "").find_owner() is not cls:
             return tag, (type(cls), cls.__bases__, members)
         if cls not in self._classes:
@@ -432,7 +361,7 @@ class Fingerprinter(Digester):
             is_librarys = not is_users_own(fn.__module__) and "<locals>" not in fn.__qualname__
             return tag, [None] if is_librarys else held
         text = self.note_code(code, scope.get("__package__"))
-        names = _read_code(code).globals
+        names = read_code(code).globals
         if {"globals", "eval", "exec"}.intersection(names):
             names = tuple(name for name in scope if not name.startswith("_"))
         found = {name: scope[name] for name in names if name in scope}
@@ -446,83 +375,3 @@ class Fingerprinter(Digester):
 class _Nowhere:
     def write(self, data: bytes) -> None:
         pass
-
-
-def _members_of(cls: type) -> Iterator[tuple[str, Any]]:
-    """Without what Python and libraries keep there for themselves, which holds ids and lines."""
-    for name, each in list(vars(cls).items()):
-        if name == "__pydantic_fields__":
-            yield name, {key: dict(field.__repr_args__()) for key, field in each.items()}
-        elif name.startswith("__annotate") or name == "_abc_impl":
-            continue
-        elif name.startswith("_") and name.endswith("_"):
-            if isinstance(each, _METHODS):
-                yield name, each
-        elif not type(each).__name__.endswith(("_descriptor", "_tuplegetter")):
-            yield name, each
-
-
-def _wrapped(value: Any) -> Iterable[Any] | None:
-    """What one of Python's own wrappers holds."""
-    match value:
-        case CellType():
-            try:
-                return [value.cell_contents]
-            except ValueError:
-                return ()
-        case CodeType():
-            return [_read_code(value).text]
-        case MethodType():
-            return value.__func__, value.__self__
-        case BuiltinFunctionType():
-            return value.__qualname__, value.__self__
-        case partial() | partialmethod():
-            return value.func, value.args, value.keywords
-        case classmethod() | staticmethod():
-            return [value.__func__]
-        case property():
-            return value.fget, value.fset, value.fdel
-        case cached_property():
-            return [value.func]
-        case MappingProxyType():
-            return [dict(value)]
-        case os._Environ():  # noqa: SLF001 (it is the surroundings, and no data)
-            return ()
-    return [value.__wrapped__] if type(value) is _CACHED_FUNCTION else None
-
-
-def _reduced(value: Any) -> list[Any]:
-    """All of its state, by pickle's protocol."""
-    import copyreg
-
-    reduce: Callable[[Any], Any] | None = copyreg.dispatch_table.get(type(value))
-    reduced = reduce(value) if reduce else value.__reduce_ex__(4)
-    if isinstance(reduced, str):  # it is found by its name, as a decorated function may be
-        return [reduced, getattr(value, "__wrapped__", None)]
-    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    if isinstance(state, Mapping):
-        cached = [k for k in state if isinstance(getattr(type(value), str(k), 0), cached_property)]
-        state = {key: each for key, each in state.items() if key not in cached}
-        if isinstance(names := state.get("__pydantic_fields_set__"), set):
-            state["__pydantic_fields_set__"] = sorted(names)
-    return [make, arguments, state, list(items or ()), list(pairs or ())]
-
-
-def _read_exactly(value: Any) -> Any:
-    """An array or a table, whatever its layout in memory. Unlike an item's, its types count."""
-    package = type(value).__module__.partition(".")[0]
-    if package == "numpy" and hasattr(value, "dtype") and hasattr(value, "shape"):
-        return str(value.dtype), getattr(value, "fill_value", None), read_library(value)
-    if package == "pandas" and hasattr(value, "columns") and hasattr(value, "items"):
-        return value.columns, value.index, [each.array for _, each in value.items()], value.attrs
-    if package == "pandas" and hasattr(value, "iloc"):
-        return value.name, value.index, value.array, value.attrs
-    if package == "pandas" and type(value).__name__ == "NumpyExtensionArray":
-        return value.to_numpy()
-    if package == "pyarrow" and hasattr(value, "column_names"):
-        return value.schema, value.columns
-    if package == "pyarrow" and hasattr(value, "chunks"):
-        return value.combine_chunks()
-    if package == "torch" and hasattr(value, "detach"):
-        return str(value.dtype), value.requires_grad, value.detach().cpu().double().numpy()
-    return NotImplemented
