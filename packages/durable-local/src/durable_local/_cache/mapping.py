@@ -50,7 +50,7 @@ def cached_map(
         allow_stale: Also reuse what earlier code of that name gave for the same item and data.
     """
     require_parallel("cached_map")
-    from durable_local._cache.session import MISSING, Session
+    from durable_local._cache.session import MISSING, Session, short_name
     from durable_local._cache.table import Table
     from durable_parallel import Processes
     from durable_parallel.extend.batches import check_settings
@@ -64,7 +64,7 @@ def cached_map(
     if not tasks:
         return results
     name = tasks[0].function.description.name
-    short = name.rpartition(":")[2].rpartition("<locals>.")[2]
+    short = short_name(name)
     display.say(printable(f"{short}: {session.summary(len(tasks))}"))
     due = [(0.0, index) for index, result in enumerate(results) if result is MISSING]  # a heap
     attempts: Counter[int] = Counter()

@@ -111,7 +111,7 @@ class Session:
         kept: files.States | None = {} if isinstance(workers, Dask) else None
         caller = files.Caller(self._table.store, files.working_directory(), os.uname().nodename)
         run = partial(attempt, fn, os.urandom(8).hex(), caller, cached_code, kept)
-        short = name.partition(":")[2].rpartition("<locals>.")[2] or name
+        short = short_name(name)
         purpose = f"{name} {renewals}"
         self._runner = Unrecorded(short, run, workers, timeout, self._table.storage, purpose)
         return self._runner
@@ -253,6 +253,11 @@ class Session:
             inputs = (each for each in states.items() if not _is_among(each[0], function.outputs))
             change = self._changes[id, function] = change or self._first_change(inputs)
         return change
+
+
+def short_name(name: str) -> str:
+    """A function's name without its module and the functions around it."""
+    return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
 def _first_difference(then: files.States, now: files.States, outputs: set[str]) -> str | None:

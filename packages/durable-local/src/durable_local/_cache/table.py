@@ -40,6 +40,10 @@ class Entry(NamedTuple):
     """The id of a chain of facts: what its worker had read, and may have kept."""
 
 
+def _checksum(slot: str, version: str, entry: bytes) -> int:
+    return zlib.crc32(f"{slot}{version}".encode() + entry)
+
+
 class Table:
     def __init__(self, store: str | os.PathLike[str]) -> None:
         working_directory()  # refuses one that is gone
@@ -69,7 +73,7 @@ class Table:
         return {
             version: Entry(*json.loads(entry))
             for version, entry, checksum in rows
-            if zlib.crc32(f"{slot}{version}".encode() + entry) == checksum
+            if _checksum(slot, version, entry) == checksum
         }
 
     def add(self, results: list[tuple[str, str, Entry]]) -> None:
@@ -77,8 +81,7 @@ class Table:
         values: list[object] = []
         for slot, version, entry in results:
             data = json.dumps(entry).encode()
-            checksum = zlib.crc32(f"{slot}{version}".encode() + data)
-            values += slot, version, time.time(), data, checksum
+            values += slot, version, time.time(), data, _checksum(slot, version, data)
         if rows := ", ".join(["(?, ?, ?, ?, ?)"] * len(results)):
             self._query(f"INSERT OR REPLACE INTO results VALUES {rows}", *values)
 
