@@ -175,8 +175,13 @@ def _package(value: object) -> str:
 def _memory_of(value: Any) -> object:
     """The same for two views of the same elements."""
     if type(value).__name__ == "ndarray" and value.nbytes > _BLOCK and _package(value) == "numpy":
-        return value.__array_interface__["data"][0], value.shape, value.strides, str(value.dtype)
+        return elements_of(value)
     return id(value)
+
+
+def elements_of(array: Any) -> object:
+    """Where a NumPy array's elements lie, and how they are read."""
+    return array.__array_interface__["data"][0], array.shape, array.strides, str(array.dtype)
 
 
 def _describe_number(value: Any) -> str:

@@ -32,7 +32,7 @@ from durable_core._history.contents import (
     state_of,
     wrapped_by,
 )
-from durable_core._history.digests import Digester, hash_of, is_handle
+from durable_core._history.digests import Digester, elements_of, hash_of, is_handle
 
 _ANY_NAME = frozenset({"getattr", "globals", "vars", "eval", "exec", "__dict__", "attrgetter"})
 _SHARED_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"))
@@ -226,12 +226,7 @@ class Fingerprinter(Digester):
         """For a large array, or a large frame, which is taken not to change while a call lasts."""
         kind = type(value)
         if kind.__name__ == "ndarray" and value.nbytes >= _LARGE and not value.dtype.hasobject:
-            return (
-                value.__array_interface__["data"][0],
-                value.shape,
-                value.strides,
-                str(value.dtype),
-            )
+            return elements_of(value)
         is_frame = kind.__name__ == "DataFrame" and kind.__module__.startswith(("pandas", "polars"))
         return id(value) if is_frame and len(value) >= _MANY else None
 

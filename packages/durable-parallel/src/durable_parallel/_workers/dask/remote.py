@@ -118,9 +118,9 @@ class Cargo(WorkerPlugin):  # type: ignore[misc]
         """It answers for the parent: whether that would find the class when it reads a result."""
         if name.partition(":")[0] not in self.parcel.modules or "<locals>" in name:
             return None
-        own = (each for each in self.code if isinstance(each, type) and class_name(each) == name)
+        own = _class_among(self.code, name)
         with suppress(ImportError, AttributeError, ValueError):
-            return next(own, None) or _running.get().own_class(name) or pkgutil.resolve_name(name)
+            return own or _class_among(_running.get().code, name) or pkgutil.resolve_name(name)
         return None
 
 
@@ -196,9 +196,6 @@ class _Running(Detached):
         if self.cargo.is_gone or self.cargo.withdrawn.get(self._order.batch):
             raise Cancelled
 
-    def own_class(self, name: str) -> type | None:
-        return next((e for e in self.code if isinstance(e, type) and class_name(e) == name), None)
-
     def keep(self, index: int, verdict: Verdict) -> None:
         self.tell(messages.ItemEnded(index, verdict))
 
@@ -256,6 +253,12 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
     if isinstance(report.signal, SystemExit | KeyboardInterrupt):  # it would end a worker process
         return Reply(Died(task.key, f"it raised {report.signal!r}", "", {}), [], {})
     return Reply(messages.Raised.of(report.signal), [], {})
+
+
+def _class_among(code: list[Any], name: str) -> type | None:
+    return next(
+        (each for each in code if isinstance(each, type) and class_name(each) == name), None
+    )
 
 
 def _find_class(name: str) -> type | None:

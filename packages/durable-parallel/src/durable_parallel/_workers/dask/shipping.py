@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from durable_core import SerializationError
-from durable_core.extend.fingerprints import Fingerprinter
+from durable_core.extend.fingerprints import CACHED_FUNCTION, Fingerprinter
 from durable_core.extend.operations import (
     Identity,
     Invocation,
@@ -30,12 +30,7 @@ from durable_core.extend.operations import (
 from durable_parallel._workers.dask import copies
 from durable_parallel._workers.dask.carrying import Stores
 from durable_parallel._workers.processes.buffers import Packed
-from durable_parallel._workers.processes.pickling import (
-    CACHED_FUNCTION,
-    PackedWithFiles,
-    Packer,
-    Pickling,
-)
+from durable_parallel._workers.processes.pickling import PackedWithFiles, Packer, Pickling
 from durable_parallel._workers.processes.variables import is_marker
 
 _CODE = (type, FunctionType, ModuleType, CACHED_FUNCTION)

@@ -21,6 +21,7 @@ from typing import Any, BinaryIO
 import cloudpickle
 
 from durable_core import SerializationError, UsageError
+from durable_core.extend.fingerprints import CACHED_FUNCTION
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Identity,
@@ -38,7 +39,6 @@ from durable_parallel._workers.processes.buffers import Packed, SharedBuffers, i
 from durable_parallel._workers.processes.variables import Variables
 
 _PLAIN = (int, float, str, bytes, bool, type(None))
-CACHED_FUNCTION = type(functools.cache(abs))
 _choosing_modules = threading.RLock()  # cloudpickle has one list of those that go by value
 
 loaded_caches: dict[int, Callable[..., Any]] = {}
