@@ -50,8 +50,9 @@ def cached_map(
         allow_stale: Also reuse what earlier code of that name gave for the same item and data.
     """
     require_parallel("cached_map")
-    from durable_local._cache.session import MISSING, Session, short_name
+    from durable_local._cache.session import MISSING, Session
     from durable_local._cache.table import Table
+    from durable_local._changes.description import short_name
     from durable_parallel import Processes
     from durable_parallel.extend.batches import check_settings
 

@@ -12,7 +12,13 @@ from durable_core.extend.hosts import DEFAULT_SERDE, ThisProcess
 from durable_local._cache.attempt import attempt, loads
 from durable_local._cache.table import Entry, Table
 from durable_local._changes import files
-from durable_local._changes.description import Buffers, Description, ItemWalker, digest_of
+from durable_local._changes.description import (
+    Buffers,
+    Description,
+    ItemWalker,
+    digest_of,
+    short_name,
+)
 from durable_parallel import Dask, Processes, Threads
 from durable_parallel.extend.batches import End, Unrecorded
 from durable_parallel.extend.errors import receive_error
@@ -253,11 +259,6 @@ class Session:
             inputs = (each for each in states.items() if not _is_among(each[0], function.outputs))
             change = self._changes[id, function] = change or self._first_change(inputs)
         return change
-
-
-def short_name(name: str) -> str:
-    """A function's name without its module and the functions around it."""
-    return name.rpartition(":")[2].rpartition("<locals>.")[2]
 
 
 def _first_difference(then: files.States, now: files.States, outputs: set[str]) -> str | None:

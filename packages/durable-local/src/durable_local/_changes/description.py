@@ -146,8 +146,13 @@ def name_of(fn: Any) -> str:
     return f"{getattr(named, '__module__', '')}:{named.__qualname__}"
 
 
+def short_name(name: str) -> str:
+    """A function's name without its module and the functions around it."""
+    return name.partition(":")[2].rpartition("<locals>.")[2] or name
+
+
 def _parts_of(fn: Any, walker: _Walker) -> Parts:
-    own = name_of(fn).partition(":")[2].rpartition("<locals>.")[2]
+    own = short_name(name_of(fn))
     walker.values |= (held := dict(_held_by(fn, own)))
     parts = {name: walker.text_of(value) for name, value in held.items()}
     while isinstance(fn, partial):
