@@ -11,13 +11,13 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
-from distributed import Client
+from distributed import Client, Future
 
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, Offload, Retry, StepTimeoutError
@@ -194,6 +194,20 @@ def test_a_cached_helper_starts_empty_in_each_map_and_nothing_outlives_one(clust
         return sum(type(each).__name__ == "HeldByTheModule" for each in gc.get_objects())
 
     assert set(cluster.client.run(count_held).values()) == {0}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, "auto"])
+def test_a_window_never_gets_the_replies_that_dask_still_holds_for_the_last(
+    cluster, monkeypatch, batch_size
+):
+    def body(ctx):
+        options = {"workers": cluster, "window": 4, "batch_size": batch_size}
+        return list(dp.imap(ctx, abs, range(12), **options))
+
+    release = Future.release
+    with ExitStack() as later, monkeypatch.context() as patch:  # as on a busy scheduler
+        patch.setattr(Future, "release", lambda future: later.callback(release, future))
+        assert result_of(body) == list(range(12))
 
 
 class Counted:

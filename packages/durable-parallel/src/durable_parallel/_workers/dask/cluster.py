@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from hashlib import sha256
+from itertools import count
 from typing import Any
 
 from distributed import Client, Security
@@ -37,6 +38,7 @@ class Cluster:
         self.name = self._digest = ""
         """That of the cargo which the cluster holds."""
         self.is_lost = False
+        self._tasks = count()
         try:
             self.client = _connect(given) if self._is_own else given
         except OSError as error:
@@ -94,6 +96,10 @@ class Cluster:
                 message = f"The Dask worker {worker} cannot load the map's function: {fault[0]}"
                 raise Abort(SerializationError(message))
         self._digest = digest
+
+    def new_key(self) -> str:
+        """Never one that an earlier batch had: Dask may still hold its reply, and would give it."""
+        return f"{self.name}-{next(self._tasks)}"
 
     def start(self, call: Callable[[], Awaitable[Any]], seconds: float | None) -> "Future[Any]":
         """Call the client on its own loop, where its methods can be awaited and given up."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
@@ -47,7 +46,7 @@ class DaskWorkers:
         self._invocation, self._journal = invocation, journal
         self._pace = pace_of(invocation)
         self._sent_body = packer.shipping.dumps(body)
-        self._batch, self._numbers = os.urandom(8).hex(), count()
+        self._batch = os.urandom(8).hex()
         self._unsent: dict[int, bytes] = {}
         self._suspects: dict[int, bytes] = {}
         self._futures: dict[int, Any] = {}
@@ -125,7 +124,7 @@ class DaskWorkers:
             return
         cluster = self._cluster
         cluster.check_connection()
-        keys = [f"{cluster.name}-{next(self._numbers)}" for _ in orders]
+        keys = [cluster.new_key() for _ in orders]
         run = partial(remote.run, cluster.name)
         try:
             futures = cluster.client.map(run, list(orders.values()), key=keys, pure=False)
