@@ -301,6 +301,83 @@ def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size, tal
     assert tally["ran"] <= 3  # it may be lost with a neighbour before it begins
 
 
+def test_a_map_goes_on_if_a_worker_dies_before_the_others_have_its_function(cluster):
+    def die(dask_worker):
+        dask_worker.handlers["plugin-add"] = lambda **_: os._exit(1)
+
+    def receive_late(dask_worker):
+        usual, asked = dict(dask_worker.handlers), asyncio.Event()
+
+        async def add(**message):
+            await asked.wait()
+            dask_worker.handlers.update(usual)
+            return await usual["plugin-add"](**message)
+
+        async def run(comm, **message):
+            reply = await usual["run"](comm, **message)
+            asked.set()
+            return reply
+
+        dask_worker.handlers.update({"plugin-add": add, "run": run})
+
+    first, *others = cluster.client.nthreads()
+    cluster.client.run(die, workers=[first])
+    cluster.client.run(receive_late, workers=others)
+    assert mapped(abs, range(8), cluster) == list(range(8))
+
+
+@pytest.mark.parametrize("scheduler_answers", [True, False])
+def test_a_silent_worker_is_waited_for_while_its_scheduler_answers(
+    cluster, monkeypatch, new_flag, scheduler_answers
+):
+    flag, asked = new_flag(), itertools.count()
+
+    def fall_silent(dask_worker):
+        usual = dask_worker.handlers["versions"]
+
+        async def versions(**message):
+            dask_worker.handlers["versions"] = usual
+            await asyncio.to_thread(flag.wait)
+            return usual(**message)
+
+        dask_worker.handlers["versions"] = versions
+
+    async def nthreads():
+        if not scheduler_answers:
+            await asyncio.Event().wait()
+        if next(asked) == 30:  # our patience has passed
+            flag.set()
+        return {"worker": 4}
+
+    cluster.client.run(fall_silent)
+    monkeypatch.setattr("durable_parallel._workers.dask.cluster.PATIENCE", 0.2)
+    monkeypatch.setattr(cluster.client, "nthreads", nthreads)
+    if scheduler_answers:
+        assert mapped(abs, [-1], cluster) == [1]
+    else:
+        with pytest.raises(RunnerError, match="it does not answer"):
+            mapped(abs, [-1], cluster)
+        flag.set()
+
+
+def test_a_map_is_cleared_though_a_worker_is_slow_to_withdraw_its_tasks(
+    cluster, monkeypatch, new_flag
+):
+    flag, first = new_flag(), dp.Completion.first_successful(cancel_running=True)
+    monkeypatch.setattr("durable_parallel._workers.dask.workers._WITHDRAWING_SECONDS", 0.01)
+    monkeypatch.setattr(
+        "durable_parallel._workers.dask.workers.DaskWorkers._withdraw",
+        lambda *_: asyncio.Event().wait(),
+    )
+
+    def body(ctx):
+        dp.map_steps(ctx, lambda n: n and flag.wait(), [0, 1], workers=cluster, completion=first)
+
+    result_of(body)
+    flag.set()
+    assert cluster.client.run_on_scheduler(left_on_the_scheduler) == []
+
+
 def test_a_worker_that_joins_takes_part(cluster, new_flag):
     client, began, joined = cluster.client, new_flag(), new_flag()
     first = set(client.run(os.getpid).values())

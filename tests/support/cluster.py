@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 
+import dask
 from distributed import Client, LocalCluster
 
 from support import PATIENCE
@@ -13,6 +14,8 @@ def local_cluster(workers=2, threads=2, processes=True):
     options = {"host": "127.0.0.1", "protocol": "tcp", "processes": processes, "silence_logs": 50}
     options |= {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with (
+        # Or a worker is given up for good if it happens to be down again 15 s after a death.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(n_workers=workers, threads_per_worker=threads, **options) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):

@@ -24,6 +24,7 @@ PATIENCE = 20.0  # seconds for which a scheduler may be silent
 _CONNECTING_SECONDS = 5.0
 _SENDING_SECONDS = 900.0  # for the function's data, and for its imports
 _CLEARING_SECONDS = 5.0
+_LOOK_EVERY = 0.2
 _PACKAGES = ["durable-core", "durable-parallel"]
 
 listeners: dict[str, Callable[[int, str, bytes], None]] = {}
@@ -37,7 +38,7 @@ class Cluster:
         self._address = given if self._is_own else getattr(given.scheduler, "address", "")
         self.name = self._digest = ""
         """That of the cargo which the cluster holds."""
-        self.is_lost = False
+        self._is_lost = False
         self._tasks = count()
         try:
             self.client = _connect(given) if self._is_own else given
@@ -48,7 +49,7 @@ class Cluster:
         self._topic = f"durable-{self.client.id}"
 
     def check(self) -> None:
-        versions = self.ask(lambda: self.client.get_versions(packages=_PACKAGES))
+        versions = self._ask(lambda: self.client.get_versions(packages=_PACKAGES))
         ours = _described(versions["client"])
         for where, found in {self._address: versions["scheduler"], **versions["workers"]}.items():
             theirs = _described(found)
@@ -60,7 +61,7 @@ class Cluster:
                     "packages from where you got them here, and start them again."
                 )
                 raise Abort(UsageError(message))
-        found = self.ask(lambda: self.client.run(remote.introduce, on_error="ignore"))
+        found = self._ask(lambda: self.client.run(remote.introduce, on_error="ignore"))
         self.threads = sum(threads for _, threads in found.values())
         self.is_in_this_process = remote.this_process() in dict(found.values())
 
@@ -83,8 +84,13 @@ class Cluster:
 
         async def send() -> Any:
             await client.register_plugin(remote.Warden(self.name, client.id, self._topic))
-            await client.register_plugin(remote.Cargo(parcel), self.name)
-            return await client.run(remote.try_to_unpack, self.name, on_error="ignore")
+            with suppress(OSError):  # a worker has died, and it is still on its way to the others
+                await client.register_plugin(remote.Cargo(parcel), self.name)
+            while True:
+                found = await client.run(remote.try_to_unpack, self.name, on_error="ignore")
+                if "absent" not in found.values():
+                    return found
+                await asyncio.sleep(_LOOK_EVERY)
 
         sending = self.start(send, _SENDING_SECONDS)
         digest = _digest_of(pickled, buffers)  # meanwhile
@@ -102,23 +108,35 @@ class Cluster:
         return f"{self.name}-{next(self._tasks)}"
 
     def start(self, call: Callable[[], Awaitable[Any]], seconds: float | None) -> "Future[Any]":
-        """Call the client on its own loop, where its methods can be awaited and given up."""
+        """Call the client on its own loop, where its methods can be awaited and given up.
 
-        async def limited() -> Any:
-            return await asyncio.wait_for(call(), seconds)
+        A call may wait for a worker that is busy or has died, for as long as the scheduler answers.
+        """
+
+        async def watched() -> Any:
+            answer = asyncio.ensure_future(asyncio.wait_for(call(), seconds))
+            try:
+                while not (await asyncio.wait([answer], timeout=PATIENCE / 20))[0]:
+                    await asyncio.wait_for(self.client.nthreads(), PATIENCE)
+                return answer.result()
+            finally:
+                answer.cancel()
 
         self.check_connection()
-        return asyncio.run_coroutine_threadsafe(limited(), self.client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(watched(), self.client.loop.asyncio_loop)
 
-    def ask(self, call: Callable[[], Awaitable[Any]], seconds: float | None = None) -> Any:
-        return self._await(self.start(call, seconds or PATIENCE))
+    def tidy(self, call: Callable[[], Awaitable[Any]], seconds: float) -> None:
+        """A call that we can do without. One slow worker makes it fail, so that is no outage."""
+        if not self._is_lost:
+            with suppress(Abort, OSError):
+                self.start(call, seconds).result(seconds)
 
     def check_connection(self) -> None:
         if self.client.status != "running":
             raise self.outage(f"its client is {self.client.status}")
 
     def outage(self, cause: object) -> BaseException:
-        self.is_lost = True
+        self._is_lost = True
         cause = str(cause) or "it does not answer"
         where = f" at {self._address}" if self._address else ""
         return Abort(Outage(f"The Dask scheduler{where} cannot be reached ({cause})."))
@@ -129,12 +147,15 @@ class Cluster:
             with suppress(OSError):
                 self.client.close(_CLEARING_SECONDS)
 
+    def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        return self._await(self.start(call, None))
+
     def _await(self, answer: "Future[Any]") -> Any:
         try:
             while not answer.done():
                 self.check_connection()
                 with suppress(TimeoutError):
-                    answer.exception(0.2)
+                    answer.exception(_LOOK_EVERY)
             return answer.result()
         except OSError as error:
             raise self.outage(error) from error
@@ -144,10 +165,9 @@ class Cluster:
     def _clear(self) -> None:
         """If this fails, the scheduler does it once the client has left."""
         name, self.name, self._digest = self.name, "", ""
-        if name and not self.is_lost:
-            with suppress(Abort):
-                run = self.client.run_on_scheduler
-                self.ask(lambda: run(remote.clear, name, self._topic), _CLEARING_SECONDS)
+        if name:
+            run = self.client.run_on_scheduler
+            self.tidy(lambda: run(remote.clear, name, self._topic), _CLEARING_SECONDS)
 
 
 def _connect(address: str) -> Any:

@@ -15,7 +15,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import cache, lru_cache
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from distributed import SchedulerPlugin, WorkerPlugin, get_worker
 
@@ -147,7 +147,7 @@ _clearing: set[Any] = set()
 async def clear(name: str, topic: str, dask_scheduler: Any) -> None:
     with suppress(ValueError):  # it is gone already
         dask_scheduler.remove_plugin(name)
-    with suppress(ValueError):
+    with suppress(ValueError, OSError):  # that, or a worker has died
         await dask_scheduler.unregister_worker_plugin(None, name)
     with suppress(AttributeError):  # Dask keeps a topic's last events, and has no public way out
         dask_scheduler._broker.truncate(topic)  # noqa: SLF001
@@ -161,8 +161,13 @@ def introduce(dask_worker: Any) -> tuple[str, int]:
     return this_process(), dask_worker.state.nthreads
 
 
-async def try_to_unpack(name: str, dask_worker: Any) -> tuple[str, str | None] | None:
-    """What has gone wrong, and the module that it lacks."""
+Fault = tuple[str, str | None]
+"""What has gone wrong, and the module that a worker lacks."""
+
+
+async def try_to_unpack(name: str, dask_worker: Any) -> Fault | Literal["absent"] | None:
+    if name not in dask_worker.plugins:
+        return "absent"
     try:
         await asyncio.to_thread(dask_worker.plugins[name].unpack)
     except Exception as error:

@@ -28,6 +28,7 @@ _TASKS_A_THREAD = 4  # so that a thread finds its next task while the parent sto
 _LOOK_EVERY = 0.2
 _FETCH_WITHIN = 0.05
 _COUNT_EVERY = 1.0
+_WITHDRAWING_SECONDS = 2.0
 _LOSSES_IN_COMPANY = 2
 
 
@@ -107,9 +108,8 @@ class DaskWorkers:
             self.cancel(key)
         for call in self._calls:
             call.cancel()
-        if self._has_abandoned and not self._cluster.is_lost:
-            with suppress(Abort):
-                self._cluster.ask(partial(self._withdraw, True), 2)
+        if self._has_abandoned:
+            self._cluster.tidy(partial(self._withdraw, True), _WITHDRAWING_SECONDS)
 
     def _withdraw(self, stops_running: bool) -> Any:
         arguments = self._cluster.name, self._batch, stops_running
