@@ -378,6 +378,31 @@ def test_a_map_is_cleared_though_a_worker_is_slow_to_withdraw_its_tasks(
     assert cluster.client.run_on_scheduler(left_on_the_scheduler) == []
 
 
+def test_a_map_that_ends_while_it_fetches_leaves_the_client_usable(cluster, monkeypatch, new_flag):
+    client, flag, calls = cluster.client, new_flag(), itertools.count()
+    fetch = client._gather_remote  # noqa: SLF001
+    second_has_begun, has_ended = asyncio.Event(), asyncio.Event()
+
+    async def fetch_late(*arguments):
+        if next(calls):
+            second_has_begun.set()
+            await has_ended.wait()
+            return await fetch(*arguments)
+        fetched = await fetch(*arguments)
+        flag.set()
+        await second_has_begun.wait()
+        return fetched
+
+    def body(ctx):
+        first = dp.Completion.first_successful(cancel_running=True)
+        dp.map_steps(ctx, lambda n: n and flag.wait(), [0, 1], workers=cluster, completion=first)
+
+    monkeypatch.setattr(client, "_gather_remote", fetch_late)
+    result_of(body)
+    client.loop.add_callback(has_ended.set)
+    assert client.submit(abs, -1).result(PATIENCE) == 1
+
+
 def test_a_worker_that_joins_takes_part(cluster, new_flag):
     client, began, joined = cluster.client, new_flag(), new_flag()
     first = set(client.run(os.getpid).values())

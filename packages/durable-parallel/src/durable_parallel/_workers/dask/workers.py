@@ -1,5 +1,6 @@
 """The parent's side of a batch on Dask: it submits tasks, and fetches their replies."""
 
+import asyncio
 import os
 import pickle
 import time
@@ -166,7 +167,9 @@ class DaskWorkers:
         is_enough = len(self._done) >= min(self._cluster.threads, len(self._futures)) // 2
         if self._done and (is_enough or time.monotonic() >= self._fetch_at):
             done, self._done = self._done, {}
-            self._call(partial(self._gather, list(done.values())), partial(self._take, done))
+            futures = list(done.values())
+            # A client's callers share one gather, and cancelling that can break it for good.
+            self._call(lambda: asyncio.shield(self._gather(futures)), partial(self._take, done))
 
     async def _gather(self, futures: list[Any]) -> list[Any]:
         with suppress(Exception):
