@@ -309,6 +309,7 @@ def test_a_map_goes_on_if_a_worker_dies_before_the_others_have_its_function(clus
         usual, asked = dict(dask_worker.handlers), asyncio.Event()
 
         async def add(**message):
+            dask_worker.handlers["run"] = run
             await asked.wait()
             dask_worker.handlers.update(usual)
             return await usual["plugin-add"](**message)
@@ -318,7 +319,7 @@ def test_a_map_goes_on_if_a_worker_dies_before_the_others_have_its_function(clus
             asked.set()
             return reply
 
-        dask_worker.handlers.update({"plugin-add": add, "run": run})
+        dask_worker.handlers["plugin-add"] = add
 
     first, *others = cluster.client.nthreads()
     cluster.client.run(die, workers=[first])
