@@ -40,11 +40,18 @@ def shared_client():
 @pytest.fixture
 def cluster(shared_client, tmp_path_factory):
     """Whatever a test does, nothing of ours may stay behind."""
-    shared_client.wait_for_workers(2, PATIENCE)
     shared_client.run(os.chdir, tmp_path_factory.getbasetemp())  # a test's own folder is deleted
     yield dp.Dask(shared_client)
+    shared_client.run_on_scheduler(await_two_workers)
     assert shared_client.run_on_scheduler(left_on_the_scheduler) == []
     assert not any(shared_client.run(left_on_a_worker).values())
+
+
+async def await_two_workers(dask_scheduler):
+    """Dask's own wait can break its cluster's list of workers, if one has just left."""
+    async with asyncio.timeout(PATIENCE):
+        while not len(dask_scheduler.running) == len(dask_scheduler.workers) == 2:
+            await asyncio.sleep(0.01)
 
 
 async def left_on_the_scheduler(dask_scheduler):
