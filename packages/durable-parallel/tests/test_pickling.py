@@ -72,3 +72,31 @@ def test_pickling_that_runs_out_of_memory_says_so():
     message = error_of(lambda ctx: dp.map_steps(ctx, id, [Huge()], workers=ONE)).message
     assert "memory ran out" in message
     assert "top-level" not in message
+
+
+def test_a_workers_traceback_is_exact_and_safe_under_a_debugger(tmp_path):
+    source = """
+        import gc, sys, traceback
+        from durable_local import cached_map
+
+        def work(n):
+            padding = [str(each) for each in (n, n + 1, n + 2)] + [abs(n), abs(-n), abs(2 * n)]
+            return [padding, 1 / (n - n)]
+
+        def last_entry(call):
+            try:
+                call()
+            except ZeroDivisionError as error:
+                return traceback.format_tb(error.__traceback__)[-1]
+
+        def trace(*_):
+            return trace
+
+        sys.settrace(trace)
+        there = last_entry(lambda: cached_map(work, [1], workers=ONE))
+        gc.collect()
+        sys.settrace(None)
+        print("^" in there, there == last_entry(lambda: work(1)))
+    """
+    # In this mode, Python aborts at a write past the end of a block.
+    assert output_of(tmp_path, source, "-Xdev") == "True True"

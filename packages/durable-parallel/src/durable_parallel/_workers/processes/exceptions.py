@@ -6,6 +6,7 @@ Log formatters and error trackers walk those themselves, so formatted text would
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple, cast
 
@@ -20,8 +21,8 @@ class _Frame(NamedTuple):
     file: str
     function: str
     first_line: int
-    line_table: bytes
-    instruction: int
+    position: tuple[Any, ...]
+    """Of the instruction that failed: its first and last line, and their columns, if known."""
     line: int
 
 
@@ -105,22 +106,31 @@ def _load(sent: SentError) -> BaseException:
 def _frames(entry: TracebackType | None) -> Iterator[_Frame]:
     while entry:
         code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
-        place = code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable
-        yield _Frame(module, *place, entry.tb_lasti, entry.tb_lineno)
+        onwards = islice(code.co_positions(), max(0, entry.tb_lasti // 2), None)
+        place = code.co_filename, code.co_name, code.co_firstlineno, next(onwards, (None,) * 4)
+        yield _Frame(module, *place, entry.tb_lineno)
         entry = entry.tb_next
 
 
-def _blank() -> Iterator[None]:
-    yield
-
-
 def _entry(frame: _Frame, deeper: TracebackType | None) -> TracebackType:
-    """A generator has a frame before it runs. With the line table, even the carets are right."""
-    code = _blank.__code__.replace(
-        co_filename=frame.file,
-        co_name=frame.function,
-        co_firstlineno=frame.first_line,
-        co_linetable=frame.line_table,
+    """A generator has a frame before it runs. Its `yield` stands just where the error was.
+
+    It is compiled, since code with another's line table corrupts memory under a debugger.
+    """
+    import ast  # no worker needs these
+    from dis import opmap
+
+    line, last_line, column, last_column = frame.position
+    if None in frame.position or (line, column) > (last_line, last_column):
+        line = last_line = frame.line or frame.first_line
+        column = last_column = -1
+    failed = ast.Yield(
+        lineno=line, end_lineno=last_line, col_offset=column, end_col_offset=last_column
     )
+    nothing = ast.arguments([], [], None, [], [], None, [])
+    function = ast.Lambda(nothing, failed, lineno=frame.first_line, col_offset=0)
+    constants = compile(ast.Expression(function), "", "eval").co_consts
+    code = constants[0].replace(co_filename=frame.file, co_name=frame.function)
     generator = FunctionType(code, {"__name__": frame.module})()
-    return TracebackType(deeper, generator.gi_frame, frame.instruction, frame.line)
+    instruction = 2 * code.co_code[::2].index(opmap["YIELD_VALUE"])
+    return TracebackType(deeper, generator.gi_frame, instruction, frame.line)
