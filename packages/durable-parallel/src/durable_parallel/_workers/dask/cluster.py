@@ -84,8 +84,10 @@ class Cluster:
 
         async def send() -> Any:
             await client.register_plugin(remote.Warden(self.name, client.id, self._topic))
-            with suppress(OSError):  # a worker has died, and it is still on its way to the others
+            try:
                 await client.register_plugin(remote.Cargo(parcel), self.name)
+            except OSError:  # a worker has died, and the cargo is still on its way to the others
+                await asyncio.sleep(_LOOK_EVERY)  # or Dask may call the dead one, for 30 s
             while True:
                 found = await client.run(remote.try_to_unpack, self.name, on_error="ignore")
                 if "absent" not in found.values():
