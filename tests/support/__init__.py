@@ -7,8 +7,6 @@ from pathlib import Path
 
 import durable_parallel as dp
 from durable_core import Retry
-from durable_local import LocalRunner
-from durable_runtime import durable
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
@@ -20,6 +18,9 @@ ONE = dp.Processes(1)
 
 def runner_for(body, **options):
     """A runner for the handler `body(ctx)`."""
+    from durable_local import LocalRunner  # late, since hundreds of workers import this module
+    from durable_runtime import durable
+
     return LocalRunner(durable(lambda event, ctx: body(ctx)), **options)
 
 

@@ -4,6 +4,7 @@ import gc
 import importlib
 import itertools
 import os
+import random
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, settings
 import durable_parallel as dp
 from support import Flag, Tally
 from support.commands import HEADER
-from support.processes import write
+from support.processes import TESTS, write
 
 settings.register_profile(
     "quick",
@@ -36,11 +37,17 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_configure():
     confine_to_loopback()
-    # Hundreds of tests start an interpreter, and each would compile every library again.
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    sys.dont_write_bytecode = False
     os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # or its idle threads spin, in each such program
     gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """In a new clone, workers that import in different orders share the work of compiling."""
+    report = yield
+    if isinstance(collector, pytest.Dir):
+        random.Random(os.environ.get("PYTEST_XDIST_WORKER", "")).shuffle(report.result)
+    return report
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -48,6 +55,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "offline" in item.fixturenames:  # it installs into a new environment
             item.add_marker("slow")
+    # The long tests come first, so that none is left for the end.
+    items.sort(key=lambda item: (not item.path.is_relative_to(TESTS), item.path))
     items.sort(key=lambda item: item.path.name != "test_emulator.py")  # it waits for real timers
 
 

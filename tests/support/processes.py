@@ -55,7 +55,8 @@ def has_ended(pid):
 
 def script(folder, source):
     """A script that has `mapped` and the other helpers at hand."""
-    preamble = "import os, durable_parallel as dp; from support import *; TWO = dp.Processes(2)\n"
+    preamble = "import os, durable_parallel as dp; from support import *; TWO = dp.Processes(2);"
+    preamble += "from durable_local import LocalRunner; from durable_runtime import durable\n"
     return write(folder / "script.py", preamble + textwrap.dedent(source))
 
 

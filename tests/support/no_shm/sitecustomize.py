@@ -3,7 +3,10 @@
 import _multiprocessing
 import _posixshmem
 import errno
+import gc
 import os
+
+gc.set_threshold(20_000)  # as in the tests' own process: it makes large imports quicker
 
 
 def unavailable(*arguments, **keywords):
