@@ -48,6 +48,7 @@ SEARCH = """
 """
 
 
+@pytest.mark.slow
 def test_a_search_that_was_killed_fits_only_what_was_left_and_a_wider_one_only_what_is_new(
     tmp_path,
 ):

@@ -101,6 +101,7 @@ KILLED = """
 
 
 @pytest.mark.usefixtures("in_an_empty_folder")
+@pytest.mark.slow
 def test_the_chat_survives_a_kill_and_asks_the_model_nothing_twice(tmp_path, tally):
     write(tmp_path / "killed.py", KILLED.format(examples=str(EXAMPLES)))
     cli("run", "killed.py:handler", "--name", "chat", code=3)

@@ -150,6 +150,7 @@ def test_the_documented_zip_holds_what_it_needs_and_runs(task, tmp_path, monkeyp
     assert state.get("Result") == "168", state.get("Error")
 
 
+@pytest.mark.slow
 def test_the_template_passes_cfn_lint():
     linted = python("-c", "from cfnlint.runner import main; main()", EXAMPLES / "template.yaml")
     assert (linted.returncode, linted.stdout.strip()) == (0, "")
