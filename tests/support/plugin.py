@@ -32,7 +32,7 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for another process, or for one of the emulator's real timers."""
-    return min(2 * os.cpu_count(), 16)
+    return min(3 * os.cpu_count() // 2, 16)
 
 
 def pytest_configure():
