@@ -287,6 +287,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", metavar="TEXT", help="print the matching rows, and write nothing")
     given = parser.parse_args()
+    if unknown := [name for name in given.sections if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}")
     names = given.sections or [each for each in SECTIONS if not (given.only and each == "machines")]
     confine_to_loopback()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from itertools import count
 from typing import Any
@@ -94,7 +95,7 @@ class Cluster:
                     return found
                 await asyncio.sleep(_LOOK_EVERY)
 
-        sending = self.start(send, _SENDING_SECONDS)
+        sending = self.start(partial(self._watch, send), _SENDING_SECONDS)
         digest = _digest_of(pickled, buffers)  # meanwhile
         for worker, fault in self._await(sending).items():
             if fault and fault[1]:
@@ -110,22 +111,13 @@ class Cluster:
         return f"{self.name}-{next(self._tasks)}"
 
     def start(self, call: Callable[[], Awaitable[Any]], seconds: float | None) -> "Future[Any]":
-        """Call the client on its own loop, where its methods can be awaited and given up.
+        """Call the client on its own loop, where its methods can be awaited and given up."""
 
-        A call may wait for a worker that is busy or has died, for as long as the scheduler answers.
-        """
-
-        async def watched() -> Any:
-            answer = asyncio.ensure_future(asyncio.wait_for(call(), seconds))
-            try:
-                while not (await asyncio.wait([answer], timeout=PATIENCE / 20))[0]:
-                    await asyncio.wait_for(self.client.nthreads(), PATIENCE)
-                return answer.result()
-            finally:
-                answer.cancel()
+        async def limited() -> Any:
+            return await asyncio.wait_for(call(), seconds)
 
         self.check_connection()
-        return asyncio.run_coroutine_threadsafe(watched(), self.client.loop.asyncio_loop)
+        return asyncio.run_coroutine_threadsafe(limited(), self.client.loop.asyncio_loop)
 
     def tidy(self, call: Callable[[], Awaitable[Any]], seconds: float) -> None:
         """A call that we can do without. One slow worker makes it fail, so that is no outage."""
@@ -150,7 +142,17 @@ class Cluster:
                 self.client.close(_CLEARING_SECONDS)
 
     def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
-        return self._await(self.start(call, None))
+        return self._await(self.start(partial(self._watch, call), None))
+
+    async def _watch(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """It may wait for a worker that is busy or has died, as long as the scheduler answers."""
+        answer = asyncio.ensure_future(call())
+        try:
+            while not (await asyncio.wait([answer], timeout=PATIENCE / 20))[0]:
+                await asyncio.wait_for(self.client.nthreads(), PATIENCE)
+            return answer.result()
+        finally:
+            answer.cancel()
 
     def _await(self, answer: "Future[Any]") -> Any:
         try:
