@@ -275,6 +275,16 @@ def test_large_results_come_back_to_a_store_that_only_the_parent_reaches(
     assert LocalRunner(handler).run().result == [[0, 100_000, 200_000], ["0", "1", "2"]]
 
 
+def test_a_reply_is_dropped_without_waiting_for_the_garbage_collector(cluster, request):
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    mapped(lambda n: f"reply {n} " * 10, range(40), cluster)
+    lists = [each for each in gc.get_objects() if type(each) is list]
+    held = {part for each in lists for part in each if type(part) is bytes and b"reply " in part}
+    assert len(held) < 20  # Dask's own frames may hold the last that it fetched
+
+
 def test_an_item_past_its_timeout_is_abandoned(cluster, new_flag):
     flag = new_flag()
 

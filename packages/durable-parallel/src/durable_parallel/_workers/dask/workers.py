@@ -241,4 +241,5 @@ class DaskWorkers:
             then(value)
 
         self._calls.append(answer := self._cluster.start(call, seconds))
-        answer.add_done_callback(lambda _: self._actions.put(partial(answered, answer)))
+        # A callback that held `answer` would form a circle, and keep large replies in memory.
+        answer.add_done_callback(lambda done: self._actions.put(partial(answered, done)))
