@@ -22,10 +22,10 @@ from durable_parallel._workers.dask import remote
 from durable_parallel._workers.processes import logs
 
 PATIENCE = 20.0  # seconds for which a scheduler may be silent
+LOOK_EVERY = 0.2
 _CONNECTING_SECONDS = 5.0
 _SENDING_SECONDS = 900.0  # for the function's data, and for its imports
 _CLEARING_SECONDS = 5.0
-_LOOK_EVERY = 0.2
 _PACKAGES = ["durable-core", "durable-parallel"]
 
 listeners: dict[str, Callable[[int, str, bytes], None]] = {}
@@ -88,12 +88,12 @@ class Cluster:
             try:
                 await client.register_plugin(remote.Cargo(parcel), self.name)
             except OSError:  # a worker has died, and the cargo is still on its way to the others
-                await asyncio.sleep(_LOOK_EVERY)  # or Dask may call the dead one, for 30 s
+                await asyncio.sleep(LOOK_EVERY)  # or Dask may call the dead one, for 30 s
             while True:
                 found = await client.run(remote.try_to_unpack, self.name, on_error="ignore")
                 if "absent" not in found.values():
                     return found
-                await asyncio.sleep(_LOOK_EVERY)
+                await asyncio.sleep(LOOK_EVERY)
 
         sending = self.start(partial(self._watch, send), _SENDING_SECONDS)
         digest = _digest_of(pickled, buffers)  # meanwhile
@@ -159,7 +159,7 @@ class Cluster:
             while not answer.done():
                 self.check_connection()
                 with suppress(TimeoutError):
-                    answer.exception(_LOOK_EVERY)
+                    answer.exception(LOOK_EVERY)
             return answer.result()
         except OSError as error:
             raise self.outage(error) from error

@@ -21,12 +21,11 @@ from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import Advance, Body, Died, Halted, Report, Task, pace_of
 from durable_parallel._workers.dask import remote
 from durable_parallel._workers.dask.carrying import needed_by
-from durable_parallel._workers.dask.cluster import PATIENCE, Cluster, listeners
+from durable_parallel._workers.dask.cluster import LOOK_EVERY, PATIENCE, Cluster, listeners
 from durable_parallel._workers.dask.shipping import DaskPacker
 from durable_parallel._workers.processes import logs, messages
 
 _TASKS_A_THREAD = 4  # so that a thread finds its next task while the parent stores the last
-_LOOK_EVERY = 0.2
 _FETCH_WITHIN = 0.05
 _COUNT_EVERY = 1.0
 _WITHDRAWING_SECONDS = 2.0
@@ -140,7 +139,7 @@ class DaskWorkers:
 
     def _wait(self) -> None:
         """Until there is something to report, or a while has passed."""
-        give_up = time.monotonic() + _LOOK_EVERY
+        give_up = time.monotonic() + LOOK_EVERY
         while not self._reports and (left := give_up - time.monotonic()) > 0:
             with suppress(Empty):
                 self._actions.get(timeout=_FETCH_WITHIN if self._done else left)()

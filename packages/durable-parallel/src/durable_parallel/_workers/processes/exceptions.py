@@ -3,9 +3,11 @@
 Log formatters and error trackers walk those themselves, so formatted text would not do.
 """
 
+import ast
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
+from dis import opmap
 from itertools import islice
 from types import FunctionType, TracebackType
 from typing import Any, NamedTuple, cast
@@ -117,9 +119,6 @@ def _entry(frame: _Frame, deeper: TracebackType | None) -> TracebackType:
 
     It is compiled, since code with another's line table corrupts memory under a debugger.
     """
-    import ast  # no worker needs these
-    from dis import opmap
-
     line, last_line, column, last_column = frame.position
     if None in frame.position or (line, column) > (last_line, last_column):
         line = last_line = frame.line or frame.first_line
