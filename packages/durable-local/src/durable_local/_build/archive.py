@@ -139,13 +139,17 @@ def _trim(root: Path, libraries: list[Path], warn: Warn) -> None:
     """Drop only as much as it takes to fit: their tests, and then their bytecode."""
     size = _size(root)
     for name, what in (("tests", "tests"), ("__pycache__", "bytecode, so they load more slowly")):
+        if size < _UNZIPPED_BYTES:
+            return
         trimmed = []
-        for library in sorted(libraries, key=_size, reverse=True) if size >= _UNZIPPED_BYTES else ():
-            if size >= _UNZIPPED_BYTES and (folders := [e for e in library.rglob(name) if e.is_dir()]):
+        for library in sorted(libraries, key=_size, reverse=True):
+            if size < _UNZIPPED_BYTES:
+                break
+            if folders := [each for each in library.rglob(name) if each.is_dir()]:
                 trimmed.append(library.name)
-                for folder in folders:
-                    size -= _size(folder)
-                    shutil.rmtree(folder, ignore_errors=True)
+            for folder in folders:
+                size -= _size(folder)
+                shutil.rmtree(folder, ignore_errors=True)
         if trimmed:
             warn(f"To fit Lambda, these are shipped without their {what}: {', '.join(trimmed)}.")
     if size >= _UNZIPPED_BYTES:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from durable_local._errors import RunnerError
+from durable_local._service.store import APPLICATION_ID
 
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 _BY_NAME = {
@@ -90,7 +91,7 @@ class Exclusions:
 def _judge_contents(file: Path) -> str | None:
     with file.open("rb") as opened:
         start = opened.read(_KEY_FILE_BYTES)
-    if start.startswith(b"SQLite format 3\0") and start[68:72] == b"DURA":
+    if start.startswith(b"SQLite format 3\0") and start[68:72] == APPLICATION_ID.to_bytes(4):
         return "it holds state"
     if _PRIVATE_KEY.search(start.replace(b"\0", b"")) and len(start) < _KEY_FILE_BYTES:
         return "it holds a private key"

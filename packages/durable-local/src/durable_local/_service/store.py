@@ -15,7 +15,7 @@ from durable_local._service.database import USE_LOCAL_DISK, Database
 from durable_local._service.execution import Entry
 
 FORMAT = 2
-_APPLICATION_ID = 0x44555241  # "DURA"
+APPLICATION_ID = 0x44555241  # "DURA"
 _SCHEMA = (
     """CREATE TABLE runs (
         id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE,
@@ -23,7 +23,7 @@ _SCHEMA = (
     """CREATE TABLE log (
         position INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL, entries TEXT NOT NULL)""",
     "CREATE INDEX log_by_run ON log (run, position)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT}",
 )
 _CLAIM_TRIES = 10
@@ -82,7 +82,7 @@ class Store(Database):
         # SQLite takes a file of one byte for an empty database.
         if not (application or version or tables) and self.path.stat().st_size != 1:
             return True
-        if application != _APPLICATION_ID:
+        if application != APPLICATION_ID:
             raise StoreError(f"{self.path} is not a store of durable runs. Choose another path.")
         if version > FORMAT:
             raise StoreError(
