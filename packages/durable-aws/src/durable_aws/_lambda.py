@@ -52,9 +52,11 @@ class LambdaClient:
 
     def _call(self, method: str, **request: Any) -> Any:
         try:
-            self.connect()
-            if hasattr(self._client, method):
-                return getattr(self._client, method)(**request)
+            if self._client is None:
+                self.connect()
+            send = getattr(self._client, method, None)
+            if send is not None:
+                return send(**request)
         except Exception as error:
             raise service_error(method, error) from error
         raise ServiceError(

@@ -185,6 +185,11 @@ class DirectJournal:
 
     def take(self) -> list[Update]:
         """Remove as many whole groups from the queue as one call may carry, and at least one."""
+        if len(self._queue) == 1:  # This is the case for every step of sequential code.
+            only_group, _ = self._queue.popleft()
+            self.queued_bytes = 0
+            return list(only_group)
+
         taken: list[Update] = []
         size = 0
         while self._queue:

@@ -277,6 +277,14 @@ class Outcome(NamedTuple):
     """Those of its end, if that has only just come."""
 
 
+class Request(NamedTuple):
+    """Stands for the function of an operation that has none, such as an invoke, in its digest."""
+
+    target: str
+    """What is asked for. This is compared as a function's name is."""
+    values: Mapping[str, object]
+
+
 def moment(milliseconds: float | None) -> datetime | None:
     """A timestamp of the service's."""
     return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)

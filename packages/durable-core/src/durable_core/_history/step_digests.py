@@ -28,6 +28,7 @@ from durable_core._history.bound_data import (
     fields_of,
 )
 from durable_core._history.code_digests import PYTHON, digest_code, digest_texts
+from durable_core._history.records import Request
 from durable_core._inspect.functions import closure_of, defaults_of
 
 CHANGED = "*"
@@ -287,14 +288,6 @@ class StepDigest:
             self.values[holder] = _digest(name)
         else:
             self.code = f"{PYTHON}:{digest_texts([name])}:"
-
-
-class Request(NamedTuple):
-    """Stands for the function of an operation that has none, such as an invoke."""
-
-    target: str
-    """What is asked for. This is compared as a function's name is."""
-    values: Mapping[str, object]
 
 
 def variable_of(name: str) -> str:

@@ -16,10 +16,8 @@ from durable_core._basics.errors import (
 from durable_core._basics.failure import Failure
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.code_digests import describe_call_site
 from durable_core._history.ids import Kinds
-from durable_core._history.records import Record
-from durable_core._history.step_digests import Request
+from durable_core._history.records import Record, Request
 from durable_core._operations.child import ContextSlot, run_child
 from durable_core._operations.edit_facts import watch_for_edits
 from durable_core._operations.future import Future
@@ -63,6 +61,8 @@ def create_callback(
     slot = Slot.reserve(scope, Kinds.CALLBACK, name)
     digest = None
     if not name and scope.routine.invocation.runner.is_local:
+        from durable_core._history.code_digests import describe_call_site
+
         # A callback has no function, so it is known by the variable that it is assigned to.
         digest = watch_for_edits(slot, Request(describe_call_site(), {}))
     record = slot.record

@@ -1,11 +1,18 @@
-"""What each operation does so that the local runner can notice an edit which has moved it."""
+"""What each operation does so that the local runner can notice an edit which has moved it.
+
+The code that makes digests is imported late, since no cold start on Lambda needs it.
+"""
+
+from typing import TYPE_CHECKING
 
 from durable_core._basics.errors import NonDeterminismError
 from durable_core._engine.slot import Slot
-from durable_core._history.step_digests import StepDigest, StoredStep
+
+if TYPE_CHECKING:
+    from durable_core._history.step_digests import StepDigest
 
 
-def watch_for_edits(slot: Slot, fn: object) -> StepDigest | None:
+def watch_for_edits(slot: Slot, fn: object) -> "StepDigest | None":
     """Show an operation's function to the runner. Return its digest, if it has yet to end.
 
     AWS pins a run to its version, so no edit can reach it, and there this does nothing.
@@ -20,11 +27,20 @@ def watch_for_edits(slot: Slot, fn: object) -> StepDigest | None:
         _check_not_edited(slot, fn)
     if slot.record is not None and slot.has_ended:
         return None
-    return StepDigest(fn, name=slot.identity.name)
+    return digest_function(fn, slot.identity.name)
+
+
+def digest_function(fn: object, name: str | None = None) -> "StepDigest":
+    """Return the digest of an operation's function, and of the values that are bound to it."""
+    from durable_core._history.step_digests import StepDigest
+
+    return StepDigest(fn, name=name)
 
 
 def _check_not_edited(slot: Slot, fn: object) -> None:
     """Abort if the stored operation has other code or values than today's."""
+    from durable_core._history.step_digests import StepDigest, StoredStep
+
     assert slot.record
     stored = StoredStep.read(slot.record.facts["Step"])
     today = StepDigest(fn, stored.is_brief)

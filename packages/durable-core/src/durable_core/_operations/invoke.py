@@ -10,8 +10,7 @@ from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
-from durable_core._history.records import Outcome, Record, Role, Update
-from durable_core._history.step_digests import Request
+from durable_core._history.records import Outcome, Record, Request, Role, Update
 from durable_core._operations.edit_facts import watch_for_edits
 from durable_core._operations.future import Future
 from durable_core._serde import Serde

@@ -39,10 +39,10 @@ from durable_core._history.late_starts import (
 )
 from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Provenance, Record, Update, find_taker
-from durable_core._history.step_digests import StepDigest
 from durable_core._inspect.classes import class_name, classes
 from durable_core._inspect.origin import is_own_file, is_standard_or_ours, is_users_own
 from durable_core._operations.child import ContextSlot
+from durable_core._operations.edit_facts import digest_function
 from durable_core._operations.future import race
 from durable_core._operations.inbox import Cursor, misplaced
 from durable_core._operations.invoke import InvokeSlot
@@ -95,7 +95,6 @@ __all__ = [
     "Routine",
     "Scope",
     "Slot",
-    "StepDigest",
     "StepPlan",
     "StepSlot",
     "Storage",
@@ -113,6 +112,7 @@ __all__ = [
     "describe_as_format_2",
     "digest_all",
     "digest_each",
+    "digest_function",
     "exit_at_once",
     "find_late_start",
     "find_taker",

@@ -15,8 +15,8 @@ from durable_core.extend.operations import (
     Outcome,
     Outcomes,
     Routine,
-    StepDigest,
     Suspend,
+    digest_function,
     needs_fetching,
 )
 from durable_core.limits import BATCH_ITEMS, CONTEXT_BYTES, ID_STEM, OPERATIONS
@@ -77,7 +77,7 @@ class Batch:
             if invocation.runner.note_step is not None:
                 invocation.runner.note_step(own, job.fn)
             if not slot.has_ended:
-                self._facts["Step"] = StepDigest(job.fn).fact()
+                self._facts["Step"] = digest_function(job.fn).fact()
         if job.prepare:
             job.prepare(slot)
         self.slot = slot
