@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from durable_local._retry.request import Refusal
-from durable_local._runner.edits import EditRefusal
+from durable_local._runner.edit_refusal import EditRefusal
 from support import buggy, edited, run
 from support.buggy import world
 

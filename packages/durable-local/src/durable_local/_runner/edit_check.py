@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from durable_core.extend.hosts import Storage
 from durable_local._retry.changes import Plan
 from durable_local._retry.plan import path_to_run_again
-from durable_local._runner.edits import EditRefusal, StepComparison
+from durable_local._runner.edit_refusal import EditRefusal
+from durable_local._runner.edits import StepComparison
 from durable_local._runner.invoker import Changes, Invoker
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService

@@ -1,4 +1,4 @@
-"""Refuses a retry or a resume if an edit may have put another step at a stored step's position.
+"""Finds the stored steps at whose positions an edit may have put other steps.
 
 A step that has no name, or shares one, is known only by its position. So are the other operations
 that have a result, which are all called steps here. Say that a run stored `charge`, and that the
@@ -8,9 +8,8 @@ fix puts `look_up` before it:
     step#1     charge    look_up    it gets the result of `charge`
     step#2               charge     it runs a second time
 
-So the handler is first replayed against the history as it would be, with nothing allowed to run or
-to be stored. Each step that it reaches is compared with the `Step` fact at its position. An
-ordinary replay skips the contexts that have finished, so a second one goes inside those.
+So edit_replays.py first replays the handler against the history as it would be. Here each step
+that it reaches is compared with the `Step` fact at its position.
 
 Some stored steps can be reached only once something new has run, as in the loop over an `imap`
 whose window is retried. The real invocation compares those as it meets them, and fails the run.
@@ -26,75 +25,16 @@ A step that has a name may be edited freely. If it shares that name, it is refus
 that is the same in two replays of today's code, and is not the stored one.
 """
 
-import shlex
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
 
 from durable_core import Blobs
-from durable_core.extend.hosts import (
-    Failure,
-    Identity,
-    Kinds,
-    Record,
-    RunnerSettings,
-    StepDigest,
-    StoredStep,
-    wire_name,
-)
+from durable_core.extend.hosts import Failure, Kinds, Record, StepDigest, StoredStep, wire_name
 from durable_core.service import Operation
-from durable_local._errors import RunnerError
-from durable_local._retry.paths import shorten_names
+from durable_local._runner.edit_replays import ReachedStep, TodaysSteps
 from durable_local._runner.invoker import Handler
 from durable_local._runner.namesakes import GroupSummary, Namesakes, group_of
-from durable_local._runner.replay import replay_only, with_children_replayed
 from durable_local._service.execution import Execution
-
-
-class EditRefusal(RunnerError):
-    """Stored steps may no longer be the ones at their positions. `start` is a path for `--from`."""
-
-    def __init__(
-        self,
-        paths: list[str],
-        start: str,
-        has_ended: bool,
-        variables: list[str],
-        can_resume: bool = True,
-    ) -> None:
-        self.paths = paths
-        self.start = start
-        again = f"retry with {shlex.join(['--from', start])}"
-        verb = "retry"
-        if not has_ended:
-            again = f"stop the run and {again}"
-            verb = "resume" if can_resume else "stop the run and retry"
-        values = ""
-        if variables:
-            values = f"These values differ: {shorten_names(list(dict.fromkeys(variables)))}. "
-        super().__init__(
-            "Today's code may have other steps than the ones that succeeded at: "
-            f"{shorten_names(paths)}. {values}A step with no name of its own is known only by its "
-            "position, so going on could repeat one, or give its result to another. If the stored "
-            f"steps are still the right ones, {verb} with --keep (keep=True). To run them again, "
-            f"{again}"
-        )
-
-
-class _Reached(NamedTuple):
-    """An operation that today's code makes."""
-
-    identity: Identity
-    digest: StepDigest
-
-
-class _Replay(NamedTuple):
-    steps: dict[str, _Reached]
-    visited: set[str]
-    faults: list[str]
-    """The ids at which replay found another kind of operation, or another name."""
-    has_ended: bool = False
-    """Whether the handler returned or failed, and did not stop at something new."""
 
 
 class StepComparison:
@@ -109,8 +49,6 @@ class StepComparison:
         """
         self._execution = execution
         self._before = before
-        self._handler = handler
-        self._folder = folder
         self.differing_variables: list[str] = []
         """The names of the bound values that made `edited` return a step."""
         self._facts = {
@@ -119,17 +57,19 @@ class StepComparison:
             if "Step" in facts and id in execution.operations
         }
         self._kept = [id for id, operation in execution.operations.items() if _is_kept(operation)]
-        self._reached: dict[str, _Reached] = {}
+        self._today = TodaysSteps(execution, self._facts, handler, folder)
+        self._reached = self._today.reached
         self._mismatches: list[str] = []
         if self._kept:
-            replay = self._replay(execution.operations)
-            self._reached = replay.steps
-            if replay.has_ended:
-                self._mismatches.extend(self._abandoned_invokes())
+            self._today.replay_handler()
+        if self._today.has_ended:
+            self._mismatches.extend(self._abandoned_invokes())
         self._choose_steps()
-        self._entered = self._contexts_to_enter()
-        if self._entered:
-            self._replay_finished_contexts()
+        reached_before = len(self._reached)
+        steps = [id for id in self._compared if not self._holds_steps(id)]
+        self._today.replay_finished_contexts(steps)
+        self._mismatches.extend(self._today.mismatches)
+        if len(self._reached) > reached_before:
             self._choose_steps()
 
         # One step may count its calls in `client.count`, and the next one only hold that client.
@@ -143,7 +83,6 @@ class StepComparison:
         for identity, digest in self._reached.values():
             self._todays_groups[group_of(identity.path)].append(digest)
         self._summaries: dict[str, GroupSummary] = {}
-        self._reached_again: dict[str, _Reached] | None = None
 
     def edited(self, is_strict: bool, is_unchanged: bool) -> set[str]:
         """Return the ids of the stored operations that today's code does not have in place.
@@ -251,7 +190,7 @@ class StepComparison:
             names = [name for name in names if name in today.values]
         if not names:
             return []
-        again = self._values_in_another_replay(id)
+        again = self._today.values_in_another_replay(id)
         if again is None:
             return []
         return [name for name in names if again.get(name) == today.values.get(name)]
@@ -261,18 +200,8 @@ class StepComparison:
         today = self._reached[id].digest
         if not today.is_scalar(name) or not self._summary_of(id).is_common(name):
             return False
-        again = self._values_in_another_replay(id)
+        again = self._today.values_in_another_replay(id)
         return again is not None and again.get(name) != today.values[name]
-
-    def _values_in_another_replay(self, id: str) -> dict[str, str] | None:
-        """Return the digests of a step's values in one more replay, if that reaches the step."""
-        if self._reached_again is None:
-            self._reached_again = self._replay(self._execution.operations).steps
-            if self._entered:
-                inside = self._replay(self._with_contexts_entered()).steps
-                self._reached_again = inside | self._reached_again
-        again = self._reached_again.get(id)
-        return None if again is None else again.digest.values
 
     def _summary_of(self, id: str) -> GroupSummary:
         group = group_of(self._execution.path(id))
@@ -345,77 +274,6 @@ class StepComparison:
             if _signature(path_of(id), stored.code, stored.values) in elsewhere
         }
 
-    def _contexts_to_enter(self) -> set[str]:
-        """Return the ids of the finished contexts that hold something to compare."""
-        execution = self._execution
-        inside = [id for id in self._compared if not self._holds_steps(id)]
-        for id, operation in execution.operations.items():
-            parent = execution.operations.get(operation.get("ParentId", ""))
-            if parent is not None and _is_unnamed_child(parent):
-                inside.append(id)
-        return {
-            context["Id"]
-            for id in inside
-            for context in execution.ancestors(id)
-            if context["Status"] == "SUCCEEDED"
-        }
-
-    def _with_contexts_entered(self) -> dict[str, Operation]:
-        operations = dict(self._execution.operations)
-        for id in self._entered:
-            operations[id] = with_children_replayed(operations[id])
-        return operations
-
-    def _replay_finished_contexts(self) -> None:
-        operations = self._with_contexts_entered()
-        replay = self._replay(operations)
-
-        # Outside those contexts the first replay counts, since it had their stored results.
-        for id, step in replay.steps.items():
-            if step.identity.parent_id in self._entered:
-                self._reached.setdefault(id, step)
-        for id in replay.faults:
-            if id in operations and operations[id].get("ParentId") in self._entered:
-                self._mismatches.append(id)
-        if not replay.faults:
-            self._mismatches.extend(self._replaced_contexts(replay.visited))
-
-    def _replaced_contexts(self, visited: set[str]) -> Iterable[str]:
-        """Yield the unnamed child contexts whose code now makes none of their operations."""
-        operations = self._execution.operations
-        with_visited_child = {operations[id].get("ParentId") for id in visited}
-        for id in (self._entered & visited) - with_visited_child:
-            if _is_unnamed_child(operations[id]):
-                yield id
-
-    def _replay(self, operations: dict[str, Operation]) -> _Replay:
-        execution = self._execution
-        replay = _Replay({}, set(), [])
-
-        def note_step(identity: Identity, fn: object) -> None:
-            stored = self._facts.get(identity.id)
-            is_brief = stored is not None and stored.is_brief
-            replay.steps[identity.id] = _Reached(identity, StepDigest(fn, is_brief))
-
-        runner = RunnerSettings(
-            is_local=True,
-            is_part=execution.is_part,
-            has_input_messages=execution.has_input_messages,
-            has_quota=False,
-            reopened=execution.reopened_keys(),
-            note_step=note_step,
-        )
-        try:
-            response, failure = replay_only(
-                execution, operations, self._handler, self._folder, runner, replay.visited
-            )
-        except (Exception, SystemExit):
-            return replay  # The invocation that follows will meet this too, and report it.
-        finally:
-            StepDigest.forget_large_values()
-        replay.faults.extend(origin[0] for origin in failure.get("Fault", ()))
-        return replay._replace(has_ended=response["Status"] != "PENDING")
-
 
 def _is_unnamed_step(operation: Operation) -> bool:
     is_step = operation.get("SubType") == Kinds.STEP.subtype
@@ -437,15 +295,11 @@ def _signature(path: str, code: str, values: dict[str, str]) -> Hashable:
     return _context_of(path), group_of(path), code, frozenset(values.items())
 
 
-def _is_unnamed_child(operation: Operation) -> bool:
-    return operation.get("SubType") == Kinds.CHILD.subtype and not operation.get("Name")
-
-
 def _context_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def _was_another(operation: Operation, today: _Reached) -> bool:
+def _was_another(operation: Operation, today: ReachedStep) -> bool:
     """Return whether a record's kind, name or traceback shows that it is not of today's step."""
     if operation.get("SubType") != Kinds.STEP.subtype:
         return True

@@ -1,0 +1,36 @@
+"""The error that refuses a retry or a resume because of edited steps."""
+
+import shlex
+
+from durable_local._errors import RunnerError
+from durable_local._retry.paths import shorten_names
+
+
+class EditRefusal(RunnerError):
+    """Stored steps may no longer be the ones at their positions. `start` is a path for `--from`."""
+
+    def __init__(
+        self,
+        paths: list[str],
+        start: str,
+        has_ended: bool,
+        variables: list[str],
+        can_resume: bool = True,
+    ) -> None:
+        self.paths = paths
+        self.start = start
+        again = f"retry with {shlex.join(['--from', start])}"
+        verb = "retry"
+        if not has_ended:
+            again = f"stop the run and {again}"
+            verb = "resume" if can_resume else "stop the run and retry"
+        values = ""
+        if variables:
+            values = f"These values differ: {shorten_names(list(dict.fromkeys(variables)))}. "
+        super().__init__(
+            "Today's code may have other steps than the ones that succeeded at: "
+            f"{shorten_names(paths)}. {values}A step with no name of its own is known only by its "
+            "position, so going on could repeat one, or give its result to another. If the stored "
+            f"steps are still the right ones, {verb} with --keep (keep=True). To run them again, "
+            f"{again}"
+        )
