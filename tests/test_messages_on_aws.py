@@ -14,8 +14,7 @@ from durable_local import CloudRunner, RunnerError
 from durable_local._cli import main
 from durable_runtime import durable
 from support import PATIENCE
-from support.emulator import MAIN, emulating
-from support.servers import serving
+from support.emulator import MAIN, emulator_fixture
 
 LIVE = f"{MAIN}:$LATEST"
 
@@ -90,15 +89,7 @@ def after_many_steps(ctx):
     return [inbox.receive(), inbox.receive()]
 
 
-@pytest.fixture(scope="module")
-def emulator():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        emulating({MAIN: durable(workflow)}, patch) as emulator,
-        serving(emulator.front) as url,
-    ):
-        patch.setenv("AWS_ENDPOINT_URL", url)
-        yield emulator
+emulator = emulator_fixture(durable(workflow))
 
 
 def start_closing(emulator, monkeypatch, reopens):

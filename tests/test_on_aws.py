@@ -18,8 +18,7 @@ from durable_local import CloudRunner, LocalRunner, RunnerError
 from durable_local._cli import main
 from durable_runtime import durable
 from support import ALL, NEVER, PATIENCE, throw
-from support.emulator import MAIN, emulating
-from support.servers import serving
+from support.emulator import MAIN, emulator_fixture
 
 LIVE = f"{MAIN}:$LATEST"
 STEERING = "\x1b[2J[red]"
@@ -57,15 +56,7 @@ def workflow(event, ctx):
     return ctx.wait_any([ctx.create_callback(name="approval")], timeout=50).result()
 
 
-@pytest.fixture(scope="module")
-def emulator():
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        emulating({MAIN: durable(workflow)}, patch) as emulator,
-        serving(emulator.front) as url,
-    ):
-        patch.setenv("AWS_ENDPOINT_URL", url)
-        yield emulator
+emulator = emulator_fixture(durable(workflow))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 from urllib.parse import unquote
 
 import boto3
+import pytest
 
 from support import PATIENCE
 from support.processes import started
@@ -148,3 +149,19 @@ def _serve(invoke_url, page_bytes, names):
 
 if __name__ == "__main__":
     _serve(*json.loads(sys.argv[1]))
+
+
+def emulator_fixture(handler):
+    """Return a module's `emulator` fixture, which runs `handler` and is where boto3 connects."""
+
+    @pytest.fixture(scope="module", name="emulator")
+    def fixture():
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            emulating({MAIN: handler}, patch) as emulator,
+            serving(emulator.front) as url,
+        ):
+            patch.setenv("AWS_ENDPOINT_URL", url)
+            yield emulator
+
+    return fixture
