@@ -9,7 +9,6 @@ from durable_core._api import options
 from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.clock import real_monotonic
-from durable_core._basics.collector import collection_paused
 from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
@@ -107,7 +106,6 @@ __all__ = [
     "bind",
     "class_name",
     "classes",
-    "collection_paused",
     "copy_state",
     "describe_as_format_2",
     "digest_all",
