@@ -52,6 +52,7 @@ The modules, from the top down. Start with dispatcher.py, and then read operatio
         format1, format2                         allowances for old histories
     The event loop
         shared_loop, routing, fibers, endings    threads, the loop's methods, and greenlets
+        collector                                fewer garbage collections in a wide gather
         internals                                private names of asyncio and anyio
 
 Plain programs load bridge, context, futures, inbox, compensation, calls and given. Those must not

@@ -28,6 +28,7 @@ from durable_core import DurableError, UsageError
 from durable_core.extend.operations import Provenance, Scope
 from durable_parallel._asyncio.calls import OperationCall
 from durable_parallel._asyncio.cancelling import cancel_unless_cleaning_up, wait_despite_cancelling
+from durable_parallel._asyncio.collector import full_collections
 from durable_parallel._asyncio.dispatcher import Dispatcher
 from durable_parallel._asyncio.endings import Ending
 from durable_parallel._asyncio.fibers import FiberGate
@@ -315,6 +316,8 @@ class Nursery:
             if not is_finished:
                 kept[operation] = None
         self._called = kept
+        if not self.is_over:
+            full_collections.space_out(self, 2 * len(kept))  # This runs again when they double.
         self._prune_called_above = 2 * len(kept) + _MIN_CALLS_BEFORE_PRUNING
 
     def on_operation_end(self, operation: OperationFuture) -> None:
@@ -424,6 +427,7 @@ class Nursery:
         if self.is_over:
             return
         self.is_over = True
+        full_collections.restore(self)
         self._became_over.set()
         self.dispatcher.order.forget(self)
         if self._child_operation is None:
