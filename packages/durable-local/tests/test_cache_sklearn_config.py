@@ -1,12 +1,15 @@
 """scikit-learn's configuration, which belongs to a thread, reaches the items and counts."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import sklearn
 
 import durable_parallel as dp
 from durable_local import cached, cached_imap, cached_map
+from support import PATIENCE
 from support.processes import python
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
@@ -47,6 +50,35 @@ def test_the_configuration_reaches_an_inner_call():
 def test_the_configuration_reaches_an_awaited_call():
     with sklearn.config_context(transform_output="pandas"):
         assert asyncio.run(cached(output_kind_later)(1)) == "pandas"
+
+
+async def kinds_while_another_runs(_, barrier):
+    await barrier.wait()
+    return output_kind(_), await asyncio.create_task(output_kind_later(_))
+
+
+def test_concurrent_async_calls_keep_their_own_configurations():
+    fn = partial(kinds_while_another_runs, barrier=asyncio.Barrier(2))
+
+    def call_with(kind):
+        with sklearn.config_context(transform_output=kind):
+            return cached_map(fn, [kind], ignore="barrier", timeout=PATIENCE)
+
+    with ThreadPoolExecutor(2) as threads:
+        found = list(threads.map(call_with, ["default", "pandas"]))
+    assert found == [[("default", "default")], [("pandas", "pandas")]]
+
+
+def test_an_async_item_does_not_see_what_another_has_configured():
+    async def configure(kind, barrier):
+        with sklearn.config_context(transform_output=kind):
+            kinds = await kinds_while_another_runs(kind, barrier)
+            await barrier.wait()
+        return kinds
+
+    fn = partial(configure, barrier=asyncio.Barrier(2))
+    found = cached_map(fn, ["default", "pandas"], ignore="barrier", timeout=PATIENCE)
+    assert found == [("default", "default"), ("pandas", "pandas")]
 
 
 def test_a_program_that_does_not_use_scikit_learn_does_not_import_it():

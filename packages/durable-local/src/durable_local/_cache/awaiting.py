@@ -18,26 +18,60 @@ Importing this imports asyncio, so do it late.
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from durable_core import StepTimeoutError
 from durable_local._cache.dependencies import CallInfo
 from durable_local._cache.running import cancellers, this_thread
-from durable_parallel.extend.groups import SklearnConfig, follow_sklearn_config
+from durable_parallel.extend.groups import SklearnConfig, follow_sklearn_config, read_sklearn_config
 
 _CLEAN_UP_SECONDS = 1.0
 
 
-class _ThisLoop(threading.local):
-    running_count = 0
-    sklearn_config: SklearnConfig = ()
-    """The configuration that the latest item began with."""
+@dataclass
+class _ItemSettings:
+    """What one item, with the tasks that it creates, would keep on a thread of its own."""
+
+    sklearn_config: SklearnConfig
 
 
-_this_loop = _ThisLoop()
+_item_settings: ContextVar[_ItemSettings | None] = ContextVar("item_settings", default=None)
+
+
+class _ItemLoop(asyncio.SelectorEventLoop):
+    """A loop that runs each callback, and so each step of a task, under its item's settings.
+
+    scikit-learn keeps its configuration for each thread, and here many items share one thread.
+    """
+
+    def call_soon(  # type: ignore[override]
+        self, callback: Any, *args: Any, context: Any = None
+    ) -> asyncio.Handle:
+        return super().call_soon(_run_with_settings, callback, *args, context=context)
+
+    def call_at(  # type: ignore[override]
+        self, when: float, callback: Any, *args: Any, context: Any = None
+    ) -> asyncio.TimerHandle:
+        return super().call_at(when, _run_with_settings, callback, *args, context=context)
+
+
+def _run_with_settings(callback: Callable[..., object], *args: Any) -> None:
+    settings = _item_settings.get()
+    if settings is None:
+        callback(*args)
+        return
+    follow_sklearn_config(settings.sklearn_config)
+    try:
+        callback(*args)
+    finally:
+        settings.sklearn_config = read_sklearn_config()
+
+
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 """By their level."""
 _inherited: list[asyncio.AbstractEventLoop] = []
@@ -51,8 +85,9 @@ def await_item(coroutine: Coroutine[Any, Any, Any], call: CallInfo) -> Any:
     # The call may be interrupted as soon as the item starts, so it must be able to cancel it first.
     cancellation: Future[None] = Future()
     cancellers[cancellation.cancel] = call.id
+    token = _item_settings.set(_ItemSettings(call.sklearn_config))  # The task copies this context.
     try:
-        task = asyncio.run_coroutine_threadsafe(_settle(coroutine, outcome, call), loop)
+        task = asyncio.run_coroutine_threadsafe(_settle(coroutine, outcome), loop)
         cancellation.add_done_callback(lambda _: task.cancel())
         # A coroutine that blocks the loop would hold up a timer there, so this thread keeps time.
         if wait([outcome], call.timeout).done:
@@ -60,6 +95,7 @@ def await_item(coroutine: Coroutine[Any, Any, Any], call: CallInfo) -> Any:
         task.cancel()
         wait([outcome], _CLEAN_UP_SECONDS)
     finally:
+        _item_settings.reset(token)
         del cancellers[cancellation.cancel]
     raise StepTimeoutError(
         f"The item ran past its timeout of {call.timeout:g} s. Look for what it is stuck on, or "
@@ -67,14 +103,7 @@ def await_item(coroutine: Coroutine[Any, Any, Any], call: CallInfo) -> Any:
     )
 
 
-async def _settle(
-    coroutine: Coroutine[Any, Any, Any], outcome: Future[Any], call: CallInfo
-) -> None:
-    # Setting it for every item would undo a `config_context` in which another one is waiting.
-    if not _this_loop.running_count or _this_loop.sklearn_config != call.sklearn_config:
-        follow_sklearn_config(call.sklearn_config)
-        _this_loop.sklearn_config = call.sklearn_config
-    _this_loop.running_count += 1
+async def _settle(coroutine: Coroutine[Any, Any, Any], outcome: Future[Any]) -> None:
     try:
         outcome.set_result(await coroutine)
     except asyncio.CancelledError as cancellation:
@@ -84,14 +113,12 @@ async def _settle(
         outcome.set_exception(error)
     except BaseException as error:
         outcome.set_exception(error)
-    finally:
-        _this_loop.running_count -= 1
 
 
 def _loop_at(level: int) -> asyncio.AbstractEventLoop:
     with _starting:
         if level not in _loops:
-            loop = _loops[level] = asyncio.new_event_loop()
+            loop = _loops[level] = _ItemLoop()
             name = "durable-cache-loop"
             threading.Thread(target=_serve, args=(loop, level), name=name, daemon=True).start()
         return _loops[level]
