@@ -59,22 +59,18 @@ def test_explain_sees_the_items_as_they_were_drawn():
 
 @on_both
 @both_maps
-def test_a_late_change_to_a_large_shared_object_is_refused(run_map, pool):
-    items = refilled(np.zeros(50_000), [1] * 30 + [2])
-    with pytest.raises(ValueError, match="large ndarray that many items share was changed"):
-        run_map(first_number, items, workers=pool)
+@pytest.mark.parametrize("numbers", [np.zeros(50_000), [0] * 5000], ids=["array", "list"])
+def test_a_late_change_to_a_large_shared_object_is_seen_although_it_is_undone(
+    numbers, run_map, pool
+):
+    values = [1] * 30 + [2] + [1] * 5
+    assert run_map(first_number, refilled(numbers, values), workers=pool) == values
 
 
-def test_a_large_shared_object_is_copied_and_read_only_a_few_times(monkeypatch):
-    readings = []
-    digest_of = snapshots._digest_of  # noqa: SLF001
-    monkeypatch.setattr(
-        snapshots, "_digest_of", lambda value: readings.append(1) or digest_of(value)
-    )
-    vocabulary = {f"word{n}": n for n in range(5000)}
-    items = snapshots.draw_all((Holder(vocabulary), n) for n in range(200))
-    assert len({id(holder.numbers) for holder, _ in items}) == 2
-    assert len(readings) == 10
+@pytest.mark.parametrize("numbers", [np.zeros(50_000), dict.fromkeys(range(5000))])
+def test_items_share_a_copy_of_a_large_object_until_it_changes(numbers):
+    items = snapshots.draw_all(refilled(numbers, [1] * 100 + [2] * 100))
+    assert len({id(holder.numbers) for holder in items}) == 3
 
 
 def test_large_items_that_the_program_has_dropped_are_not_kept():

@@ -134,7 +134,6 @@ def _stream_in_turns(
     with call.serving():
         while not call.is_stopped:
             window = list(map(snapshots.take, islice(items, session.batch_size)))
-            snapshots.check()
             if not window:
                 return
             if session.has_changed(fn):

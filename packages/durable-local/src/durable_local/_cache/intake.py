@@ -86,9 +86,7 @@ class Intake:
         if len(self._drawn) % self._batch_size:
             self.let_window_fill()
         self._has_notified = False
-        window = [self._drawn.popleft() for _ in range(len(self._drawn))]
-        self._snapshots.check()
-        return window
+        return [self._drawn.popleft() for _ in range(len(self._drawn))]
 
     def note_consumed(self) -> None:
         self._consumed += 1
