@@ -13,10 +13,11 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import joblib
 import pytest
 
 import durable_parallel as dp
-from durable_local import cached_map
+from durable_local import RunnerError, cached_imap, cached_map, register_joblib
 from durable_local._cache.dependencies import CallInfo, Observed, Work
 from durable_local._cache.events import Action, Event, Identity
 from durable_local._cache.files import hashes, sightings
@@ -208,6 +209,89 @@ def test_an_output_that_items_share_is_written_again_in_a_call_with_other_items(
     cached_map(save, "abc", workers=1)
     cached_map(save, items, workers=1)
     assert read("latest") == items[-1]
+
+
+def follow_orders(name):
+    """Write the item's name as its file says: `w:latest` overwrites, and `a:latest` appends."""
+    for order in read(name).split():
+        mode, _, path = order.partition(":")
+        with open(path, mode) as file:
+            file.write(name)
+    with open("ran", "a") as file:
+        file.write(name)
+    return name
+
+
+def in_joblib(fn, items, workers, ignore):
+    register_joblib()
+    with joblib.parallel_config(backend="durable", n_jobs=workers, ignore=ignore):
+        return joblib.Parallel()(joblib.delayed(fn)(item) for item in items)
+
+
+def give_orders(run_map, items, **orders):
+    """Change some items' orders, make a call, and return the items that ran."""
+    for name, text in orders.items():
+        write(name, text)
+    write("ran", "")
+    let_files_age()
+    assert list(run_map(follow_orders, items, workers=1, ignore=["./ran"])) == list(items)
+    return read("ran")
+
+
+@watched
+@pytest.mark.parametrize("run_map", [cached_map, cached_imap])
+@pytest.mark.parametrize(
+    ("orders", "ran", "content"),
+    [
+        ({"b": "w:latest "}, "bc", "c"),
+        ({"c": "w:latest "}, "c", "c"),
+        ({"c": ""}, "cb", "b"),
+        ({"b": "a:latest"}, "bc", "c"),
+    ],
+    ids=["a middle writer", "the last writer", "the last writer stops", "an earlier one appends"],
+)
+def test_a_shared_output_is_left_as_a_loop_leaves_it(run_map, orders, ran, content):
+    give_orders(run_map, "abc", a="w:latest", b="w:latest", c="w:latest")
+    assert give_orders(run_map, "abc", **orders) == ran
+    assert read("latest") == content
+
+
+@watched
+@pytest.mark.parametrize("run_map", [cached_map, cached_imap])
+def test_a_reused_item_writes_again_after_a_new_item_before_it(run_map):
+    give_orders(run_map, "b", b="w:latest")
+    assert give_orders(run_map, "ab", a="w:latest") == "ab"
+    assert read("latest") == "b"
+    assert give_orders(run_map, "ab") == ""
+
+
+@watched
+def test_reused_items_append_again_after_an_earlier_item_has_emptied_their_log():
+    give_orders(cached_map, "bc", b="a:log", c="a:log")
+    assert give_orders(cached_map, "abc", a="w:log") == "abc"
+    assert read("log") == "abc"
+
+
+@watched
+def test_a_call_is_refused_if_an_item_would_have_to_run_twice():
+    give_orders(cached_map, "b", b="w:x w:y")
+    with pytest.raises(RunnerError, match="y is not as item 2 left it"):
+        give_orders(cached_map, "abc", a="w:x", c="w:y")
+    assert sorted(read("ran")) == ["a", "b", "c"]
+    give_orders(cached_map, "abc")
+    assert read("x") == "b"
+    assert read("y") == "c"
+
+
+@watched
+def test_joblib_does_not_return_with_a_reused_tasks_file_overwritten():
+    give_orders(in_joblib, "b", b="w:latest")
+    write("a", "w:latest")
+    try:
+        give_orders(in_joblib, "ab")
+    except RunnerError:  # Task b may have been looked up before task a had written.
+        give_orders(in_joblib, "ab")
+    assert read("latest") == "b"
 
 
 @watched

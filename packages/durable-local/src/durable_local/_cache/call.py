@@ -19,6 +19,7 @@ from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from durable_core.extend.hosts import DiskError, Outage, ThisProcess, add_note, in_seconds
+from durable_local._cache.files.write_order import Write
 from durable_local._cache.intake import Intake
 from durable_local._cache.messages import CallMessages
 from durable_local._cache.misses import Misses, NumberedMisses, longest_first
@@ -51,8 +52,15 @@ class MapCall:
     """
 
     def __init__(
-        self, session: Session, fn: Callable[[Any], Any], options: CacheOptions, deliver: Deliver
+        self,
+        session: Session,
+        fn: Callable[[Any], Any],
+        options: CacheOptions,
+        deliver: Deliver,
+        is_stream: bool = False,
     ) -> None:
+        """Unless it `is_stream`, a call may deliver a new result in place of an earlier one."""
+        self._is_stream = is_stream
         self._session = session
         self._fn = fn
         self._name = name_of(fn)
@@ -74,6 +82,8 @@ class MapCall:
         """A heap of (due time, item's index, the one miss to retry)."""
         self._attempts: Counter[int] = Counter()
         """The failed attempts of each item that has not ended yet."""
+        self._reused_writers: dict[int, Misses] = {}
+        """By index, the hits that must run after all if an earlier item undoes their writes."""
         self._failure_count = 0
         self._first_failure: tuple[int, Exception] | None = None
 
@@ -90,6 +100,7 @@ class MapCall:
         status = CallStatus.RAISED
         try:
             yield
+            self._run_overtaken_items()
             if self._must_raise():
                 raise self._noted_first_failure()
             status = CallStatus.FINISHED
@@ -226,6 +237,11 @@ class MapCall:
 
         if ThisProcess.is_worker and len(found.misses) > 1 and not is_async(self._fn):
             self._messages.warn(ONE_AT_A_TIME)
+        self._forget_safe_writers()
+        for position in found.writers:
+            index = first_index + position
+            own_tasks = tasks.pick([position])
+            self._reused_writers[index] = Misses([index], [items[position]], own_tasks, None)
         if found.misses:
             may_change = self._has_concurrent_code and not SCALARS.issuperset(map(type, items))
             window = Misses(list(indexes), items, tasks, encoded if may_change else None)
@@ -236,6 +252,38 @@ class MapCall:
                 window = window.pick(order)
             self._unstarted.append(window)
         self._deliver(indexes, found.results)
+
+    def _forget_safe_writers(self) -> None:
+        """Drop the hits that no miss can overtake any more, so that a stream does not keep them."""
+        if not self._reused_writers:
+            return
+        unended = [min(misses.indexes) for misses in self._unstarted]
+        unended += [index for _, index, _ in self._retries]
+        first_unended = min(unended + self._numbered.least_indexes(), default=math.inf)
+        suspects = _indexes_of(self._session.write_order.suspects())
+        self._reused_writers = {
+            index: writer
+            for index, writer in self._reused_writers.items()
+            if index > first_unended or index in suspects
+        }
+
+    def _run_overtaken_items(self) -> None:
+        """Run the hits whose files an earlier item has overwritten. No item runs twice."""
+        while not self._is_stopped and (writes := self._session.overtaken_writes()):
+            for write in writes:
+                if self._reused_writers.keys() >= set(write.indexes):
+                    continue
+                if self._must_raise():
+                    return
+                raise self._session.refusal_of(write)
+            indexes = sorted(_indexes_of(writes))
+            writers = [self._reused_writers.pop(index) for index in indexes]
+            self._unstarted.append(Misses.join(writers))
+            self._session.write_order.is_repeating = True
+            self._session.tally.reused -= len(indexes)
+            if self._is_stream:
+                self._deliver = _discard
+            self.compute()
 
     def _expects_more(self) -> bool:
         if self._retries:
@@ -285,7 +333,7 @@ class MapCall:
         for end in ends:
             misses = self._numbered.pop(end.indexes)
             self._check_items(misses)
-            finished = self._session.finish(misses.tasks, end)
+            finished = self._session.finish(misses.tasks, misses.indexes, end)
             if finished.errors or self._attempts:
                 self._settle(misses, finished.results, finished.errors)
             else:
@@ -359,3 +407,11 @@ class MapCall:
     def _show_progress(self) -> None:
         total = self._item_count if self._has_all_items else None
         self._messages.update(total, self._failure_count)
+
+
+def _indexes_of(writes: list[Write]) -> set[int]:
+    return {index for write in writes for index in write.indexes}
+
+
+def _discard(indexes: Sequence[int], results: list[Any]) -> None:
+    """Take results that a stream's consumer already has."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from durable_local._cache.checkers import make_checkers
 from durable_local._cache.dependencies import CallInfo
+from durable_local._cache.files.checker import FileChecker
 from durable_local._cache.nesting import OuterItems
 from durable_local._cache.options import CacheOptions
 from durable_local._cache.table import Entry, Table
@@ -26,6 +27,7 @@ class CallState:
         self.outer = outer
         self.tally = Tally()
         self.checkers = make_checkers(info, table)
+        [self.files] = [checker for checker in self.checkers if isinstance(checker, FileChecker)]
         self.validator = Validator(table, options, self.checkers, info.age_limit)
         self.is_recorded = False
         """Whether the table knows of this call, which it needs to for results from the network."""

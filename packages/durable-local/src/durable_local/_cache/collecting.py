@@ -90,7 +90,7 @@ def stream_items(
     table = open_table(options.store)
     session = Session(table, options, options.workers, equal_items, is_async(fn))
     outbox = _Outbox(ordered)
-    call = MapCall(session, fn, options, outbox.put)
+    call = MapCall(session, fn, options, outbox.put, is_stream=True)
     if session.is_nested:
         yield from _stream_in_turns(call, session, fn, items, outbox)
         return

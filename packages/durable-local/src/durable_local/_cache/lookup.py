@@ -34,13 +34,17 @@ class Found(NamedTuple):
     """Why each miss must run. A new item, or an item of a new function, has no reason."""
     earlier_seconds: dict[int, float]
     """How long a miss took when it last ran, under any version of the code."""
+    writers: list[int]
+    """The hits that may have written files. An earlier miss may yet undo that."""
 
 
 class Lookup:
     """One look-up of tasks that all have the same function. Nothing of it is kept afterwards."""
 
-    def __init__(self, call: CallState, tasks: Tasks, is_dry_run: bool = False) -> None:
+    def __init__(self, call: CallState, tasks: Tasks, first_index: int, is_dry_run: bool) -> None:
         """A dry run only tells hits from misses. Its results are not meant to be used."""
+        self._first_index = first_index
+        self._writers: list[int] = []
         self._is_dry_run = is_dry_run
         self._call = call
         self._tasks = tasks
@@ -62,7 +66,7 @@ class Lookup:
         if self._function.last_version is None and len(misses) > len(reasons):
             counts["none is stored yet"] = len(misses) - len(reasons)
         self._call.tally.reasons.update(counts)
-        return Found(self._results, misses, reasons, self._earlier_seconds)
+        return Found(self._results, misses, reasons, self._earlier_seconds, self._writers)
 
     def _reasons_of(self, misses: list[int]) -> dict[int, str]:
         tasks = self._tasks
@@ -158,6 +162,9 @@ class Lookup:
             call.table.adopt(row, call.recorded_id())
             call.tally.note_resumed(len(positions), time.time() - entry.computed_at)
         with call.outer.unobserved():
+            indexes = [self._first_index + position for position in positions]
+            if call.files.note_writes(indexes, entry.states, is_reused=True):
+                self._writers += positions
             for checker in call.checkers:
                 checker.note_reused(entry.states)
         call.hand_out(self._tasks, positions, entry)

@@ -83,6 +83,10 @@ class NumberedMisses:
         first = self._first_number_of(number)
         return self._runs[first].indexes[number - first]
 
+    def least_indexes(self) -> list[int]:
+        """Return the least index in each run of misses that has not ended."""
+        return [min(run.indexes) for run in self._runs.values()]
+
     def pop(self, numbers: range) -> Misses:
         """Return the misses of a group that has ended, and forget them."""
         parts = []

@@ -11,8 +11,8 @@ from durable_local._cache.attempt import attempt, enclosing_items
 from durable_local._cache.batching import join_batch
 from durable_local._cache.call_state import CallState
 from durable_local._cache.dependencies import CallInfo, States
-from durable_local._cache.files.checker import FileChecker
 from durable_local._cache.files.places import note_inner_cache
+from durable_local._cache.files.write_order import Write
 from durable_local._cache.functions.body import Body
 from durable_local._cache.lookup import Found, Lookup
 from durable_local._cache.nesting import OuterItems
@@ -29,8 +29,9 @@ from durable_local._cache.watch.launch import launcher_for
 from durable_local._cache.writers import WriterLock
 from durable_local._changes.description import Description
 from durable_local._changes.items import ItemWalker
-from durable_local._changes.names import short_name
+from durable_local._changes.names import short_name, short_path
 from durable_local._changes.on_disk import Buffers
+from durable_local._errors import RunnerError
 from durable_parallel import Dask, Processes, Threads
 from durable_parallel.extend.batches import BatchRunner, End, Unrecorded, limiter_for, most_running
 from durable_parallel.extend.groups import read_sklearn_config
@@ -72,7 +73,10 @@ class Session:
         self.tally = self._state.tally
         self._buffers: Buffers = {}
         self._items = ItemWalker(self._buffers, options.ignore)
-        [self._files] = [checker for checker in self._checkers if isinstance(checker, FileChecker)]
+        self._files = self._state.files
+        self.write_order = self._files.write_order
+        self.item_count = 0
+        """How many tasks have been looked up."""
         self._files.code_in_items.append(self._items)
         for checker in self._checkers:
             checker.expect(self._items.codes)
@@ -188,7 +192,22 @@ class Session:
     def look_up(self, tasks: Tasks, is_dry_run: bool = False) -> Found:
         """Look up what `tasks` has returned, and count its hits and misses. It may change slots."""
         self._files.note_items(tasks.keys)
-        return Lookup(self._state, tasks, is_dry_run).run()
+        first_index = self.item_count
+        self.item_count += len(tasks)
+        return Lookup(self._state, tasks, first_index, is_dry_run).run()
+
+    def overtaken_writes(self) -> list[Write]:
+        """Return the writes that earlier items have undone. No item may be running."""
+        with self._outer.unobserved():
+            return self.write_order.overtaken()
+
+    def refusal_of(self, write: Write) -> RunnerError:
+        """Return the error for an overtaken write whose item cannot run again in this call."""
+        return RunnerError(
+            f"{short_path(write.path, self._call.folder)} is not as item {write.last_index} left "
+            "it, since an earlier item had to run and has written it too. The results are stored. "
+            "Make the call again, or give each item a file of its own."
+        )
 
     def runner(
         self,
@@ -235,13 +254,13 @@ class Session:
             self._runner.limit_rate(self._limiter)
         return self._runner
 
-    def finish(self, tasks: Tasks, end: End) -> Finished:
-        """Store how a group of misses has ended. `tasks` are those of `end.indexes`."""
+    def finish(self, tasks: Tasks, indexes: Sequence[int], end: End) -> Finished:
+        """Store how a group of misses has ended. `indexes` are the tasks' places in the call."""
         if any(function.has_changed for function in set(tasks.functions)):
             phrase = _FUNCTION_CHANGED if self.sends_function else _FUNCTION_CHANGED_ON_THREADS
             for position in range(len(tasks)):
                 self._doubt(tasks, position, phrase)
-        finished = self._storer.finish(tasks, end)
+        finished = self._storer.finish(tasks, indexes, end)
         if self._storer.has_seen_effect:
             self._runner.go_one_by_one()  # A kill must not repeat the effects of an ended item.
         return finished

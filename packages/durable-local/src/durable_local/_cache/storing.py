@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class _Worker:
 @dataclass
 class _ReviewedGroup:
     tasks: Tasks
+    indexes: Sequence[int]
     finished: Finished
     entries: defaultdict[CachedFunction, list[Entry]] = field(
         default_factory=partial(defaultdict, list)
@@ -55,7 +57,7 @@ class Storer:
         self._call = call
         self._workers: dict[str, _Worker] = {}
 
-    def finish(self, tasks: Tasks, end: End) -> Finished:
+    def finish(self, tasks: Tasks, indexes: Sequence[int], end: End) -> Finished:
         if end.error is not None:  # The item has timed out, or has killed its workers.
             self._call.outer.doubt("an inner item has ended without saying what it used")
             return Finished([None] * len(tasks), dict.fromkeys(range(len(tasks)), end.error))
@@ -67,7 +69,7 @@ class Storer:
             self._workers[report.worker] = _Worker(Chain(table))
         worker = self._workers[report.worker]
 
-        group = _ReviewedGroup(tasks, _read_values(report))
+        group = _ReviewedGroup(tasks, indexes, _read_values(report))
         start = 0
         for part in report.parts:
             self._review(group, worker, part, range(start, start + part.size))
@@ -97,6 +99,9 @@ class Storer:
         with call.outer.unobserved():
             for checker in call.checkers:
                 checker.review(observed, function.description)
+            if observed.outputs:
+                indexes = group.indexes[offsets.start : offsets.stop]
+                call.files.note_writes(indexes, observed.outputs, is_reused=False)
             # Working this out resolves the module's path, which must not count for an outer item.
             _ = function.description.data
         worker.chain.extend(observed)

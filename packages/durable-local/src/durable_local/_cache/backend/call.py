@@ -83,6 +83,8 @@ class ParallelCall:
         self._function: Callable[..., Any] | None = None
         """The function that the workers have been sent."""
         self._runner: Unrecorded | None = None
+        self._index_by_slot: dict[bytes, int] = {}
+        """The place of each miss among all the tasks."""
         self._has_news = threading.Event()
         self._is_closed = False
         self._thread = threading.Thread(
@@ -108,7 +110,10 @@ class ParallelCall:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+        overtaken = []
         if status is CallStatus.FINISHED:
+            if not self._open_batches:
+                overtaken = self._session.overtaken_writes()
             self._session.close(status)
         else:
             with suppress(StoreError):  # That must not hide what has stopped the call.
@@ -117,6 +122,8 @@ class ParallelCall:
             # We have not heard what those tasks have read, and their workers may still hold it.
             warm_workers_of(self._workers_name).replace()
         self._messages.close(self._total - len(self._waiting))
+        if overtaken:  # joblib has handed out the results, so no task can run again.
+            raise self._session.refusal_of(overtaken[0])
 
     def _wake(self) -> None:
         self._has_news.set()
@@ -150,6 +157,7 @@ class ParallelCall:
             task = self._waiting.popleft()
             [result] = self._session.look_up(task.cached).results
             if result is MISSING:
+                self._index_by_slot[task.cached.slots[0]] = self._session.item_count - 1
                 self._misses.append(task)
             else:
                 self._deliver(task, result)
@@ -194,7 +202,8 @@ class ParallelCall:
     def _take(self, ends: list[End]) -> None:
         for end in ends:
             cached = Tasks.join(self._running[number].cached for number in end.indexes)
-            finished = self._session.finish(cached, end)
+            indexes = [self._index_by_slot.pop(slot) for slot in cached.slots]
+            finished = self._session.finish(cached, indexes, end)
             for offset, number in enumerate(end.indexes):
                 task = self._running.pop(number)
                 if offset in finished.errors:

@@ -2,9 +2,10 @@
 
 import os
 import stat
+from collections.abc import Sequence
 
 from durable_local._cache.dependencies import CallInfo, Checker, Observed, States
-from durable_local._cache.files import keys
+from durable_local._cache.files import keys, write_order
 from durable_local._cache.files.disk import (
     EXACT,
     LINKED_FOLDER,
@@ -19,6 +20,7 @@ from durable_local._cache.files.patterns import Declared, Ignored
 from durable_local._cache.files.questions import Code, Questions, questions_of
 from durable_local._cache.files.settling import Settler, count_tests_as_reads
 from durable_local._cache.files.sightings import MARK, Sighting
+from durable_local._cache.files.write_order import Write, WriteOrder
 from durable_local._cache.table import Table
 from durable_local._changes.description import Description
 from durable_local._changes.names import short_path
@@ -41,6 +43,7 @@ class FileChecker(Checker):
         self._declared = Declared(call, self._disk, self._ignored)
         self._settler = Settler(self._disk, table)
         self._outputs = Outputs(self._disk, table, call.id)
+        self.write_order = WriteOrder(self._is_in_place)
         self._questions: dict[tuple[int, int], Questions] = {}
 
     def declared_states(self, entries: tuple[str, ...]) -> States:
@@ -54,6 +57,20 @@ class FileChecker(Checker):
     def note_items(self, item_keys: list[bytes]) -> None:
         """Hear of the call's next items, before they are looked up."""
         self._outputs.items.add(item_keys)
+
+    def note_writes(self, indexes: Sequence[int], states: States, is_reused: bool) -> bool:
+        """Hear of the states of some items of the call. Return whether any may be a write."""
+        has_write = False
+        for key, state in states.items():
+            kind, _, path = key.partition(":")
+            if kind not in write_order.KINDS or self._ignored.covers(path):
+                continue
+            has_write = True
+            is_covered = False
+            if is_reused and kind == keys.OUTPUT:
+                is_covered = self._outputs.is_covered(path, state, max(indexes))
+            self.write_order.add(Write(kind, path, state, indexes, is_reused, is_covered))
+        return has_write
 
     def look_afresh(self) -> None:
         """Forget how files were found, since the program may have written them meanwhile."""
@@ -116,8 +133,14 @@ class FileChecker(Checker):
                     states[key] = self._outputs.present_state(path)
 
     def end_call(self) -> None:
-        self._outputs.end_call()
+        self._outputs.end_call(self.write_order)
         self._disk.hashes.save()
+
+    def _is_in_place(self, write: Write) -> bool:
+        self._disk.look_afresh()
+        if write.kind == keys.OUTPUT and (write.is_covered or not write.is_reused):
+            return self._outputs.has_own_content(write.path, write.state)
+        return self._holds(write.kind, write.path, write.state)
 
     def _settle(self, key: str, state: str, questions: Questions) -> str:
         kind, _, path = key.partition(":")

@@ -7,7 +7,8 @@ states of the results that the call reused.
 
 The content is right only for a call in which the same items write in the same order. So the fact
 also identifies the call's items, and serves only a call that begins with those. Any other call runs
-all the writers again, even the last, whose content the others would overwrite.
+all the writers again, even the last, whose content the others would overwrite. The fact names the
+last writer too, since that item may change and stop writing. See write_order.py.
 """
 
 import stat
@@ -18,6 +19,7 @@ from typing import NamedTuple
 from durable_local._cache.files import keys
 from durable_local._cache.files.disk import Disk, type_of
 from durable_local._cache.files.sightings import MARK, Sighting
+from durable_local._cache.files.write_order import WriteOrder
 from durable_local._cache.table import Table
 
 _CALL_ID_LENGTH = 10
@@ -29,6 +31,7 @@ class _Overwritten(NamedTuple):
     content: str
     states: set[str]
     has_same_items: bool
+    last_writer: int
 
 
 class _ItemsSoFar:
@@ -92,6 +95,15 @@ class Outputs:
             return earlier.has_same_items and content == earlier.content
         return content == _content_in(state)
 
+    def is_covered(self, path: str, state: str, index: int) -> bool:
+        """Return whether an item's state holds only by standing in for a later item's."""
+        earlier = self._overwritten_at(path)
+        return earlier is not None and state in earlier.states and index != earlier.last_writer
+
+    def has_own_content(self, path: str, state: str) -> bool:
+        content = self._disk.content(path)
+        return content != keys.UNSTEADY and content == _content_in(state)
+
     def is_of_other_items(self, path: str, state: str) -> bool:
         """Return whether a state is that of one of several writers in a call with other items."""
         earlier = self._overwritten_at(path)
@@ -100,17 +112,19 @@ class Outputs:
     def present_state(self, path: str) -> str:
         return f"{self._disk.content(path)} {self._call_id}"
 
-    def end_call(self) -> None:
+    def end_call(self, order: WriteOrder) -> None:
         self._disk.look_afresh()
+        overtaken_paths = {write.path for write in order.overtaken()}
         for path, all_reported in self._reported.items():
             states = self._states[path]
-            if len(all_reported) == 1 and len(states) == 1:
+            if path in overtaken_paths or (len(all_reported) == 1 and len(states) == 1):
                 continue
             # What something other than an item has left there stands in for nothing.
             if any(self._is_as(path, reported) for reported in all_reported):
                 count = self.items.count
                 digest = self.items.digest_of_first(count)
-                fact = [self._disk.content(path), sorted(states), count, digest]
+                last_writer = order.last_overwriter(path)
+                fact = [self._disk.content(path), sorted(states), count, digest, last_writer]
                 self._table.put_fact(_fact_id(path), fact)
 
     def _overwritten_at(self, path: str) -> _Overwritten | None:
@@ -123,10 +137,11 @@ class Outputs:
         fact = self._table.fact(_fact_id(path))
         if fact is None:
             return None
-        content, states, count, digest = fact
+        content, states, count, digest, last_writer = fact
         if all(_content_in(state) == content for state in states):
             return None  # The items all leave the same, as when each makes sure of a folder.
-        return _Overwritten(content, set(states), digest == self.items.digest_of_first(count))
+        has_same_items = digest == self.items.digest_of_first(count)
+        return _Overwritten(content, set(states), has_same_items, last_writer)
 
     def _is_as(self, path: str, reported: str) -> bool:
         now = self._disk.identity(path)
