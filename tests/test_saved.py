@@ -284,7 +284,7 @@ def test_a_store_is_marked_with_todays_format_only_once_it_is_written(tmp_path, 
 def test_every_tag_has_been_saved():
     saved = "".join(file.read_text(encoding="utf-8") for file in SAVED.glob("*/*.json"))
     known = {tag.name for tag in tags.TAGS.values()} | instances.FAMILIES.keys()
-    known |= {*data.LIBRARIES, "blob"}
+    known |= {*data.LIBRARIES, "blob", "bytes"}
     assert set(re.findall(r'"\$t\\":\\"(\w+)', saved)) == known
 
 

@@ -25,14 +25,17 @@ class DistInfo:
 
     def may_have(self, top_level_name: str) -> bool:
         """Return whether RECORD may list that file or folder. This spares parsing most of them."""
+        name = top_level_name.encode(errors="surrogateescape")
+        if name not in self._record:  # This settles most of them in one search.
+            return False
         # A path with a comma in it is quoted.
-        return f"\n{top_level_name}" in self._record or f'\n"{top_level_name}' in self._record
+        return b"\n" + name in self._record or b'\n"' + name in self._record
 
     @cached_property
     def files(self) -> frozenset[str]:
         """The paths that RECORD lists, relative to the folder that was installed into."""
         paths = []
-        for line in self._record.split("\n"):
+        for line in self._record.decode(errors="surrogateescape").split("\n"):
             path = line.rsplit(",", 2)[0]
             if path.startswith('"'):
                 path = path[1:-1].replace('""', '"')
@@ -53,23 +56,23 @@ class DistInfo:
     @cached_property
     def is_from_local_folder(self) -> bool:
         """Whether it was built from a source folder, and not taken from an index or a wheel."""
-        return '"dir_info"' in self._read("direct_url.json")
+        return b'"dir_info"' in self._read("direct_url.json")
 
     def installed_at(self) -> int:
         """Return the time at which its RECORD was written, or zero if it has none."""
         return _modified_at(os.path.join(self.folder, "RECORD"))
 
     @cached_property
-    def _record(self) -> str:
-        return "\n" + self._read("RECORD")
+    def _record(self) -> bytes:
+        return b"\n" + self._read("RECORD")
 
-    def _read(self, name: str) -> str:
+    def _read(self, name: str) -> bytes:
         path = os.path.join(self.folder, name)
         try:
-            with open(path, encoding="utf-8", errors="surrogateescape") as file:
+            with open(path, "rb", buffering=0) as file:
                 return file.read()
         except OSError:
-            return ""
+            return b""
 
 
 class _InstallFolder:

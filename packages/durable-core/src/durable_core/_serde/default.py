@@ -5,6 +5,7 @@ Large buffers may travel beside a value's text, as bytes. The text then holds th
 
 import json
 import math
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
@@ -93,16 +94,22 @@ def encode(value: Any, depth: int, buffers: Buffers | None) -> Any:
         return [encode(each, depth + 1, buffers) for each in value]
     elif kind is dict and _has_plain_keys(value):
         return {key: encode(each, depth + 1, buffers) for key, each in value.items()}
-    elif kind is bytes and buffers and (key := buffers.set_aside(Pieces([value]))):
-        return {TAG: "blob", "v": key}
+    elif kind is bytes:
+        if buffers and (key := buffers.set_aside(Pieces([value]))):
+            return {TAG: "blob", "v": key}
+        return _encode_bytes(value)
     elif kind is Pieces:
         if buffers and (key := buffers.set_aside(value)):
             return {TAG: "blob", "v": key, "pieces": True}
-        value = b"".join(value)
-    from durable_core._serde import tags  # slow to import, and JSON values never need it
+        return _encode_bytes(b"".join(value))
+    from durable_core._serde import tags  # slow to import, and JSON values and bytes never need it
 
     tag, data = tags.encode(value, lambda inner: encode(inner, depth + 1, buffers))
     return {TAG: tag, "v": data}
+
+
+def _encode_bytes(value: bytes) -> dict[str, str]:
+    return {TAG: "bytes", "v": b2a_base64(value, newline=False).decode()}
 
 
 def _has_plain_keys(value: dict[Any, Any]) -> bool:
@@ -119,6 +126,8 @@ def _decode_object(found: dict[str, Any], fetch: Fetch | None = None) -> Any:
         if fetch is None:
             raise no_store()
         return fetch(found["v"], "pieces" in found)
+    if found[TAG] == "bytes":
+        return a2b_base64(found["v"])
     from durable_core._serde import tags
 
     return tags.decode(found[TAG], found["v"])

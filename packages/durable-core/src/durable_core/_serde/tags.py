@@ -1,4 +1,7 @@
-"""The tags of the default serde. They are a stored format: add to them, never change them."""
+"""The tags of the default serde. They are a stored format: add to them, never change them.
+
+The tags "bytes" and "blob" are in default.py.
+"""
 
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -95,7 +98,6 @@ TAGS: dict[type, Tag] = {
     tuple: Tag("tuple", _items, tuple),
     set: Tag("set", _members, set),
     frozenset: Tag("frozenset", _members, frozenset),
-    bytes: Tag("bytes", _base64, b64decode),
     bytearray: Tag("bytearray", _base64, lambda data: bytearray(b64decode(data))),
     complex: Tag("complex", _text, complex),
     range: Tag(

@@ -105,8 +105,13 @@ class EqualItems:
         name = _digest(ascii(description.name).encode())
         if is_batched:  # `f([x])[0]` is not `f(x)`.
             name = _digest(name + b" batched")
-        # Cutting a digest short is quicker than passing its size.
-        keys = [blake2s(name + item).digest()[:SLOT_BYTES] for item in encoded_items]
+        # Copying a hasher is quicker than making one.
+        copy_hasher = blake2s(name).copy
+        keys = []
+        for item in encoded_items:
+            hasher = copy_hasher()
+            hasher.update(item)
+            keys.append(hasher.digest()[:SLOT_BYTES])
 
         if self._size >= self._capacity:
             self._older_counts_by_version = self._counts_by_version
