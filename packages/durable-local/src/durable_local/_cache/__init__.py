@@ -25,6 +25,7 @@ These modules are not in the picture:
     options.py                        checks the options of every entry point
     functions/                        turns a call of a `@cached` function into an item of a map
     explanation.py                    looks items up for `explain`, and runs nothing
+    head_start.py                     starts the first workers while the rest is being imported
     misses.py                         orders and numbers the items that must run
     batching.py, awaiting.py          run batches of items, and async items
     messages.py, tally.py, meter.py   print a call's summary, warnings and progress

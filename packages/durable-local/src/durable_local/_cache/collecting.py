@@ -28,6 +28,7 @@ from durable_local._cache.options import CacheOptions
 from durable_local._cache.running import is_async
 from durable_local._cache.session import Session, open_table, stays_in_process
 from durable_local._cache.snapshots import Snapshots, draw_all
+from durable_local._cache.table import Table
 from durable_local._cache.tasks import EqualItems
 from durable_parallel.extend.batches import take_next, wait_until_set
 
@@ -35,7 +36,12 @@ _GROUPS_AHEAD_PER_WORKER = 8
 _DISTINCT_ITEMS_REMEMBERED = 100_000
 
 
-def map_items(fn: Callable[[Any], Any], items: Iterable[Any], options: CacheOptions) -> list[Any]:
+def map_items(
+    fn: Callable[[Any], Any],
+    items: Iterable[Any],
+    options: CacheOptions,
+    opened_table: Table | None = None,
+) -> list[Any]:
     """Do what `cached_map` does, with options that have been checked."""
     results: list[Any] = []
 
@@ -50,7 +56,7 @@ def map_items(fn: Callable[[Any], Any], items: Iterable[Any], options: CacheOpti
             results[index] = value
 
     def new_session() -> Session:
-        table = open_table(options.store)
+        table = opened_table or open_table(options.store)
         return Session(table, options, options.workers, EqualItems(), is_async(fn))
 
     # Threads would see the iterator's reads and changes as if they were the items' own.

@@ -79,12 +79,16 @@ def cached_map(fn: Callable[[X], T], items: Iterable[X], **options: Unpack[Optio
     """
     require_parallel("cached_map")
     with collection_paused():
-        from durable_local._cache.collecting import map_items
         from durable_local._cache.functions.definition import resolve
+        from durable_local._cache.head_start import give_head_start
 
     require_callable(fn, "cached_map")
     fn, checked = resolve(fn, dict(options))
-    return map_items(fn, items, checked)
+    table = give_head_start(fn, items, checked)
+    with collection_paused():
+        from durable_local._cache.collecting import map_items
+
+    return map_items(fn, items, checked, table)
 
 
 @overload

@@ -292,7 +292,7 @@ class Session:
         if id(fn) not in self._functions:
             description = Description(fn, self._buffers, self._options.ignore)
             self._files.note_ignored_variables(description.ignored_names)
-            last_version = self._table.fact(f"last version of {description.name}")
+            last_version = self._table.last_version(description.name)
             self._functions[id(fn)] = fn, CachedFunction(description, last_version)
         return self._functions[id(fn)][1]
 

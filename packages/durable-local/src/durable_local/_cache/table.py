@@ -217,6 +217,11 @@ class Table:
                 return json.loads(body)
         return None
 
+    def last_version(self, function: str) -> str | None:
+        """Return the version that a function's results were last stored under, if any were."""
+        version: str | None = self.fact(f"last version of {function}")
+        return version
+
     def put_fact(self, fact_id: str, fact: object) -> None:
         """Store plain JSON under an id, in place of what was there."""
         body = json.dumps(fact).encode()

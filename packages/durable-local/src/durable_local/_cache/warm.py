@@ -8,9 +8,12 @@ When any of it has changed, the function gets a new *purpose*, which no warm wor
 import os
 import time
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from durable_local._cache.dependencies import AGE, NETWORK, States, kind_of
-from durable_local._cache.validity import Validator
+
+if TYPE_CHECKING:
+    from durable_local._cache.validity import Validator
 
 
 class WarmWorkers:
@@ -21,11 +24,15 @@ class WarmWorkers:
         self._held: States = {}
         self._generation = 0
 
-    def purpose(self, validator: Validator, max_age: float | None) -> str:
+    @property
+    def current_purpose(self) -> str:
+        return f"{self._function_name} {self._generation}"
+
+    def purpose(self, validator: "Validator", max_age: float | None) -> str:
         """Return the purpose of the workers that are fit to use now."""
         if self._holds_old_reply(max_age) or validator.check(self._held).change is not None:
             self.replace()
-        return f"{self._function_name} {self._generation}"
+        return self.current_purpose
 
     def note_held(self, all_states: Iterable[States]) -> None:
         for states in all_states:

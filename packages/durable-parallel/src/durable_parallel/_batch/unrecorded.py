@@ -228,12 +228,8 @@ class Unrecorded:
     def warm_up(self, item_count: int) -> None:
         """Start the worker processes for some items now, before `run` needs them."""
         if isinstance(self._settings, Processes):
-            # This import is late, since a map on threads does not need subprocess.
-            from durable_parallel._workers.processes.pool import pool
-
-            count = self._settings.count or usable_cores()
             purpose = self._scope.routine.invocation.purpose
-            pool.warm_up(count, item_count, purpose, self._launcher)
+            warm_up(self._settings, item_count, purpose, self._launcher)
 
     def go_one_by_one(self) -> None:
         self._sizer.aim = 0
@@ -324,6 +320,14 @@ class Unrecorded:
     def _renumbered(self, error: Exception) -> Exception:
         error.args = tuple(self._renumber(arg) if type(arg) is str else arg for arg in error.args)
         return error
+
+
+def warm_up(settings: Processes, task_count: int, purpose: str, launcher: Launcher | None) -> None:
+    """Start the processes that an `Unrecorded` with these arguments will need, if none runs yet."""
+    # This import is late, since a map on threads does not need the pool.
+    from durable_parallel._workers.processes.pool import pool
+
+    pool.warm_up(settings.count or usable_cores(), task_count, purpose, launcher)
 
 
 def _settle(branch: Branch, outcome: Outcome, has_unstored: bool) -> None:

@@ -1,7 +1,7 @@
 """For running items on our workers without an execution."""
 
 from durable_parallel._batch.running import most_running
-from durable_parallel._batch.unrecorded import End, Unrecorded
+from durable_parallel._batch.unrecorded import End, Unrecorded, warm_up
 from durable_parallel._batch.unrecorded_batches import BatchRunner
 from durable_parallel._journal.gate import Cancelled
 from durable_parallel._rates import check_rate, limiter_for
@@ -26,4 +26,5 @@ __all__ = [
     "notebook_shell",
     "take_next",
     "wait_until_set",
+    "warm_up",
 ]
