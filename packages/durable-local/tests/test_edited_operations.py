@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 
 import durable_parallel as dp
+from durable_core._history import reading_budget
 from durable_local import RunnerError
 from durable_runtime import durable
 from support import NEVER, run, runner_for
@@ -301,7 +302,10 @@ def test_only_stable_values_count_for_steps_that_share_a_name():
 
 
 @pytest.mark.parametrize("name", [None, "shared"])
-def test_a_long_loop_stops_reading_all_of_a_large_value(name):
+def test_a_long_loop_stops_reading_all_of_a_large_value(name, monkeypatch):
+    # This leaves time for one reading, however fast the machine is.
+    monkeypatch.setattr(reading_budget, "ALLOWANCE_SECONDS", 0)
+    monkeypatch.setattr(reading_budget, "SHARE_OF_TIME", 0)
     reads = []
 
     class Row:
@@ -384,3 +388,76 @@ def test_the_command_retries_unchanged_code_that_holds_a_new_value(job, tmp_path
     cli("run", job(source), "--name", "r", code=1)
     (tmp_path / "fixed").write_text("abc")
     assert cli("retry", "r").stdout == "3\n"
+
+
+def test_steps_that_share_a_name_and_differ_only_in_code_are_refused_if_they_are_swapped():
+    functions = [lambda: effect("a"), lambda: effect("b")]
+
+    def handler(ctx):
+        for fn in functions:
+            ctx.step(fn, name="shared")
+        finish(ctx)
+
+    failed = run(handler)
+    functions.reverse()
+    assert_refused(failed, "at: shared, shared")
+
+
+def test_steps_that_share_a_name_are_refused_if_they_move_as_their_variable_is_renamed():
+    def handler(ctx):
+        for who in customers:
+            if world.is_broken:
+                ctx.step(lambda who=who: effect(who), name="charge")
+            else:
+                ctx.step(lambda customer=who: effect(customer), name="charge")
+        finish(ctx)
+
+    customers = ["a", "b"]
+    failed = run(handler)
+    customers.reverse()
+    assert_refused(failed, "values differ: who")
+
+
+@pytest.mark.parametrize(("after", "status"), [("ab", "SUCCEEDED"), ("ba", "FAILED")])
+def test_steps_that_share_a_name_are_compared_in_the_loop_over_a_retried_stream(after, status):
+    customers = ["a", "b"]
+
+    def handler(ctx):
+        for _ in dp.imap(ctx, lambda number: number and ship(), [0, 1], retry=NEVER):
+            for who in customers:
+                ctx.step(partial(effect, who), name="charge")
+
+    failed = run(handler)
+    customers[:] = after
+    world.is_broken = False
+    assert failed.retry().status == status
+    assert len(world.log) == {"SUCCEEDED": 4, "FAILED": 2}[status]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_value_that_is_made_anew_is_no_edit_in_any_failed_branch(is_async):
+    def branch(ctx, item):
+        started = time.perf_counter_ns()
+        for who in "ab":
+            ctx.step(partial(effect, (who, started)), name="charge")
+            ctx.create_callback(name="go")
+        finish(ctx)
+
+    async def task(ctx):
+        started = time.perf_counter_ns()
+        for who in "ab":
+            await ctx.step(partial(effect, who), name="charge")
+            await ctx.create_callback(name="go")
+        await finish(ctx)
+        return started
+
+    async def with_tasks(ctx):
+        for error in await asyncio.gather(task(ctx), task(ctx), task(ctx), return_exceptions=True):
+            if isinstance(error, Exception):
+                raise error
+
+    def with_branches(ctx):
+        options = {"workers": dp.Threads(1), "completion": dp.Completion.all_completed()}
+        dp.map(ctx, branch, range(3), **options).results()
+
+    assert_goes_on(run(with_tasks if is_async else with_branches), 6)

@@ -102,8 +102,14 @@ class Context(BaseContext):
         It times out after `timeout`, or when no heartbeat has come for `heartbeat_timeout`.
         The answer is text, unless `serde` reads it.
         """
-        options = callback.callback_options(timeout, heartbeat_timeout)
-        return callback.create_callback(self._scope, name, options, serde or TEXT)
+        return callback.create_callback(
+            self._scope,
+            callback.find_call_site(self._scope),
+            name=name,
+            timeout=timeout,
+            heartbeat_timeout=heartbeat_timeout,
+            serde=serde,
+        )
 
     @overload
     def wait_for_callback(

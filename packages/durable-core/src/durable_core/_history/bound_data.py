@@ -9,8 +9,10 @@ and each block's digest is remembered with shallow copies of all that could chan
 
 Comparing a list with its copy runs in C, and passes over identical members without reading them.
 
-A library's large object, such as a table, has no such shortcut. It is read once in an invocation.
-A *brief* description reads only the size and the start of anything large.
+A library's large object, such as a table, has no such shortcut, and is read again each time.
+
+A *brief* description reads only the size and the start of anything large, and lists the sizes of
+what it has skipped. If it has skipped nothing, it is the same as the full description.
 """
 
 import marshal
@@ -29,6 +31,7 @@ from durable_core._inspect.origin import is_users_own
 CALLABLE_TYPES = frozenset({FunctionType, partial, MethodType, BuiltinFunctionType})
 
 UNREADABLE = "?"
+ENGINE_OBJECT = "ours"
 
 _BLOCK_SIZE = 64
 _BRIEF_SIZE = 8
@@ -90,7 +93,7 @@ def _scalar_rule_for(cls: type) -> Callable[[Any], str | None] | None:
         return str
     is_ours = package.startswith("durable_") and not _is_own_module(str(cls.__module__))
     if is_ours and not issubclass(cls, tuple) and not _declared_fields(cls):
-        return lambda _: "ours"  # A context or a future holds only the state of the engine.
+        return lambda _: ENGINE_OBJECT  # A context or a future holds only the engine's state.
     return None
 
 
@@ -111,9 +114,12 @@ def fields_of(value: Any) -> dict[str, object] | None:
     return fields  # type: ignore[no-any-return]
 
 
-def describe_data(value: object, is_brief: bool) -> str:
-    """Return a text for any value, which is `UNREADABLE` if its data cannot be read."""
-    return _describe_members([value], None, is_brief)
+def describe_data(value: object, skipped: list[int] | None) -> str:
+    """Return a text for any value, which is `UNREADABLE` if its data cannot be read.
+
+    If `skipped` is a list, the text is brief, and the size of each skipped part is added to it.
+    """
+    return _describe_members([value], None, skipped)
 
 
 @lru_cache(maxsize=1024)
@@ -156,12 +162,14 @@ def _attributes_of(value: Any) -> dict[str, object]:
 class _Block:
     """The digest of some members of a large container, and the means to see that it still holds."""
 
-    __slots__ = ("_copies", "_members", "_mutables", "digest")
+    __slots__ = ("_copies", "_members", "_mutables", "can_be_reused", "digest")
 
     def __init__(self, members: list[object]) -> None:
         self._members = members
         self._mutables: list[object] = []
         self._copies: list[object] = []
+        self.can_be_reused = True
+        """False if it holds a library's object, in which no copy would show a change."""
         self.digest = digest_texts([_describe_members(members, self)])
 
     def watch(self, container: Any) -> None:
@@ -184,6 +192,8 @@ class _Block:
 
     def is_of(self, members: list[object]) -> bool:
         """Return whether these are the block's members, and nothing inside them has changed."""
+        if not self.can_be_reused:
+            return False
         try:
             return members == self._members and self._mutables == self._copies
         except Exception:  # A member was replaced by one whose `==` gives no answer, as an array's.
@@ -202,7 +212,9 @@ class _FieldsOf:
     __hash__ = None  # type: ignore[assignment]
 
 
-def _describe_members(members: list[Any], block: _Block | None, is_brief: bool = False) -> str:
+def _describe_members(
+    members: list[Any], block: _Block | None, skipped: list[int] | None = None
+) -> str:
     """Describe values and all that is in them, breadth first. `block` is the one they lie in."""
     texts = []
     numbers: dict[int, int] = {}  # A container that is met again, as in a cycle, is not reopened.
@@ -216,8 +228,11 @@ def _describe_members(members: list[Any], block: _Block | None, is_brief: bool =
             if text is not None:
                 texts.append(text)
             elif not _is_container(member):
-                texts.append(_describe_other(member, is_brief))
-            elif is_brief and _is_large(member):
+                texts.append(_describe_other(member, skipped))
+                if block is not None and type(member) is not FunctionType:
+                    block.can_be_reused = False
+            elif skipped is not None and _is_large(member):
+                skipped.append(len(member))
                 texts.append(f"[{len(member)}...]")
                 if id(member) not in numbers:
                     numbers[id(member)] = len(numbers)
@@ -231,7 +246,8 @@ def _describe_members(members: list[Any], block: _Block | None, is_brief: bool =
                     numbers[id(member)] = len(numbers)
                 if block is not None:
                     block.watch(member)
-                if block is None and len(inner) > _BLOCK_SIZE:
+                # A dict has two members for each entry, and only a large one is read in blocks.
+                if block is None and len(inner) > 2 * _BLOCK_SIZE:
                     texts.append(_digest_in_blocks(id(member), inner))
                 else:
                     groups.append(inner)
@@ -266,23 +282,27 @@ def _first_members(container: Any) -> list[object]:
     return list(islice(container, _BRIEF_SIZE))
 
 
-def _describe_other(value: Any, is_brief: bool) -> str:
+def _describe_other(value: Any, skipped: list[int] | None) -> str:
     """Describe a function, or an object that is a library's or keeps its data in native code."""
     if type(value) is FunctionType:
         return f"{value.__name__}()"
-    key = id(value) + is_brief  # Ids are even, so each kind of description has its own key.
-    known = _remembered.get(key)
-    if type(known) is tuple and known[0] is value:
-        _remember(key, known)
-        return str(known[1])
+    known = _remembered.get(id(value))
+    if skipped is not None and type(known) is tuple and known[0] is value:
+        _remember(id(value), known)
+        reading = known[1]
+        if reading.text is not None:
+            skipped.append(reading.size)  # It may have been changed in place since it was read.
+        return reading.text or UNREADABLE
 
     from durable_core._history.library_objects import read_object
 
-    reading = read_object(value, is_brief)
-    text = reading.text or UNREADABLE
-    if reading.is_costly:
-        _remember(key, (value, text))
-    return text
+    reading = read_object(value, is_brief=skipped is not None)
+    if skipped is not None:
+        if reading.is_partial:
+            skipped.append(reading.size)
+        if reading.is_costly:
+            _remember(id(value), (value, reading))
+    return reading.text or UNREADABLE
 
 
 def _shape_and_members(container: Any) -> tuple[str, list[object]]:

@@ -2,11 +2,8 @@
 
 import dis
 import sys
-from functools import lru_cache
 from hashlib import blake2b
-from types import CodeType, FrameType
-
-from durable_core._inspect.origin import is_standard_or_ours
+from types import CodeType
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MAX_CACHED_CODES = 4096
@@ -30,30 +27,6 @@ def digest_code(code: CodeType) -> str:
         _code_digests.clear()
     _code_digests[id(code)] = (code, digest)
     return digest
-
-
-def describe_call_site() -> str:
-    """Return a text for the line of the user's code that is calling us, whatever its number."""
-    frame: FrameType | None = sys._getframe()  # noqa: SLF001 (it is documented)
-    while frame is not None:
-        if not is_standard_or_ours(frame.f_globals.get("__name__") or "__main__"):
-            return _names_on_line(frame.f_code, frame.f_lineno)
-        frame = frame.f_back
-    return ""
-
-
-@lru_cache(maxsize=256)
-def _names_on_line(code: CodeType, line: int) -> str:
-    """Return a function's name and the variables that one of its lines assigns."""
-    names = [code.co_name]
-    for instruction in dis.get_instructions(code):
-        is_on_line = instruction.positions is not None and instruction.positions.lineno == line
-        if is_on_line and instruction.opname.startswith("STORE_"):
-            assigned = instruction.argval
-            if isinstance(assigned, tuple):  # From Python 3.13 on, two instructions may be joined.
-                assigned = assigned[0]
-            names.append(str(assigned))
-    return " ".join(names)
 
 
 def _instructions_of(code: CodeType) -> list[str]:

@@ -3,6 +3,7 @@
 This module is imported only once a step holds such an object.
 """
 
+import math
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from durable_core._history.digests.walk import Walk
 _MAX_DEPTH = 40
 _LARGE_SIZE = 200  # A value counts as 1, and so does each KiB of an array or a text.
 _FIRST_ROWS = 8
+_CELLS_PER_VALUE = 16  # An array of objects is slower to read than its bytes suggest.
 
 
 class Reading(NamedTuple):
@@ -22,6 +24,10 @@ class Reading(NamedTuple):
     """The description, or None if the object's data cannot be read."""
     is_costly: bool
     """Whether reading the object again for each step would slow the steps down."""
+    size: int = 0
+    """Roughly how many values would take as long to read as the whole object."""
+    is_partial: bool = False
+    """Whether the text covers only the start of the object."""
 
 
 class _TooLarge(BaseException):
@@ -55,11 +61,19 @@ def read_object(value: Any, is_brief: bool) -> Reading:
     try:
         text, _ = walk.describe_item(value, _MAX_DEPTH)
     except _TooLarge:
-        return Reading(_describe_start(value), is_costly=True)
+        size = max(walk.size, _count_cells(value) // _CELLS_PER_VALUE)
+        return Reading(_describe_start(value), is_costly=True, size=size, is_partial=True)
     except Exception:  # No object may keep its step from running.
         return Reading(None, is_costly=True)
     is_table = hasattr(type(value), "columns")
-    return Reading(text, is_costly=is_table or walk.size > _LARGE_SIZE)
+    return Reading(text, is_costly=is_table or walk.size > _LARGE_SIZE, size=walk.size)
+
+
+def _count_cells(value: Any) -> int:
+    if hasattr(type(value), "shape"):
+        with suppress(Exception):  # Not every shape is made of numbers.
+            return int(math.prod(value.shape))
+    return 0
 
 
 def _describe_start(value: Any) -> str:

@@ -3,11 +3,12 @@
 The `Step` fact is a list of words, as in `3.12:5e1f:09ab row=1c2d row.id=77aa row.paid=*`:
 
     first word   The function's name and instructions, in the form that code_digests.py gives.
-    brief        This word is there if only the start of each large value was read.
     NAME=DIGEST  A value that was bound to the function as the step began. An object or a small
                  dict also has a word for each field, as `row.id`. A variable of a function that
                  the step holds reads `helper:rate`.
     NAME=*       A value that the step changed, as it may a log. It will not be the same again.
+    NAME=~DIGEST A large value of which only the start was read, since reading_budget.py left no
+                 time for more. Nothing can show that it is still the same.
 
 bound_data.py describes the data.
 """
@@ -16,6 +17,7 @@ from binascii import crc32
 from collections.abc import Collection, Mapping
 from functools import partial
 from operator import is_
+from time import thread_time
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
@@ -28,20 +30,23 @@ from durable_core._history.bound_data import (
     fields_of,
 )
 from durable_core._history.code_digests import PYTHON, digest_code, digest_texts
+from durable_core._history.reading_budget import ReadingBudget
 from durable_core._history.records import Request
 from durable_core._inspect.functions import closure_of, defaults_of
 
 CHANGED = "*"
-_BRIEF = "brief"
+_UNREAD = "~"
 _LAMBDA = "<lambda>"
-_MAX_COUNTED = 4096
-_FULL_READINGS = 8  # The later steps of a loop do not pay for the size of their values.
+_MAX_NAMES = 4096
+_MAX_SIZE_FOR_NEW_NAME = 10_000
 
-_uses: dict[str, int] = {}
-"""How many operations have had each name, or each code if unnamed, in this invocation.
+_used_names: set[str] = set()
+"""The names that operations have had in this invocation. Losing them only costs some readings."""
 
-A fact says how it was made, so this may be lost.
-"""
+# A new name will probably stay unique, and then its operation's digest is never compared. So such
+# operations read nothing very large, and do not use up the time of the others.
+_budget = ReadingBudget()
+_budget_for_new_names = ReadingBudget()
 
 
 class StoredStep(NamedTuple):
@@ -50,19 +55,23 @@ class StoredStep(NamedTuple):
     code: str
     values: dict[str, str]
     """By its name, the digest of each bound value, or `CHANGED`."""
-    is_brief: bool
 
     @classmethod
     def read(cls, fact: str) -> "StoredStep":
         """Split a `Step` fact into its parts."""
         code, *words = fact.split(" ")
         values = dict(word.split("=") for word in words if "=" in word)
-        return cls(code, values, _BRIEF in words)
+        return cls(code, values)
 
     @property
     def changed_names(self) -> set[str]:
         """The names of the values that the step changed as it ran."""
         return {name for name, digest in self.values.items() if digest == CHANGED}
+
+    def unread_names(self, ignored: Collection[str] = ()) -> list[str]:
+        """Return the names of the large values that were not read, and that the step left alone."""
+        values = _without(self.values, {*ignored, *self.changed_names})
+        return [name for name, digest in values.items() if digest.startswith(_UNREAD)]
 
 
 _Mutable = tuple[object, dict[str, str], dict[str, object] | None]
@@ -72,13 +81,24 @@ _Mutable = tuple[object, dict[str, str], dict[str, object] | None]
 class StepDigest:
     """What an operation's function is, and what is bound to it at this moment."""
 
-    __slots__ = ("_held", "_is_brief", "_mutables", "code", "function_name", "values")
+    __slots__ = ("_budget", "_earlier", "_held", "_mutables", "code", "function_name", "values")
 
-    def __init__(self, fn: object, is_brief: bool | None = None, name: str | None = None) -> None:
-        """With `is_brief`, only the start of a large value is read.
+    def __init__(
+        self, fn: object, stored: StoredStep | None = None, name: str | None = None
+    ) -> None:
+        """Digest the function of the operation that is called `name`.
 
-        If it is None, that depends on how often the operation's `name`, or its code, has been used.
+        To compare it with a `stored` step, pass that. Each large value is then read as far as it
+        was for that step. Otherwise it is read in full if there is time.
         """
+        self._earlier = None if stored is None else stored.values
+        """The digests of an earlier reading, which the next one must be comparable with."""
+        self._budget = _budget
+        if name and name not in _used_names:
+            self._budget = _budget_for_new_names
+            if len(_used_names) >= _MAX_NAMES:
+                _used_names.clear()
+            _used_names.add(name)
         self.code = ""
         self.function_name = ""
         """The name by which a traceback shows the function, if it is written in Python."""
@@ -106,16 +126,15 @@ class StepDigest:
             bound = fn.values
         else:
             bound = self._open_callable(fn, "")
-        if is_brief is None:
-            is_brief = _count_use(name, self.code)
-        self._is_brief = is_brief
         for variable, value in bound.items():
             self._add_value(variable, value)
 
     @staticmethod
     def forget_large_values() -> None:
         """Let go of all that was remembered during an invocation."""
-        _uses.clear()
+        _used_names.clear()
+        _budget.reset()
+        _budget_for_new_names.reset()
         bound_data.forget_large_values()
 
     def fact(self, has_run: bool = False) -> str:
@@ -123,8 +142,6 @@ class StepDigest:
         if has_run and self._mutables:
             self._mark_changes()
         fact = self.code
-        if self._is_brief:
-            fact += " brief"
         for name, digest in self.values.items():
             fact = f"{fact} {name}={digest}"
         return fact
@@ -202,6 +219,7 @@ class StepDigest:
         for name, (value, before, scalars) in self._mutables.items():
             if scalars is not None and _still_has_fields(value, scalars):
                 continue
+            self._earlier = before
             _, now, _ = self._read_mutable(name, value)
             for part in before | now:
                 if before.get(part) != now.get(part):
@@ -261,16 +279,38 @@ class StepDigest:
         """Digest a value. Each field counts apart, so a step that changes one keeps the others."""
         fields = fields_of(value)
         if fields is None:
-            return value, {name: _digest(describe_data(value, self._is_brief))}, None
+            return value, {name: self._digest_data(name, value)}, None
         digests = {name: _digest(type(value).__name__)}
         scalars: dict[str, object] | None = fields
         for field, member in fields.items():
+            path = f"{name}.{field}"
             text = describe_scalar(member)
             if text is None:
-                text = describe_data(member, self._is_brief)
+                digests[path] = self._digest_data(path, member)
                 scalars = None
-            digests[f"{name}.{field}"] = _digest(text)
+            else:
+                digests[path] = _digest(text)
         return value, digests, scalars
+
+    def _digest_data(self, name: str, value: object) -> str:
+        """Digest all of a value, or else its start, with a mark that says so."""
+        skipped: list[int] = []
+        text = describe_data(value, skipped)
+        if not skipped:
+            return _digest(text)
+        if not self._may_read_all(name, sum(skipped)):
+            return _UNREAD + _digest(text)
+        started_at = thread_time()
+        text = describe_data(value, None)
+        self._budget.spend(thread_time() - started_at)
+        return _digest(text)
+
+    def _may_read_all(self, name: str, size: int) -> bool:
+        if self._earlier is not None and name in self._earlier:
+            return not self._earlier[name].startswith((_UNREAD, CHANGED))
+        if self._budget is _budget_for_new_names and size > _MAX_SIZE_FOR_NEW_NAME:
+            return False
+        return self._budget.allows_reading()
 
     def _add_code(self, code: CodeType, holder: str) -> None:
         if not holder:
@@ -293,19 +333,6 @@ class StepDigest:
 def variable_of(name: str) -> str:
     """Return the variable that a value's name starts with: `row` for `row.id`."""
     return name.partition(".")[0]
-
-
-def _count_use(name: str | None, code: str) -> bool:
-    """Count an operation, and return whether its digest should be brief."""
-    key = name or code
-    earlier_uses = _uses.get(key, 0)
-    if earlier_uses >= _FULL_READINGS:
-        return True
-    if len(_uses) >= _MAX_COUNTED:
-        _uses.clear()
-    _uses[key] = earlier_uses + 1
-    # A new name will probably stay unique, and then its operation's digest is never compared.
-    return bool(name) and earlier_uses == 0
 
 
 def _without(values: dict[str, str], ignored: Collection[str]) -> dict[str, str]:

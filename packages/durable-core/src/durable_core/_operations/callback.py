@@ -1,7 +1,7 @@
 """A callback is answered from outside, by whoever is given its id."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from durable_core._basics.calling import accepts_argument, require_callable
 from durable_core._basics.delays import Duration, RetryStrategy, whole_seconds
@@ -55,16 +55,41 @@ def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> di
     }
 
 
+def find_call_site(scope: Scope) -> Request | None:
+    """Return what a local run knows a callback by. Call this while its creator is on the stack."""
+    if not scope.routine.invocation.runner.is_local:
+        return None
+    from durable_core._history.call_sites import describe_call_site
+
+    return describe_call_site()
+
+
 def create_callback(
-    scope: Scope, name: str | None, options: dict[str, int], serde: Serde[T]
+    scope: Scope,
+    call_site: Request | None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: Duration | None = None,
+    heartbeat_timeout: Duration | None = None,
+    serde: Serde[Any] | None = None,
+) -> Callback[Any]:
+    """Do what `Context.create_callback` does, for the code that `find_call_site` has described."""
+    options = callback_options(timeout, heartbeat_timeout)
+    return _open_callback(scope, name, options, serde or TEXT, call_site)
+
+
+def _open_callback(
+    scope: Scope,
+    name: str | None,
+    options: dict[str, int],
+    serde: Serde[T],
+    call_site: Request | None = None,
 ) -> Callback[T]:
     slot = Slot.reserve(scope, Kinds.CALLBACK, name)
     digest = None
-    if not name and scope.routine.invocation.runner.is_local:
-        from durable_core._history.code_digests import describe_call_site
-
-        # A callback has no function, so it is known by the variable that it is assigned to.
-        digest = watch_for_edits(slot, Request(describe_call_site(), {}))
+    if call_site is not None:
+        digest = watch_for_edits(slot, call_site)
     record = slot.record
     if record:
         scope.routine.has_run_before = True  # as far as result(), which leaves no record
@@ -92,7 +117,7 @@ def wait_for_callback(
     prefix = f"{name} " if name else ""
 
     def body(child: Scope) -> str | None:
-        callback = create_callback(child, f"{prefix}create callback id", options, TEXT)
+        callback = _open_callback(child, f"{prefix}create callback id", options, TEXT)
 
         def run_submit() -> None:
             given = [callback.id] if accepts_argument(submit) else []

@@ -43,15 +43,17 @@ def _check_not_edited(slot: Slot, fn: object) -> None:
 
     assert slot.record
     stored = StoredStep.read(slot.record.facts["Step"])
-    today = StepDigest(fn, stored.is_brief)
-    if not today.has_code_of(stored):
-        difference = "other code"
+    today = StepDigest(fn, stored)
+    if not slot.identity.name and not today.has_code_of(stored):
+        difference = "other code than it has now"
     elif names := today.differences(stored):
-        difference = f"another value of {', '.join(names)}"
+        difference = f"another value of {', '.join(names)} than it has now"
+    elif names := stored.unread_names():
+        difference = f"a value that was too large to compare: {', '.join(names)}"
     else:
         return
     error = NonDeterminismError(
-        f"{slot.identity.path} succeeded with {difference} than it has now. If the stored step is "
-        "still the right one, retry with --keep."
+        f"{slot.identity.path} succeeded with {difference}. If the stored step is still the right "
+        "one, retry with --keep."
     )
     raise slot.routine.abort(slot.blame(error))

@@ -40,6 +40,7 @@ from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Provenance, Record, Update, find_taker
 from durable_core._inspect.classes import class_name, classes
 from durable_core._inspect.origin import is_own_file, is_standard_or_ours, is_users_own
+from durable_core._operations.callback import create_callback, find_call_site
 from durable_core._operations.child import ContextSlot
 from durable_core._operations.edit_facts import digest_function
 from durable_core._operations.future import race
@@ -107,11 +108,13 @@ __all__ = [
     "class_name",
     "classes",
     "copy_state",
+    "create_callback",
     "describe_as_format_2",
     "digest_all",
     "digest_each",
     "digest_function",
     "exit_at_once",
+    "find_call_site",
     "find_late_start",
     "find_taker",
     "hidden_in",

@@ -37,14 +37,15 @@ def refuse_edited_steps(
     edited_ids: dict[Execution, set[str]] = {}
     paths = []
     variables: list[str] = []
+    unread_variables: list[str] = []
     for execution, comparison in _compare_steps(service, invoker, plan):
         ids = comparison.edited(is_strict, is_unchanged=not changes.anything)
         variables += comparison.differing_variables
+        unread_variables += comparison.unread_variables
         if is_strict:
             invoker.uncompared_steps[execution.index] = comparison.unreached()
         if is_retry:
-            has_handler_changed = changes.handler and execution is root
-            ids |= comparison.shifted_without_digests(has_handler_changed)
+            ids |= comparison.shifted_without_digests(changes.code)
         edited_ids[execution] = ids
 
         suffix = ""
@@ -53,7 +54,7 @@ def refuse_edited_steps(
         paths += [execution.path(id) + suffix for id in execution.operations if id in ids]
     if paths:
         start = path_to_run_again(root, edited_ids, reader.get_text)
-        raise EditRefusal(paths, start, is_retry, variables, can_resume)
+        raise EditRefusal(paths, start, is_retry, variables, unread_variables, can_resume)
 
 
 def steps_to_keep(

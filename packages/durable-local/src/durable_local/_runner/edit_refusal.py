@@ -15,6 +15,7 @@ class EditRefusal(RunnerError):
         start: str,
         has_ended: bool,
         variables: list[str],
+        unread_variables: list[str],
         can_resume: bool = True,
     ) -> None:
         self.paths = paths
@@ -27,6 +28,9 @@ class EditRefusal(RunnerError):
         values = ""
         if variables:
             values = f"These values differ: {shorten_names(list(dict.fromkeys(variables)))}. "
+        if unread_variables:
+            unread = shorten_names(list(dict.fromkeys(unread_variables)))
+            values += f"These values were too large to compare: {unread}. "
         super().__init__(
             "Today's code may have other steps than the ones that succeeded at: "
             f"{shorten_names(paths)}. {values}A step with no name of its own is known only by its "

@@ -126,9 +126,8 @@ class TodaysSteps:
         replay = _Replay({}, set(), [])
 
         def note_step(identity: Identity, fn: object) -> None:
-            stored = self._facts.get(identity.id)
-            is_brief = stored is not None and stored.is_brief
-            replay.steps[identity.id] = ReachedStep(identity, StepDigest(fn, is_brief))
+            digest = StepDigest(fn, self._facts.get(identity.id), identity.name)
+            replay.steps[identity.id] = ReachedStep(identity, digest)
 
         runner = RunnerSettings(
             is_local=True,

@@ -22,10 +22,16 @@ Even a strict check lets a value differ if nothing has been edited, one more rep
 handler makes that value anew each time, and it does not tell the steps of a loop apart.
 
 A step that has a name may be edited freely. If it shares that name, it is refused only for a value
-that is the same in two replays of today's code, and is not the stored one.
+that is the same in two replays of today's code, and is not the stored one, or if its code
+has gone to another of those steps.
+
+A large value that there was no time to read may have changed, so a strict check refuses its step.
+
+A callback's values are all the simple variables of the code that creates it. Most have nothing to
+do with it, so only the stable ones that tell it from the other callbacks of its group count.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
 from durable_core import Blobs
@@ -51,6 +57,8 @@ class StepComparison:
         self._before = before
         self.differing_variables: list[str] = []
         """The names of the bound values that made `edited` return a step."""
+        self.unread_variables: list[str] = []
+        """The names of those that did so because they had been too large to read."""
         self._facts = {
             id: StoredStep.read(facts["Step"])
             for id, facts in execution.facts.items()
@@ -94,6 +102,9 @@ class StepComparison:
         `is_unchanged` says that nothing is known to have been edited.
         """
         edited = set(self._mismatches) if is_strict else set()
+        edited |= self._with_displaced_code()
+        if is_strict and not is_unchanged:
+            edited |= self._indistinct_callbacks()
         unconfirmed: dict[str, StoredStep] = {}
         confirmed = set()
         for id in self._compared:
@@ -110,6 +121,9 @@ class StepComparison:
             elif is_strict and (names := self._differing_values(id, is_unchanged)):
                 edited.add(id)
                 self.differing_variables += names
+            elif is_strict and (names := self._unread_values(id)):
+                edited.add(id)
+                self.unread_variables += names
             elif today.code == stored.code and not today.differences(stored):
                 confirmed.add(id)
             elif self._is_unnamed(id) or self._stable_differences(id):
@@ -168,11 +182,58 @@ class StepComparison:
             return not is_strict
         return True
 
+    def _is_callback(self, id: str) -> bool:
+        return self._reached[id].identity.kind == Kinds.CALLBACK
+
+    def _do_values_count(self, id: str) -> bool:
+        """Return False for a lone context, which is compared by the operations in it."""
+        return not self._holds_steps(id) or self._namesakes.is_repeated(id)
+
+    def _unread_values(self, id: str) -> list[str]:
+        """Return the names of the stored values that count, but that cannot be compared."""
+        if not self._do_values_count(id):
+            return []
+        return self._facts[id].unread_names(self._changed_fields)
+
+    def _with_displaced_code(self) -> set[str]:
+        """Return the steps whose code has left its position, and is new at another in the group."""
+        changed_ids = set()
+        arrived = set()
+        for id, (identity, digest) in self._reached.items():
+            if id not in self._facts or self._facts[id].code != digest.code:
+                changed_ids.add(id)
+                arrived.add((group_of(identity.path), digest.code))
+        displaced = set()
+        for id in changed_ids.intersection(self._compared, self._facts):
+            group = group_of(self._execution.path(id))
+            if (group, self._facts[id].code) in arrived and not self._holds_steps(id):
+                displaced.add(id)
+        return displaced
+
+    def _indistinct_callbacks(self) -> set[str]:
+        """Return the unnamed callbacks that could change places with another, and show no sign."""
+        ids_by_site: defaultdict[Hashable, list[str]] = defaultdict(list)
+        for id, (identity, digest) in self._reached.items():
+            if self._is_callback(id) and not identity.name:
+                ids_by_site[group_of(identity.path), digest.code].append(id)
+        indistinct: set[str] = set()
+        for ids in ids_by_site.values():
+            if len(ids) > 1:
+                values = {id: self._stable_values(id) for id in ids}
+                counts = Counter(values.values())
+                indistinct.update(id for id in ids if counts[values[id]] > 1)
+        return indistinct.intersection(self._compared, self._facts)
+
+    def _stable_values(self, id: str) -> Hashable:
+        """Return the names and digests of a step's values that are the same in two replays."""
+        again = self._today.values_in_another_replay(id) or {}
+        return frozenset(self._reached[id].digest.values.items() & again.items())
+
     def _differing_values(self, id: str, is_unchanged: bool) -> list[str]:
         """Return the names of the bound values which show, or may hide, that it is another step."""
-        if self._holds_steps(id) and not self._namesakes.is_repeated(id):
+        if not self._do_values_count(id):
             return []
-        if not self._is_unnamed(id):
+        if self._is_callback(id) or not self._is_unnamed(id):
             return self._stable_differences(id)
         stored = self._facts[id]
         today = self._reached[id].digest
@@ -186,14 +247,21 @@ class StepComparison:
         stored = self._facts[id]
         today = self._reached[id].digest
         names = today.differences(stored, self._changed_fields)
-        if not today.has_code_of(stored):  # An edit may bind other variables.
+        summary = self._summary_of(id)
+        lost = []
+        if self._is_callback(id):
+            in_both = stored.values.keys() & today.values.keys()
+            names = [name for name in names if name in in_both and not summary.is_common(name)]
+        elif not today.has_code_of(stored):  # An edit may bind other variables.
+            dropped = [name for name in names if name not in today.values]
+            lost = [name for name in dropped if summary.has_lost(name, stored, today)]
             names = [name for name in names if name in today.values]
         if not names:
-            return []
+            return lost
         again = self._today.values_in_another_replay(id)
         if again is None:
-            return []
-        return [name for name in names if again.get(name) == today.values.get(name)]
+            return lost + names  # Nothing shows that they are made anew.
+        return lost + [name for name in names if again.get(name) == today.values.get(name)]
 
     def _is_made_anew(self, id: str, name: str) -> bool:
         """Return whether a value differs in each invocation, and does not tell steps apart."""
@@ -210,12 +278,12 @@ class StepComparison:
             self._summaries[group] = summary
         return self._summaries[group]
 
-    def shifted_without_digests(self, has_handler_changed: bool) -> set[str]:
+    def shifted_without_digests(self, has_code_changed: bool) -> set[str]:
         """Return the ids of the steps with no digest, if there is a sign that they have shifted.
 
         This is for the runs of release 1476b17 and earlier ones, which stored no digests.
 
-        One sign is an edit to the handler itself. The other is that the place of an operation which
+        One sign is a known edit to the code. The other is that the place of an operation which
         the retry takes out of `before` has gone to another step.
         """
         before = self._before
@@ -224,7 +292,7 @@ class StepComparison:
             for id in self._kept
             if id not in self._facts and _is_unnamed_step(self._execution.operations[id])
         }
-        if has_handler_changed:
+        if has_code_changed:
             return without_digests
         shifted_contexts = set()
         for id, today in self._reached.items():
@@ -236,17 +304,11 @@ class StepComparison:
         return {id for id in without_digests if _context_of(path_of(id)) in shifted_contexts}
 
     def unreached(self) -> frozenset[str]:
-        """Return the ids of the unnamed steps that replay cannot reach until more has run.
-
-        Named ones are left out, since a single replay cannot show that a value is stable.
-        """
+        """Return the ids of the steps to compare that replay cannot reach until more has run."""
         return frozenset(
             id
             for id in self._compared
-            if id in self._facts
-            and id not in self._reached
-            and self._is_unnamed(id)
-            and not self._holds_steps(id)
+            if id in self._facts and id not in self._reached and not self._holds_steps(id)
         )
 
     def todays_facts(self) -> dict[str, str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 from durable_local._changes.description import Parts
 from durable_local._changes.named_runs import RunDescription, kind_of
-from durable_local._changes.names import short_name
 from durable_local._changes.on_disk import Buffers
 from durable_local._errors import RunnerError
 from durable_local._runner.invoker import Changes, Handler
@@ -80,11 +79,7 @@ class Fingerprint:
         has_code_changed = any(map(own.is_code, changed))
         if changed_since(stored.get(_UNPREDICTED, {})):
             has_code_changed = True
-        return Changes(
-            anything=has_code_changed or bool(changed),
-            code=has_code_changed,
-            handler=short_name(own.name) in changed,
-        )
+        return Changes(anything=has_code_changed or bool(changed), code=has_code_changed)
 
     def _changed_parts(self, own: RunDescription) -> list[str]:
         before = self._service.fingerprints["before"]

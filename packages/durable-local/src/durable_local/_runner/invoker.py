@@ -106,8 +106,6 @@ class Changes(NamedTuple):
     """Whether any code or data may have changed."""
     code: bool = False
     """Whether a function or a class is known to have changed."""
-    handler: bool = False
-    """Whether the handler's own function is known to have changed."""
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class GroupSummary:
 
     def __init__(self, stored: list[StoredStep], todays: list[StepDigest]) -> None:
         self._varying = _varying_names(stored) | _varying_names(todays)
+        self._todays_digests = {digest for step in todays for digest in step.values.values()}
         self._unreadable_ids: defaultdict[Hashable, set[int]] = defaultdict(set)
         for step in todays:
             for name, value in step.unreadable_objects().items():
@@ -63,6 +64,16 @@ class GroupSummary:
     def is_common(self, name: str) -> bool:
         """Return whether a variable has one value in all the stored steps, and one in today's."""
         return name not in self._varying
+
+    def has_lost(self, name: str, stored: StoredStep, today: StepDigest) -> bool:
+        """Return whether a variable that an edit has dropped may have told this step from another.
+
+        It has not been lost if today's step has its value under another name.
+        """
+        digest = stored.values[name]
+        if digest in today.values.values():
+            return False
+        return not self.is_common(name) or digest in self._todays_digests
 
     def unreadable_differences(self, today: StepDigest) -> list[str]:
         """Return the variables that cannot be read, if only they tell this step from another."""

@@ -15,6 +15,8 @@ from durable_core.extend.operations import (
     Raises,
     Scope,
     copy_state,
+    create_callback,
+    find_call_site,
     race,
     scope_of,
 )
@@ -98,9 +100,11 @@ class AsyncContext(BaseAsyncContext):
     ) -> Started[AsyncCallback[T]]: ...
     def create_callback(self, **options: Any) -> Started[Any]:
         """Create a callback, whose `result()` is awaitable too. See `Context.create_callback`."""
+        # The operation runs on another stack, from which the caller cannot be seen.
+        call_site = find_call_site(self.__durable__)
 
         def create(scope: Scope) -> AsyncCallback[Any]:
-            callback = Context(scope).create_callback(**options)
+            callback = create_callback(scope, call_site, **options)
             return AsyncCallback(callback, self._nursery.dispatcher)
 
         title = self._title("create_callback", options.get("name"))
