@@ -450,3 +450,20 @@ def test_steps_without_digests_are_refused_if_a_jobs_handler_has_changed():
     with pytest.raises(RunnerError, match="step#1"):
         durable_local.run(handler, name="r", retry=True)
     assert effects() == ["charge"]
+
+
+def test_steps_without_digests_are_refused_if_a_function_that_a_job_calls_has_changed(job):
+    source = """
+    def work(ctx):
+        for region in {}:
+            ctx.step(lambda: region)
+        ctx.step(lambda: 1 // 0, name="ship", retry=Retry.never())
+
+    @durable
+    def handler(event, ctx):
+        work(ctx)
+    """
+    cli("run", job(source.format(("eu", "us"))), "--name", "r", code=1)
+    forget_digests(".durable/runs.db")
+    job(source.format(("us", "eu")))
+    assert "step#1, step#2" in cli("retry", "r", code=2).stderr
