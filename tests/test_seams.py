@@ -15,7 +15,7 @@ from durable_core.extend.operations import Kinds, StepSlot, scope_of
 from durable_local import CloudRunner, LocalRunner, Run, RunnerError
 from durable_local._runs.saved import SavedSource
 from durable_local._service.connection import Connection
-from durable_local._service.service import MemoryLog
+from durable_local._service.log import MemoryLog
 from durable_local._service.store import Store
 from durable_runtime import durable
 from support import result_of, run

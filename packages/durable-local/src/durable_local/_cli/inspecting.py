@@ -31,7 +31,7 @@ from durable_local._cli.shared import (
 from durable_local._runs.run import Run
 from durable_local._runs.saved import SavedSource
 from durable_local._service.execution import Execution, RunStatus
-from durable_local._service.service import state_of
+from durable_local._service.log import state_of
 from durable_local._service.store import RunLog, Store, StoredRun, size_of, states_with, status_in
 from durable_local._views.deadlines import deadline_of
 from durable_local._views.messages import never_received

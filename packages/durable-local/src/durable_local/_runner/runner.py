@@ -15,10 +15,10 @@ from durable_local._runner.invoker import Handler, Settings
 from durable_local._runner.stand_ins import StandIns, read_steps
 from durable_local._runs.run import Run
 from durable_local._service.connection import Faults
+from durable_local._service.log import MemoryLog
 from durable_local._service.service import (
     DEFAULT_EXECUTION_TIMEOUT,
     LocalService,
-    MemoryLog,
     execution_started,
 )
 from durable_local._service.store import Store

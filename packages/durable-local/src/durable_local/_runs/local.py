@@ -7,7 +7,8 @@ from durable_core import RunEndedError
 from durable_core.extend.clients import STOPPED, id_envelope, pick_callbacks
 from durable_local._runs.run import OpenCallback, RunSource, check_running, open_in
 from durable_local._service.execution import Execution, RunStatus, event
-from durable_local._service.service import LocalService, state_of
+from durable_local._service.log import state_of
+from durable_local._service.service import LocalService
 
 
 class LocalSource(RunSource):

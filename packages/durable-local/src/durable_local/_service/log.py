@@ -1,0 +1,82 @@
+"""What the service needs from the place that keeps a run's entries, and such a place in memory."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
+
+from durable_core import Blobs
+from durable_local._errors import StoreError
+from durable_local._service.execution import Entry
+
+
+class Log(Protocol):
+    """Where a run's entries are kept, and through which other processes add theirs."""
+
+    def news(self) -> list[Entry]:
+        """The entries that have not yet been read, or written, through this object."""
+
+    def rewind(self) -> None:
+        """Make all of them news again."""
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        """Keep other writers out. What `action` appends is stored whole, or not at all."""
+
+    def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
+        """Add entries, after which the run has this `LocalService.state` and `due`."""
+
+    def claimed(self) -> AbstractContextManager[object]:
+        """Be the run's only runner, or raise `RunnerError`."""
+
+    def is_claimed(self) -> bool: ...
+
+    def blocked_reason(self) -> str | None:
+        """Why a server's code could not go on with the run, if that is so."""
+
+    def damaged(self, error: Exception) -> StoreError:
+        """What to raise for an entry that makes no sense."""
+
+    @property
+    def blobs(self) -> Blobs | None:
+        """The run's own folder for large values."""
+
+
+class MemoryLog:
+    blobs = None
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = list(entries)
+        self._read = 0
+
+    def news(self) -> list[Entry]:
+        found, self._read = self._entries[self._read :], len(self._entries)
+        return found
+
+    def rewind(self) -> None:
+        self._read = 0
+
+    def atomically(self, action: Callable[[], None]) -> None:
+        action()
+
+    def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
+        self._entries += entries
+        self._read = len(self._entries)
+
+    def claimed(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def is_claimed(self) -> bool:
+        return True
+
+    def blocked_reason(self) -> str | None:
+        return None
+
+    def damaged(self, error: Exception) -> StoreError:
+        return StoreError(f"This is not an execution's history ({error!r}).")
+
+
+def state_of(stored_state: str, log: Log) -> str:
+    if log.blocked_reason() is not None:
+        return "blocked"
+    if stored_state != "ATTACHED":
+        return stored_state.lower()
+    return "running" if log.is_claimed() else "interrupted"
