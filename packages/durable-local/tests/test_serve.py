@@ -5,17 +5,17 @@ import queue
 import signal
 import subprocess
 import threading
+import time
 from contextlib import ExitStack
-from multiprocessing import Pipe
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
 import pytest
 
 from durable_local import Client
-from durable_local._server.worker import ServerOptions, _Worker
+from durable_local._runs import client as client_module
 from durable_local._service.store import Store
-from durable_runtime import durable
 from support import PATIENCE
 from support.processes import has_ended, python, started, write
 
@@ -65,10 +65,15 @@ def handler(event, ctx):
         case "fail":
             raise ValueError("one\\ntwo\\x1b[2J")
         case "forget":
-            ctx.start_invoke("billing", "unanswered", name="bill")
-            ctx.wait(1, name="second")
-        case "unanswered":
-            ctx.create_callback(name="never").result()
+            ctx.start_invoke("billing", "bill", name="bill")
+        case "forget and hang":
+            ctx.start_invoke("billing", "bill", name="bill")
+            ctx.step(hog, name="hog")
+        case "forget a slow one":
+            ctx.start_invoke("billing", "hold", name="bill")
+        case "bill":
+            amount = ctx.create_callback(name="amount").result()
+            ctx.step(lambda: effect(amount), name="charge")
         case "chdir":
             ctx.step(lambda: os.chdir("elsewhere"), name="chdir", retry=Retry.never())
         case "cwd":
@@ -93,6 +98,19 @@ def handler(event, ctx):
     {first}
     answer = ctx.create_callback(name="approval").result()
     return [paid, answer]
+"""
+LATE_IMPORT = """
+import importlib
+import durable_parallel as dp
+from durable_core import Retry
+from durable_runtime import durable
+
+def price(item):
+    return importlib.import_module("prices").PRICE
+
+@durable
+def handler(event, ctx):
+    return {second}
 """
 
 
@@ -168,6 +186,10 @@ supervisor.serve()
     return "-c", program
 
 
+def command(*arguments):
+    return python("-m", "durable_local", *arguments)
+
+
 def stored_entries(name):
     return Store(STORE).log_of(name).news()
 
@@ -198,12 +220,118 @@ def test_one_runs_working_directory_does_not_reach_the_next(serve, client):
     assert client.start("cwd").wait(PATIENCE).result == os.getcwd()
 
 
-def test_invoked_function_that_is_abandoned_is_named_in_the_log(serve, client):
-    server = serve("orders.py", "billing=orders.py", "double=orders.py:double")
-    client.start("invoke", name="patient")
-    server.expect("patient succeeded")
-    client.start("forget", name="hasty")
-    assert server.expect("Warning:").startswith("hasty ended before the function 'billing'")
+def test_invoked_function_runs_to_its_end_after_its_caller_and_a_restart(serve, client):
+    run = client.start("forget", name="hasty")
+    first = serve("orders.py", "billing=orders.py")
+    assert "still running: billing" in first.expect("hasty succeeded")
+    first.kill()
+    assert run.status == "SUCCEEDED"
+    assert Store(STORE).due_runs(["orders"], int(1000 * time.time()), 1) == []
+    assert "Kept hasty" in command("prune").stderr
+
+    run.callback("amount").succeed("5")
+    assert serve("orders.py", "billing=orders.py").expect("hasty succeeded") == ""
+    assert effects() == ["5"]
+    assert Store(STORE).find("hasty").due is None
+
+
+def test_invoked_function_outlives_a_stop_of_its_hung_caller(serve, client):
+    run = client.start("forget and hang", name="hung")
+    server = serve("orders.py", "billing=orders.py")
+    server.expect("hogging")
+    assert "still running: billing" in command("stop", "hung").stderr
+    server.expect("hung stopped: ")
+    run.callback("amount").succeed("5")
+    assert "still running" not in server.expect("hung stopped: ")
+    assert effects() == ["5"]
+
+
+@pytest.mark.slow
+def test_function_that_outlives_its_caller_survives_a_crash_and_can_be_stopped(serve, client):
+    run = client.start("forget a slow one", name="hasty")
+    server = serve("orders.py", "billing=orders.py")
+    os.kill(int(server.expect("holding")), signal.SIGKILL)
+    worker = server.expect("holding")
+    assert "Stopped what hasty had invoked: billing" in command("stop", "hasty").stderr
+    server.expect("hasty succeeded")
+    assert has_ended(worker)
+    assert run.status == "SUCCEEDED"
+    assert effects() == ["before", "held", "held"]
+
+
+def test_edited_step_of_a_function_that_outlives_its_caller_blocks_the_run(serve, client):
+    source = APPROVAL.format(first="paid = ctx.step(functools.partial(pay, 5))")
+    write(Path("billing.py"), source)
+    run = client.start("forget", name="hasty")
+    old = serve("orders.py", "billing.py")
+    old.expect("hasty succeeded")
+    old.kill()
+    run.callback("approval").succeed("yes")
+    write(Path("billing.py"), source.replace("pay, 5", "pay, 600"))
+    assert "(in billing)" in serve("orders.py", "billing.py").expect("hasty blocked:")
+    assert Store(STORE).find("hasty").blocked
+
+
+def test_blocked_run_times_out(serve, client, monkeypatch):
+    write(Path("orders.py"), "def handler(event, context): pass")
+    server = serve("orders.py")
+    server.expect("Serving")
+    monkeypatch.setattr(client_module, "DEFAULT_EXECUTION_TIMEOUT", timedelta(seconds=2))
+    run = client.start(name="order")
+    server.expect("order blocked:")
+    assert run.wait(PATIENCE).status == "TIMED_OUT"
+    assert Store(STORE).find("order").blocked is None
+
+
+def test_served_run_is_never_told_to_resume(client):
+    client.start(name="order")
+    assert "while durable serve serves orders" in command("resume", "order").stderr
+    advice = command("retry", "order").stderr
+    assert "durable stop order" in advice
+    assert "resume" not in advice.lower()
+
+
+def test_no_worker_starts_with_an_edited_file(serve, client):
+    server = serve("orders.py", "--concurrency", 3)
+    client.start("hold")
+    server.expect("holding")
+    assert client.start("spare").wait(PATIENCE).result == "spare"
+    write(Path("orders.py"), ORDERS.replace("effect(str(event))", "'new'"))
+    for worker in psutil.Process(server.process.pid).children()[1:]:
+        worker.kill()
+    assert "orders.py has been edited" in server.expect("No further worker can be started.")
+    later = client.start("old")
+    Path("go").touch()
+    assert later.wait(PATIENCE).result == "old"
+
+
+def test_server_that_has_lost_every_worker_loads_the_edited_file(serve, client):
+    server = serve("orders.py", "--concurrency", 1)
+    server.expect("Serving")
+    write(Path("orders.py"), ORDERS.replace("effect(str(event))", "'new'"))
+    psutil.Process(server.process.pid).children()[0].kill()
+    assert client.start("old").wait(PATIENCE).result == "new"
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "ctx.step(lambda: price(0), name='second', retry=Retry.never())",
+        "dp.map_steps(ctx, price, [0], name='second', workers=dp.Processes(1)).results()[0]",
+    ],
+    ids=["import", "process"],
+)
+def test_run_that_would_load_an_edited_file_waits_for_a_restart(serve, client, second):
+    write(Path("prices.py"), "PRICE = 1")
+    write(Path("orders.py"), LATE_IMPORT.format(second=second))
+    old = serve("orders.py", "--concurrency", 1)
+    old.expect("Serving")
+    write(Path("prices.py"), "PRICE = 22")
+    run = client.start(name="order")
+    assert "prices.py has been edited" in old.expect("order blocked:")
+    old.kill()
+    serve("orders.py", "--concurrency", 1)
+    assert run.wait(PATIENCE).result == 22
 
 
 def test_run_counts_as_running_once_its_retry_is_accepted(serve, client):
@@ -232,6 +360,9 @@ def test_blocked_run_goes_on_when_its_advice_is_followed(serve, client):
     write(Path("orders.py"), source.replace("pay, 5", "pay, 600"))
     assert "stop the run and retry with --keep" in serve("orders.py").expect("order blocked:")
     run.stop()
+    assert command("retry", "order").returncode == 0
+    assert run.wait(PATIENCE).status == "STOPPED"
+    assert "A server refused to retry it" in command("show", "order").stderr
     assert python("-m", "durable_local", "retry", "order", "--keep").returncode == 0
     assert run.wait(PATIENCE).result == [5, "yes"]
 
@@ -376,29 +507,6 @@ def test_file_that_fails_to_load_is_reported_at_the_start(source, message):
     assert done.returncode == 2
     assert "broken.py" in done.stderr
     assert message in done.stderr
-
-
-def test_deferred_syncs_cover_each_result_and_each_at_most_once_start(client, monkeypatch):
-    @durable
-    def handler(event, ctx):
-        ctx.step(lambda: happened.append("ordinary"), name="ordinary")
-        ctx.step(lambda: happened.append("once"), name="once", at_most_once=True)
-
-    def sync(descriptor):
-        assert os.path.samestat(os.fstat(descriptor), os.stat(f"{STORE}-wal"))
-        happened.append(stored_entries("order")[-1]["EventType"])
-
-    happened = []
-    client.start(name="order")
-    monkeypatch.setattr(os, "fdatasync", sync, raising=False)
-    channel, _supervisor = Pipe()
-    worker = _Worker(channel, ServerOptions(STORE, {}, 1, False), {"orders": handler})
-    assert worker.drive("order").status == "succeeded"
-    assert happened == [
-        *("ordinary", "StepSucceeded"),
-        *("StepStarted", "once", "StepSucceeded"),
-        "ExecutionSucceeded",
-    ]
 
 
 def test_two_functions_of_one_name_are_refused():

@@ -2,6 +2,8 @@
 
 import fcntl
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from durable_local import Client, StoreError
 from durable_local._cache.table import Table
 from durable_local._service import database
 from durable_local._service.store import Store
+from durable_local._service.write_lock import WriteLock
+from support import PATIENCE
 from support.processes import python, write
 from support.stores import query
 
@@ -44,6 +48,25 @@ def test_nothing_is_written_or_checkpointed_while_another_has_the_lock(store, ch
             change(store)
         assert Client("orders", store.path).get("a").status == "RUNNING"
     change(store)
+
+
+def test_a_shared_client_can_read_while_one_of_its_threads_waits_to_write(store, monkeypatch):
+    monkeypatch.setattr(database, "_BUSY_SECONDS", PATIENCE)
+    is_waiting = threading.Event()
+    acquire = WriteLock.acquire
+
+    def note_and_acquire(lock, timeout):
+        is_waiting.set()
+        return acquire(lock, timeout)
+
+    monkeypatch.setattr(WriteLock, "acquire", note_and_acquire)
+    client = Client("orders", store.path)
+    with ThreadPoolExecutor() as threads, another_writer(store.path):
+        writing = threads.submit(client.start, {}, "b")
+        assert is_waiting.wait(PATIENCE)
+        reading = threads.submit(lambda: client.get("a").status)
+        assert reading.result(PATIENCE / 2) == "RUNNING"
+    assert writing.result().name == "b"
 
 
 def test_the_cache_takes_the_lock_too(store):

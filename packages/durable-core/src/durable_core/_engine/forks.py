@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -32,6 +33,10 @@ def exit_at_once(error: BaseException | None) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
     os._exit(code)  # a forked child's exit hooks are its parent's
+
+
+worker_process_checks: list[Callable[[], None]] = []
+"""Called before a worker process is started. A host refuses that by raising `Abort`."""
 
 
 class ThisProcess:

@@ -14,7 +14,7 @@ from durable_core._basics.errors import (
 )
 from durable_core._basics.failure import Failure, add_note, is_failed_undo
 from durable_core._basics.lazy import lazily
-from durable_core._engine.forks import ThisProcess
+from durable_core._engine.forks import ThisProcess, worker_process_checks
 from durable_core._engine.runner_settings import RunnerSettings
 from durable_core._engine.scope import DecoratedAsyncScope
 from durable_core._history.custom_state import latest_state
@@ -99,4 +99,5 @@ __all__ = [
     "versions_installed_in",
     "whole_seconds",
     "wire_name",
+    "worker_process_checks",
 ]

@@ -12,7 +12,7 @@ from durable_core._basics.clock import real_monotonic
 from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
-from durable_core._engine.forks import ThisProcess, exit_at_once
+from durable_core._engine.forks import ThisProcess, exit_at_once, worker_process_checks
 from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
@@ -140,4 +140,5 @@ __all__ = [
     "size_in_bytes",
     "split_digests",
     "sum_up",
+    "worker_process_checks",
 ]

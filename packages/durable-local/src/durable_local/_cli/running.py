@@ -197,6 +197,11 @@ def retry(
     """Run again what made a run fail, with today's code, and then go on."""
     opened = open_run(store, name)
     service = opened.service
+    if opened.row.function is not None and service.root.status == RunStatus.RUNNING:
+        raise BadUsage(
+            "Only a run that has ended can be retried. To end this one:\n  "
+            + command(store, "stop", name)
+        )
     try:
         plan_retry(service.root, RetryRequest(path, repeat, failed), service.reader.get_text)
     except Refusal as refusal:
@@ -255,6 +260,11 @@ def _continue(name: str, store: str, move: Move, skip_waits: bool) -> None:
     if opened.service.root.status != RunStatus.RUNNING:
         say(why_nothing_ran(opened.service.root))
         conclude(opened.run, store)
+    if opened.row.source is None and opened.row.function is not None:
+        raise BadUsage(
+            f"A client started {name!r}. It goes on by itself, in real time, while durable serve "
+            f"serves {opened.row.function}."
+        )
     if opened.row.source is None:
         raise BadUsage(
             f"{name!r} was not started here. Run its script or notebook again, by this name, or "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from durable_local._cli.loading import absolute_target, load_handler, split_target
+from durable_local._cli.loading import absolute_target, load_handler, locate_module, split_target
 from durable_local._cli.running import show_logs
 from durable_local._cli.shared import BadUsage, store_option
 from durable_local._errors import RunnerError
@@ -52,7 +52,15 @@ def be_worker() -> None:
     """Run as one of the server's worker processes."""
     from durable_local._server.worker import work
 
-    work(_load, show_logs)
+    work(_load, _folder_of, show_logs)
+
+
+def _folder_of(target: str) -> Path:
+    file, _ = split_target(target)
+    try:
+        return locate_module(file)[0]
+    except OSError:  # Loading it will say what is wrong.
+        return file.resolve().parent
 
 
 def _load(target: str) -> Handler:

@@ -173,6 +173,14 @@ def blocked_reason(run: Run) -> str | None:
     return None
 
 
+def say_what_survives(place: Place, name: str, source: LocalSource) -> None:
+    """Name the invoked functions that go on although the run has ended, if there are any."""
+    functions = sorted({execution.function for execution in source.service.survivors()})
+    if functions:
+        stop = command(place, "stop", name)
+        say(f"What it invoked is still running: {', '.join(functions)}. To stop that:\n  {stop}")
+
+
 def say_what_next(place: Place, run: Run, was_run_here: bool = False) -> None:
     """Suggest the commands with which the run can go on.
 
@@ -183,6 +191,10 @@ def say_what_next(place: Place, run: Run, was_run_here: bool = False) -> None:
         say(f"It is blocked: {reason}\nA server whose code matches its history takes it up again.")
         return
     source = run.__durable__
+    if isinstance(source, LocalSource):
+        if source.service.retry_refusal is not None:
+            say(f"A server refused to retry it: {source.service.retry_refusal}")
+        say_what_survives(place, run.name, source)
     state = source.state()
     callbacks = [callback for callback in run.callbacks if not is_given_up(callback)]
     say_what_was_not_read(run)  # Only the search for callbacks finds that out.

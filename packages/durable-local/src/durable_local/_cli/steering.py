@@ -9,8 +9,10 @@ from durable_local._cli.shared import (
     place_of,
     say,
     say_what_next,
+    say_what_survives,
     store_option,
 )
+from durable_local._runs.local import LocalSource
 
 
 @click.command()
@@ -71,5 +73,13 @@ def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
 @aws_option
 def stop(name: str, store: str, aws: str | None) -> None:
     """End a run for good."""
-    look_at(place_of(store, aws), name).stop()
+    place = place_of(store, aws)
+    run = look_at(place, name)
+    source = run.__durable__
+    if isinstance(source, LocalSource) and source.service.survivors():
+        say(f"Stopped what {name} had invoked: {', '.join(source.stop_survivors())}.")
+        return
+    run.stop()
     say(f"Stopped {name}.")
+    if isinstance(source, LocalSource):
+        say_what_survives(place, name, source)

@@ -95,7 +95,7 @@ class Driver(LocalSource):
         service = self.service
         while True:
             service.fire_timers()
-            if service.root.status != RunStatus.RUNNING:
+            if not service.has_work_left:
                 return None
             # The newest first: a tree of invokes then wakes each caller only once.
             for execution in reversed(service.executions):
@@ -122,14 +122,17 @@ class Driver(LocalSource):
         service = self.service
 
         def attach() -> None:
+            late_request = None if plan else service.retry_request
             service.record(None, {"EventType": "RunnerAttached", **self._limits})
-            self._note_attached()
+            if late_request:  # It came after we had looked, and is for the next runner.
+                service.record(None, dict(late_request))
             self.invoker.close_interrupted()
             if plan:
                 self._carry_out(plan)
             for index, facts in kept_steps.items():
                 service.record(index, event("StepsKept", {}, service.now(), {"Steps": facts}))
             service.fire_timers()
+            self._note_attached()
 
         if self._is_driving:
             raise RunnerError("The run is in use: it is already running.")
@@ -152,7 +155,8 @@ class Driver(LocalSource):
                 self._has_driven = True
                 work()
                 # Left out after Ctrl-C or a kill, which is how a run shows as interrupted.
-                service.transact(lambda: service.record(None, {"EventType": "RunnerDetached"}))
+                if service.is_attached:
+                    service.transact(self._detach)
             except RunnerError as error:
                 self._note_refusal(error)
                 raise
@@ -161,6 +165,9 @@ class Driver(LocalSource):
                 self.invoker.uncompared_steps.clear()
         if service.root.status == RunStatus.SUCCEEDED:
             check_matched(self._settings.steps, service.executions)
+
+    def _detach(self) -> None:
+        self.service.record(None, {"EventType": "RunnerDetached"})
 
     def _note_attached(self) -> None:
         """Record more in the transaction that takes the run up. This is for subclasses."""

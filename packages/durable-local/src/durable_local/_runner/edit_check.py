@@ -82,9 +82,9 @@ def _compare_steps(
         after_plan = execution
         if plan is not None and execution in plan.changes:
             after_plan = execution.as_retried(plan.changes[execution])
+        pending.extend(after_plan.callees.values())  # They may outlive their caller.
         if after_plan.status != RunStatus.RUNNING:
             continue
-        pending.extend(after_plan.callees.values())
         if len(after_plan.operations) > 1:  # The first record is that of the execution itself.
             handler = invoker.handler_of(execution)
             yield execution, StepComparison(after_plan, execution, handler, service.log.blobs)

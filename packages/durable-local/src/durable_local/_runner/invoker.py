@@ -149,8 +149,11 @@ class Invoker:
             raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
         return self._functions[execution.function]
 
-    def invoke(self, execution: Execution) -> bool:
-        """Make one invocation. Returns False if it only ended because a fault asked for replay."""
+    def invoke(self, execution: Execution, note_end: Callable[[], None] = lambda: None) -> bool:
+        """Make one invocation. Returns False if it only ended because a fault asked for replay.
+
+        `note_end` may record more in the transaction that ends the invocation.
+        """
         service, settings = self._service, self._settings
         handler = self.handler_of(execution)
         limits = settings.faults, self._number_call, settings.invocation_timeout
@@ -206,7 +209,7 @@ class Invoker:
             else:
                 response = handler(wire_event, context)
         except BaseException as error:
-            crash = _crash_of(error)
+            crash = _crash_of(error, service.log.is_served)
         finally:
             connection.close()
             StepDigest.forget_large_values()
@@ -232,6 +235,7 @@ class Invoker:
                 _complete(service, current, again=connection.is_revoked, awaited=host.awaited)
                 self._obey(current, response, host.failure, late_end)
             service.deliver_messages()  # those that came after its last checkpoint
+            note_end()
 
         service.transact(end)
         if mismatch:
@@ -336,7 +340,7 @@ def mismatch_in(response: Any) -> str | None:
     return None
 
 
-def _crash_of(error: BaseException) -> ErrorObject:
+def _crash_of(error: BaseException, is_served: bool) -> ErrorObject:
     """What Lambda would record. What is meant for the person or the test is raised again."""
     if is_debugger_quit(error):
         raise KeyboardInterrupt from None
@@ -345,9 +349,8 @@ def _crash_of(error: BaseException) -> ErrorObject:
     if isinstance(error, DiskError):  # another invocation would only run the step again
         raise StoreError(str(error)) from None
     if isinstance(error, Outage):
-        raise OutageError(
-            f"{error} What had ended is stored, and the run can be resumed."
-        ) from None
+        way_on = "a server will try again" if is_served else "the run can be resumed"
+        raise OutageError(f"{error} What had ended is stored, and {way_on}.") from None
     if isinstance(error, Exception):
         return Failure.capture(error).to_wire()
     return _error("Runtime.ExitError", f"The runtime exited: {error!r}")

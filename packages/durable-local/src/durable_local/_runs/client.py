@@ -23,7 +23,7 @@ from durable_local._service.service import (
     LocalService,
     execution_started,
 )
-from durable_local._service.store import RunLog, Store, StoredRun, states_with, status_in
+from durable_local._service.store import UNFINISHED_STATES, RunLog, Store, StoredRun, states_with
 
 
 class Client(BaseClient):
@@ -47,7 +47,9 @@ class Client(BaseClient):
         name = function.rpartition(":function:")[2].partition(":")[0]  # It may be an ARN.
         if not name or not name.isprintable():
             raise ValueError(f"function must be a name, such as 'orders', not {function!r}.")
-        super().__init__(_StoreBackend(Store(store), name))
+        opened = Store(store)
+        opened.defer_syncs()
+        super().__init__(_StoreBackend(opened, name))
 
 
 class _StoreBackend(ClientBackend):
@@ -77,6 +79,7 @@ class _StoreBackend(ClientBackend):
             raise RunNotFoundError(
                 f"{self._function!r} has no run named {name!r} in {self._store.path}."
             )
+        self._store.sync_run(run)
         return _StoredRunBackend(self._store, run)
 
     def list(
@@ -87,6 +90,12 @@ class _StoreBackend(ClientBackend):
             earliest = math.floor(1000 * since.timestamp())
         runs = self._store.newest_runs(self._function, states_with(status), earliest, limit)
         return [_StoredRunBackend(self._store, run) for run in runs]
+
+
+def _status_of(service: LocalService) -> RunStatus:
+    if service.retry_request:
+        return RunStatus.RUNNING
+    return service.root.status
 
 
 class _StoredRunBackend(RunBackend):
@@ -101,15 +110,22 @@ class _StoredRunBackend(RunBackend):
 
     def status(self) -> RunStatus:
         run = self._row()
-        if run.due is not None:  # A run that has ended is due only while a retry awaits a server.
+        if run.state in UNFINISHED_STATES:
             return RunStatus.RUNNING
-        return RunStatus(status_in(run.state))
+        if run.due is None:
+            self._store.sync_run(run)
+            return RunStatus(run.state)
+        # A retry awaits a server, or else a function that the run invoked has outlived it.
+        return _status_of(self._source().service)
 
     def outcome(self) -> RunOutcome:
-        if self.status() == RunStatus.RUNNING:
+        run = self._row()
+        if run.state in UNFINISHED_STATES:
             return RunOutcome(None, None)
-        root = self._source().service.root
-        return RunOutcome(root.result, root.error)
+        service = LocalService(RunLog(self._store, run))
+        if _status_of(service) == RunStatus.RUNNING:
+            return RunOutcome(None, None)
+        return RunOutcome(service.root.result, service.root.error)
 
     def custom_state(self) -> Any:
         return self._source().service.root.custom_state

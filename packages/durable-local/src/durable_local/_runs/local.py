@@ -42,6 +42,17 @@ class LocalSource(RunSource):
 
         self.service.transact(end)
 
+    def stop_survivors(self) -> list[str]:
+        """Stop the invoked functions that have outlived the run, and return their names."""
+
+        def end() -> list[str]:
+            survivors = self.service.survivors()
+            for execution in survivors:
+                self.service.finish(execution, "Stopped", error=STOPPED)
+            return sorted({execution.function for execution in survivors})
+
+        return self.service.transact(end)
+
     def send(self, inbox: str, sealed: str) -> None:
         service = self.service
         envelope = id_envelope(sealed)
@@ -58,7 +69,10 @@ class LocalSource(RunSource):
         service.transact(queue)
 
     def _open(self) -> list[tuple[Execution, str]]:
-        return open_in(self.service.executions if self.read().status == RunStatus.RUNNING else ())
+        self.service.refresh()
+        if not self.service.has_work_left:
+            return []
+        return open_in(self.service.executions)
 
     def _callback(self, execution: Execution, id: str) -> OpenCallback:
         return OpenCallback(execution, id, partial(self._send, execution.index, id))

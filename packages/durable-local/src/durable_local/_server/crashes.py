@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from durable_core.service import ErrorObject
 from durable_local._runner.invoker import record_crash
-from durable_local._service.execution import Execution, RunStatus, event
+from durable_local._service.execution import Execution, event
 from durable_local._service.service import LocalService
 
 
@@ -17,13 +17,13 @@ def record_death(service: LocalService, error: ErrorObject, plain_functions: Con
     """
 
     def record() -> int:
-        if service.root.status != RunStatus.RUNNING:
+        if not service.has_work_left:
             return 0
         execution = next((each for each in service.executions if each.invocation), None)
         if execution is None:
             # It died in the replay that checks the code. That must count too, or it would never
             # stop happening.
-            execution = service.root
+            execution = next(iter(service.survivors()), service.root)
             local = {"RequestId": str(uuid.uuid4())}
             service.record(execution, event("InvocationStarted", {}, service.now(), local))
         is_plain = execution.function in plain_functions

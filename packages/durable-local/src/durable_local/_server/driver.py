@@ -1,5 +1,6 @@
 """Drives one run for a server: in real time, and only with code that matches its history."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,10 @@ class NotDue(RunnerError):
     """The run needs no server now, since another has dealt with it."""
 
 
+class RetryRefused(RunnerError):
+    """The retry that was requested has been dropped, and the run is as it had ended."""
+
+
 class ServerDriver(Driver):
     def __init__(
         self,
@@ -35,33 +40,42 @@ class ServerDriver(Driver):
         `block` marks the run as blocked, with a reason.
         """
         super().__init__(service, settings)
-        service.is_served = True
         self._code = code
         self._block = block
         self._has_attached = False
+        self._due_execution: int | None = None
+        """The index of the execution to invoke next."""
 
-    def take_turn(self, note_invocation: Callable[[], None]) -> None:
-        """Invoke what is due, until the run ends or has to wait."""
+    def take_turn(self, note_invocation: Callable[[Execution], None]) -> None:
+        """Invoke what is due, until the run has no work left or has to wait."""
         self._attached(partial(self._invoke_what_is_due, note_invocation))
 
-    def _invoke_what_is_due(self, note_invocation: Callable[[], None]) -> None:
+    def _invoke_what_is_due(self, note_invocation: Callable[[Execution], None]) -> None:
+        # Writers take turns, so each transaction counts. The one that ends an invocation also
+        # chooses the next, or else puts the run down.
         service = self.service
         invocations: Counter[int] = Counter()
-        while not self._settings.should_pause():
-            execution = service.transact(self._take_next)
-            if execution is None or invocations[execution.index] >= _INVOCATIONS_PER_TURN:
+        while self._due_execution is not None and not self._settings.should_pause():
+            execution = service.executions[self._due_execution]
+            if invocations[execution.index] >= _INVOCATIONS_PER_TURN:
                 return
             self._check_can_end(execution, invocations=0)
             invocations[execution.index] += 1
-            note_invocation()
-            self.invoker.invoke(execution)
+            note_invocation(execution)
+            self.invoker.invoke(execution, self._choose_next)
 
-    def _take_next(self) -> Execution | None:
-        return self._next_due(allowance=lambda: 0)
+    def _choose_next(self) -> None:
+        execution = self._next_due(allowance=lambda: 0)
+        if execution is None:
+            self._due_execution = None
+            self._detach()
+        else:
+            self._due_execution = execution.index
 
     def _note_attached(self) -> None:
         self._has_attached = True
         self._record_code(self._code)
+        self._choose_next()
 
     def _note_refusal(self, error: RunnerError) -> None:
         if isinstance(error, NotDue | OutageError | StoreError):
@@ -69,6 +83,10 @@ class ServerDriver(Driver):
         if self._has_attached:
             # The mismatch lay beyond a new step. The next server must check as strictly again.
             self.service.transact(partial(self._record_code, {}))
+        elif self.service.retry_request:
+            refusal = {"EventType": "RetryRefused", "Reason": str(error)}
+            self.service.transact(partial(self.service.record, None, refusal))
+            raise RetryRefused(str(error)) from error
         self._block(str(error))
 
     def _record_code(self, code: dict[str, str]) -> None:
@@ -81,9 +99,13 @@ class ServerDriver(Driver):
         service = self.service
         if plan is None and not self._needs_server():
             raise NotDue
+        if plan is None and self._has_passed_deadline():
+            service.transact(service.fire_timers)  # A timeout needs no code that matches.
+            if not service.has_work_left:
+                return
         if not is_durable(self._settings.handler):
             raise RunnerError(f"{service.root.function} is not durable. Decorate it with @durable.")
-        if plan is None and (not service.root.invocations or self._has_timed_out()):
+        if plan is None and not service.root.invocations:
             return  # No history will be replayed.
         stored = service.fingerprints.get(_CODE_KEY, {})
         functions = {execution.function for execution in service.executions}
@@ -109,13 +131,9 @@ class ServerDriver(Driver):
                 raise RunnerError(difference)
 
     def _needs_server(self) -> bool:
-        service = self.service
-        if service.root.status != RunStatus.RUNNING:
-            return False
-        timer = service.next_timer()
-        return service.state != "WAITING" or (timer is not None and timer <= service.now())
+        due = self.service.due
+        return due is not None and due <= 1000 * time.time()
 
-    def _has_timed_out(self) -> bool:
-        root = self.service.root
-        deadline = root.timers.get((root.id, "timeout"))
-        return deadline is not None and deadline <= self.service.now()
+    def _has_passed_deadline(self) -> bool:
+        deadline = self.service.next_deadline()
+        return deadline is not None and deadline <= 1000 * time.time()

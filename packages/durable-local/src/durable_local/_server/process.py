@@ -20,6 +20,8 @@ class WorkerProcess:
         """When it was given that run, or last began an invocation, by the monotonic clock."""
         self.has_invoked = False
         """Whether it has invoked a handler for that run."""
+        self.is_in_root = False
+        """Whether its latest invocation is of the run's own handler."""
         self.has_outlived_run = False
         """Whether that run had ended when the supervisor last looked."""
 
@@ -54,6 +56,7 @@ class WorkerProcess:
         self.run = run
         self.busy_since = time.monotonic()
         self.has_invoked = False
+        self.is_in_root = False
         self.has_outlived_run = False
         self._send(run)
 

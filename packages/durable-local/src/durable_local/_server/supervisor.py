@@ -1,10 +1,10 @@
 """Watches the store, hands the runs that are due to workers, and outlives the workers' deaths."""
 
 import math
+import select
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
 
 from durable_core.service import ErrorObject
 from durable_local._errors import RunInUse, RunnerError, StoreError
@@ -21,7 +21,7 @@ from durable_local._server.reports import (
 )
 from durable_local._server.worker import ServerOptions, describe
 from durable_local._service.service import LocalService
-from durable_local._service.store import UNFINISHED_STATES, RunLog, Store
+from durable_local._service.store import UNFINISHED_STATES, RunLog, Store, StoredRun
 
 # All of these are in seconds.
 _POLL_INTERVAL = 0.02
@@ -46,14 +46,14 @@ class Supervisor:
         self._functions = list(options.targets)
         self._plain_functions: frozenset[str] = frozenset()
         self._workers: list[WorkerProcess] = []
-        self._queue: deque[str] = deque()
-        """The names of runs that were due when the store was last read."""
+        self._queue: deque[StoredRun] = deque()
+        """The runs that were due when the store was last read."""
         self._delayed: dict[str, float] = {}
         """When each run that is being left alone may be tried again, by the monotonic clock."""
-        self._refused: set[str] = set()
-        """The blocked runs that this server's code has been tried on."""
-        self._last_refusals: dict[str, Released] = {}
-        """Kept so that the same refusal is not logged again."""
+        self._refused: dict[str, float] = {}
+        """The blocked runs that this server's code has been tried on, with their deadlines."""
+        self._last_load_error: str | None = None
+        """Kept so that the same error is not logged again."""
         self._store_version: int | None = None
         """The store's `data_version` when it was last read, or None to read it again."""
         self._inspected_version: int | None = None
@@ -111,15 +111,30 @@ class Supervisor:
         has_spare = any(worker.run is None for worker in self._workers)
         if has_spare or time.monotonic() < self._next_worker_start:
             return
+        edit = self._find_edit()
+        if edit is not None and self._workers:
+            self._failed_to_load(f"No further worker can be started. {edit}")
+            return
+        if edit is not None:  # No old code is left, so this is no different from a restart.
+            self._options = self._options._replace(sources=None)
+            self._refused.clear()
+            self._inspected_version = None
+            self._log("No worker is left, so the edited files are loaded.")
         try:
             self._workers.append(WorkerProcess(self._worker_command, self._options))
         except OSError as error:
             self._failed_to_load(f"Cannot start a worker: {error.strerror}.")
 
+    def _find_edit(self) -> str | None:
+        sources = self._options.sources
+        return None if sources is None else sources.find_edit(sources.loaded)
+
     def _failed_to_load(self, reason: str) -> None:
         if not self._has_loaded:
             raise RunnerError(reason)
-        self._log(f"Error: {reason}")
+        if reason != self._last_load_error:
+            self._last_load_error = reason
+            self._log(f"Error: {reason}")
         self._next_worker_start = time.monotonic() + _FAULT_DELAY
 
     def _hand_out_runs(self) -> None:
@@ -127,11 +142,11 @@ class Supervisor:
         if idle and not self._queue and self._may_have_work():
             self._read_due_runs()
         while idle and self._queue:
-            name = self._queue.popleft()
-            if self._is_in_use(name):
-                self._delay(name, _IN_USE_DELAY)
+            run = self._queue.popleft()
+            if RunLog(self._store, run).is_claimed():
+                self._delay(run.name, _IN_USE_DELAY)
             else:
-                idle.pop(0).assign(name)
+                idle.pop(0).assign(run.name)
 
     def _may_have_work(self) -> bool:
         now = time.monotonic()
@@ -152,27 +167,27 @@ class Supervisor:
         skipped = self._names_taken()
         limit = len(skipped) + _BATCH_SIZE
         due = self._store.due_runs(self._functions, now, limit)
-        self._queue.extend(run.name for run in due if run.name not in skipped)
+        self._queue.extend(run for run in due if run.name not in skipped)
         self._store_version = version if len(due) < limit else None
         self._next_due = self._store.next_due(self._functions, after=now) or math.inf
 
     def _names_taken(self) -> set[str]:
         """Return the runs that must not be queued now."""
         busy = [worker.run for worker in self._workers if worker.run is not None]
-        return {*busy, *self._queue, *self._delayed}
-
-    def _is_in_use(self, name: str) -> bool:
-        row = self._store.find(name)
-        return row is not None and RunLog(self._store, row).is_claimed()
+        queued = [run.name for run in self._queue]
+        return {*busy, *queued, *self._delayed}
 
     def _delay(self, name: str, seconds: float) -> None:
         self._delayed[name] = time.monotonic() + seconds
 
     def _receive_reports(self) -> None:
-        channels = [worker.channel for worker in self._workers]
-        readable = wait(channels, _POLL_INTERVAL)
+        # `multiprocessing.connection.wait` would take as long as all else that a run needs here.
+        poll = select.poll()
+        for worker in self._workers:
+            poll.register(worker.channel, select.POLLIN)
+        readable = dict(poll.poll(1000 * _POLL_INTERVAL))
         for worker in list(self._workers):
-            if worker.channel not in readable:
+            if worker.channel.fileno() not in readable:
                 continue
             try:
                 report = worker.channel.recv()
@@ -183,26 +198,37 @@ class Supervisor:
 
     def _handle_report(self, worker: WorkerProcess, report: Report) -> None:
         match report:
-            case Loaded(plain_functions):
-                worker.is_loaded = True
-                self._plain_functions = plain_functions
-                if not self._has_loaded:
-                    self._has_loaded = True
-                    self._log(f"Serving {', '.join(self._functions)} from {self._store.path}")
+            case Loaded():
+                self._handle_loaded(worker, report)
             case NotLoaded(reason):
                 self._remove(worker)
                 self._failed_to_load(reason)
-            case Invoking():
+            case Invoking(is_root):
                 assert worker.run is not None
                 worker.busy_since = time.monotonic()
+                worker.is_in_root = is_root
+                worker.has_outlived_run = False
                 if not worker.has_invoked:
                     worker.has_invoked = True
-                    self._last_refusals.pop(worker.run, None)
+                    self._refused.pop(worker.run, None)
                     self._log_status(worker.run, Released("running"))
             case Released():
                 assert worker.run is not None
                 self._handle_release(worker.run, report)
                 worker.run = None
+
+    def _handle_loaded(self, worker: WorkerProcess, report: Loaded) -> None:
+        if self._options.sources is None:
+            self._options = self._options._replace(sources=report.sources)
+        if self._find_edit() is not None:  # It may have loaded the file before the edit, or after.
+            self._remove(worker)
+            return
+        worker.is_loaded = True
+        self._last_load_error = None
+        self._plain_functions = report.plain_functions
+        if not self._has_loaded:
+            self._has_loaded = True
+            self._log(f"Serving {', '.join(self._functions)} from {self._store.path}")
 
     def _handle_release(self, name: str, report: Released) -> None:
         # An answer may have come while the run was being driven, and been passed over then.
@@ -211,13 +237,9 @@ class Supervisor:
         if report.status is None:
             self._delay(name, _IN_USE_DELAY)
             return
-        if report != self._last_refusals.pop(name, None):
-            self._log_status(name, report)
+        self._log_status(name, report)
         if report.status == BLOCKED:
-            self._refused.add(name)
-            self._last_refusals[name] = report
-            # A run that has ended cannot be marked, so one whose retry is refused stays due.
-            self._delay(name, _FAULT_DELAY)
+            self._refused[name] = report.deadline
         elif report.status == INTERRUPTED:
             self._delay(name, _FAULT_DELAY)
 
@@ -226,11 +248,6 @@ class Supervisor:
         if report.reason:
             line += f": {report.reason}"
         self._log(line)
-        for function in report.abandoned:
-            self._log(
-                f"Warning: {name} ended before the function {function!r} that it invoked, which "
-                "will not go on. On AWS it would. To have it finish, wait for its result."
-            )
 
     def _remove(self, worker: WorkerProcess, patience: float = 0) -> str:
         self._workers.remove(worker)
@@ -255,7 +272,7 @@ class Supervisor:
         except (RunInUse, StoreError):  # Whoever takes the run up next closes its invocation.
             self._handle_release(name, Released(INTERRUPTED, message))
             return
-        if service.state in UNFINISHED_STATES:
+        if service.has_work_left:
             self._log_status(name, Released(INTERRUPTED, message))
             self._delay(name, _FIRST_CRASH_DELAY * 2 ** (crashes - 1))
         else:
@@ -287,6 +304,8 @@ class Supervisor:
         row = self._store.find(worker.run)
         if row is None or row.state in UNFINISHED_STATES:
             return
+        if row.due is not None and not worker.is_in_root:
+            return  # It is checking a retry, or driving a function that has outlived the run.
         # A worker that has just ended its run is about to report that. One that is still silent
         # at the next look is in a step of a run that has been stopped.
         if worker.has_outlived_run:
@@ -296,11 +315,16 @@ class Supervisor:
 
     def _queue_blocked_runs(self) -> None:
         """Try this server's code once on each run that another server has blocked."""
+        for name, deadline in list(self._refused.items()):
+            if deadline <= 1000 * time.time():  # A worker has to time it out.
+                del self._refused[name]
+                self._inspected_version = None
         version = self._read_version()
         if version == self._inspected_version:
             return
         self._inspected_version = version
-        blocked = [run.name for run in self._store.blocked_runs(self._functions)]
-        self._refused.intersection_update(blocked)
-        skipped = self._refused | self._names_taken()
-        self._queue.extend(name for name in blocked if name not in skipped)
+        blocked = self._store.blocked_runs(self._functions)
+        for name in self._refused.keys() - {run.name for run in blocked}:
+            del self._refused[name]
+        skipped = self._refused.keys() | self._names_taken()
+        self._queue.extend(run for run in blocked if run.name not in skipped)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 import signal
 import sqlite3
 import sys
@@ -11,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NamedTuple
 
 from durable_core.limits import INVOCATION_SECONDS
@@ -18,17 +20,19 @@ from durable_local._changes.named_runs import RunDescription
 from durable_local._changes.names import digest_of
 from durable_local._errors import OutageError, RunInUse, RunnerError, StoreError
 from durable_local._runner.invoker import Handler, Settings, is_durable
-from durable_local._server.driver import NotDue, ServerDriver
+from durable_local._server.driver import NotDue, RetryRefused, ServerDriver
 from durable_local._server.reports import (
     BLOCKED,
     INTERRUPTED,
+    RETRY_REFUSED,
     Invoking,
     Loaded,
     NotLoaded,
     Released,
 )
+from durable_local._server.sources import EditGuard, Sources, add_loaded_modules, read_folders
 from durable_local._service.connection import Faults
-from durable_local._service.execution import RunStatus
+from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService
 from durable_local._service.store import RunLog, Store
 from durable_runtime import DurableHandler
@@ -46,14 +50,19 @@ class ServerOptions(NamedTuple):
     """This counts only if `is_strict`."""
     grace_seconds: float = 25
     """How long running steps may take to end, once the server has been asked to stop."""
+    sources: Sources | None = None
+    """The code that the server started with. The first worker finds that out."""
 
 
-def work(load: Callable[[str], Handler], show_logs: Callable[[], None]) -> None:
+def work(
+    load: Callable[[str], Handler], folder_of: Callable[[str], Path], show_logs: Callable[[], None]
+) -> None:
     """Be a worker, until the supervisor ends this process.
 
     The process's arguments are the descriptors of its channel and its lifeline. `load` returns
-    the handler that a target names, or raises `RunnerError`. `show_logs` sets up logging, after
-    the handlers' modules have had their chance to.
+    the handler that a target names, or raises `RunnerError`. `folder_of` returns the folder from
+    which a target is imported. `show_logs` sets up logging, after the handlers' modules have had
+    their chance to.
     """
     channel_descriptor, lifeline = map(int, sys.argv[1:])
     del sys.argv[1:]
@@ -68,15 +77,19 @@ def work(load: Callable[[str], Handler], show_logs: Callable[[], None]) -> None:
     channel = Connection(channel_descriptor)
     with suppress(EOFError, ConnectionError):  # The supervisor has gone.
         options: ServerOptions = channel.recv()
+        sources = options.sources or read_folders(set(map(folder_of, options.targets.values())))
         try:
             handlers = {name: load(target) for name, target in options.targets.items()}
-            worker = _Worker(channel, options, handlers)
+            sources = add_loaded_modules(sources)
+            guard = EditGuard(sources)
+            worker = _Worker(channel, options, handlers, guard)
         except RunnerError as error:
             channel.send(NotLoaded(str(error)))
             return
+        guard.install()
         show_logs()
         plain = frozenset(name for name, handler in handlers.items() if not is_durable(handler))
-        channel.send(Loaded(plain))
+        channel.send(Loaded(plain, sources))
         # A descriptor leads back to the folder even if that is renamed or removed meanwhile.
         working_directory = os.open(os.curdir, os.O_RDONLY)
         while True:
@@ -91,12 +104,18 @@ def work(load: Callable[[str], Handler], show_logs: Callable[[], None]) -> None:
 
 class _Worker:
     def __init__(
-        self, channel: Connection, options: ServerOptions, handlers: dict[str, Handler]
+        self,
+        channel: Connection,
+        options: ServerOptions,
+        handlers: dict[str, Handler],
+        guard: EditGuard,
     ) -> None:
         self._channel = channel
         self._handlers = handlers
         self._store = Store(options.store)
         self._store.defer_syncs()
+        self._store.waits_forever = True  # To give up would lose the result of a step.
+        self._guard = guard
         self._code = {name: _digest_code(handler) for name, handler in handlers.items()}
         self._settings = Settings(
             handler=next(iter(handlers.values())),
@@ -110,7 +129,7 @@ class _Worker:
             steps={},
             limits="strict" if options.is_strict else "lifted",
             # While a run is being driven, the supervisor writes only to ask the worker to exit.
-            should_pause=channel.poll,
+            should_pause=partial(_is_readable, channel),
             refuses_mismatch=True,
         )
 
@@ -119,10 +138,10 @@ class _Worker:
             return self._drive(name)
         except (NotDue, RunInUse):
             return Released(None)
+        except RetryRefused as error:
+            return Released(RETRY_REFUSED, str(error))
         except (OutageError, StoreError) as error:  # A full disk, for one, may have room later.
             return Released(INTERRUPTED, str(error))
-        except RunnerError as error:
-            return Released(BLOCKED, str(error))
 
     def _drive(self, name: str) -> Released:
         row = self._store.find(name)
@@ -139,8 +158,20 @@ class _Worker:
         handler = self._handlers[row.function]
         settings = replace(self._settings, handler=handler, function_name=row.function)
         driver = ServerDriver(service, settings, self._code, block)
-        driver.take_turn(lambda: self._channel.send(Invoking()))
+        self._guard.refusal = None
+        try:
+            driver.take_turn(self._report_invocation)
+        except RunnerError as error:
+            reason = self._guard.refusal
+            if reason is not None:
+                block(reason)
+            elif isinstance(error, NotDue | RunInUse | RetryRefused | OutageError | StoreError):
+                raise
+            return Released(BLOCKED, reason or str(error), service.next_deadline() or math.inf)
         return describe(service)
+
+    def _report_invocation(self, execution: Execution) -> None:
+        self._channel.send(Invoking(is_root=execution.caller is None))
 
 
 def describe(service: LocalService) -> Released:
@@ -151,12 +182,17 @@ def describe(service: LocalService) -> Released:
     reason = ""
     if root.error:
         reason = f"{root.error.get('ErrorType')}: {root.error.get('ErrorMessage')}"
-    unfinished = {
-        execution.function
-        for execution in service.executions
-        if execution.status == RunStatus.RUNNING and not execution.is_part
-    }
-    return Released(root.status.lower(), reason, tuple(sorted(unfinished)))
+    survivors = sorted({execution.function for execution in service.survivors()})
+    if survivors:
+        reason = f"{reason} (still running: {', '.join(survivors)})".lstrip()
+    return Released(root.status.lower(), reason)
+
+
+def _is_readable(channel: Connection) -> bool:
+    """Do what `channel.poll` does, in a tenth of the time. It is asked at each checkpoint."""
+    poll = select.poll()
+    poll.register(channel, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _digest_code(handler: Handler) -> str:

@@ -2,14 +2,17 @@
 
 Threads and processes share the file by these rules:
 
-    thread --> Database._lock --> WriteLock --> SQLite's own locks
-               (any statement)    (any statement that may write, or a whole transaction)
+    writer --> Database._writer_lock --> WriteLock --> Database._lock --> SQLite's own locks
+    reader ------------------------------------------> Database._lock --> SQLite's own locks
+
+A writer takes the connection only once it is its turn to write, so readers do not wait with it.
 
 No connection is carried across a fork, which SQLite forbids. A child would believe that it held
 its parent's file locks, even on a new connection, and so others could delete the log under it.
 Every connection is therefore closed before a fork, and opened again when it is next needed.
 """
 
+import errno
 import os
 import re
 import sqlite3
@@ -36,6 +39,8 @@ MOUNTS = Path("/proc/self/mounts")
 
 _BUSY_SECONDS = 30
 _RESERVE_BYTES = MIB
+# A disk that is mounted read-only may answer a sync so. Nobody is writing to it.
+_CANNOT_BE_SYNCED = (errno.EROFS, errno.EINVAL)
 # SQLite checkpoints at about 4 MiB. A log that a long reader has made larger is cut back to this.
 _MAX_IDLE_LOG_BYTES = 16 * MIB
 # Any statement that begins otherwise is taken to write.
@@ -56,6 +61,7 @@ class Database:
             raise StoreError("A store needs POSIX file locks, which this system lacks. Use WSL.")
         self.path = Path(path).resolve()
         self._lock = threading.RLock()
+        self._writer_lock = threading.RLock()
         self._refusal: str | None = None
         """Why it can only be read."""
         self._needs_journal_mode = False
@@ -63,7 +69,9 @@ class Database:
         self._connection: sqlite3.Connection | None = None
         self._write_lock = WriteLock(self.path)
         self._is_writing = False
-        self._defers_syncs = False
+        self.waits_forever = False
+        """Whether a write waits for its turn without a time limit, which takes less CPU."""
+        self.defers_syncs = False
         kind, options = _drive_of(self.path)
         self._is_remote = kind in _NETWORK_DRIVES
         if kind in _UNLOCKED_DRIVES or (self._is_remote and options & _UNLOCKED_OPTIONS):
@@ -82,10 +90,10 @@ class Database:
 
     def query(self, sql: str, *values: object) -> list[Any]:
         """Run a statement, and return all its rows, so that no reader holds a checkpoint up."""
-        with self._lock:
-            if self._is_writing or sql.startswith(_READS) or sql in _READING_PRAGMAS:
+        if sql.startswith(_READS) or sql in _READING_PRAGMAS:
+            with self._lock:
                 return self._execute(sql, values)
-            return self._write(lambda: self._execute(sql, values))
+        return self._write(lambda: self._execute(sql, values))
 
     def atomically(self, action: Callable[[], object]) -> None:
         def transact() -> None:
@@ -97,7 +105,7 @@ class Database:
                 if self._connected().in_transaction:
                     self._execute("ROLLBACK")
 
-        with self._lock:
+        with self._writer_lock:
             if self._needs_journal_mode:
                 self._set_journal_mode()
             self._write(transact)
@@ -126,14 +134,24 @@ class Database:
         with self._lock:
             if self.query("SELECT * FROM pragma_journal_mode") == [("wal",)]:
                 self.configure("synchronous = NORMAL")
-                self._defers_syncs = True
+                self.defers_syncs = True
 
     def sync(self) -> None:
-        """Return once every commit so far would survive a power failure."""
-        if self._defers_syncs:
-            # Commits that a checkpoint has moved out of the log were synced by that checkpoint.
-            with self._lock, self.errors():
-                self._write_lock.sync_log()
+        """Return once every commit so far, by any process, would survive a power failure."""
+        # Commits that a checkpoint has moved out of the log were synced by that checkpoint.
+        with self.errors():
+            with self._lock:
+                if not self._open_write_lock():
+                    return  # Without a log, SQLite syncs each commit itself.
+                descriptor = self._write_lock.copy_descriptor()
+            # Other threads may use the connection meanwhile, or close it for a fork.
+            try:
+                getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS has only `fsync`.
+            except OSError as error:
+                if error.errno not in _CANNOT_BE_SYNCED or not self._refusal:
+                    raise
+            finally:
+                os.close(descriptor)
 
     def _execute(self, sql: str, values: tuple[object, ...] = ()) -> list[Any]:
         try:
@@ -143,26 +161,36 @@ class Database:
 
     def _write(self, action: Callable[[], T]) -> T:
         """Call `action` with the write lock. Ctrl-C could leave a context manager half entered."""
-        if self._is_writing:
-            return action()
-        try:
-            self._is_writing = True
-            self._take_write_lock()
-            return action()
-        finally:
+        with self._writer_lock:
+            if self._is_writing:
+                return action()
             try:
-                self._write_lock.release()
+                self._is_writing = True
+                self._take_write_lock()
+                with self._lock:
+                    return action()
             finally:
-                self._is_writing = False
+                try:
+                    self._write_lock.release()
+                finally:
+                    self._is_writing = False
+
+    def _open_write_lock(self) -> bool:
+        """Return whether the file has a write-ahead log, which is then open."""
+        if self._write_lock.is_open:
+            return True
+        with self._lock:
+            # A read opens the log, if the file has one, and keeps others from deleting it.
+            self._execute("PRAGMA schema_version")
+            return self._write_lock.open()
 
     def _take_write_lock(self) -> None:
         if self._refusal or self._is_remote:
             return
-        if not self._write_lock.is_open:
-            # A read opens the log, if the file has one, and keeps others from deleting it.
-            self._execute("PRAGMA schema_version")
         try:
-            is_acquired = self._write_lock.acquire(_BUSY_SECONDS)
+            if not self._open_write_lock():
+                return  # A file with no write-ahead log has no checkpoints either.
+            is_acquired = self._write_lock.acquire(None if self.waits_forever else _BUSY_SECONDS)
         except OSError as error:
             raise self._explain(error) from error
         if not is_acquired:
@@ -193,6 +221,10 @@ class Database:
         """They are as private as the file, which its owner may have opened to a group."""
         if self._refusal:
             raise StoreError(self._refusal)
+        with suppress(OSError):
+            has_reserve = os.stat(f"{self.path}.locks/reserve").st_size >= _RESERVE_BYTES
+            if has_reserve and os.path.isdir(f"{self.path}.blobs"):
+                return
         mode = self.path.stat().st_mode & 0o666
         for what in ("locks", "blobs"):
             make_folder(self.beside(what), mode | (mode & 0o444) >> 2)
@@ -219,7 +251,7 @@ class Database:
                 self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
             self._execute(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
-        with self._lock, self.errors():
+        with self.errors():
             self._write(vacuum_and_checkpoint)
 
     @contextmanager
@@ -242,6 +274,7 @@ class Database:
 
     def _pause_for_fork(self) -> None:
         """Wait for other threads to finish with the connection, keep them out, and close it."""
+        self._writer_lock.acquire()
         self._lock.acquire()
         _paused.append(self)
         if self._connection is not None and not self._is_writing:
@@ -250,6 +283,7 @@ class Database:
 
     def _resume_after_fork(self) -> None:
         self._lock.release()
+        self._writer_lock.release()
 
     def _connect(self) -> sqlite3.Connection:
         is_writable = all(

@@ -113,9 +113,12 @@ class Execution:
         self._stopped_timers: dict[tuple[str, str], int] = {}
 
     @property
+    def can_go_on(self) -> bool:
+        return self.status == RunStatus.RUNNING and not self._is_held
+
+    @property
     def is_due(self) -> bool:
-        is_ready = self.status == RunStatus.RUNNING and not self._is_held
-        return is_ready and (self._needs_invocation or bool(self.unseen))
+        return self.can_go_on and (self._needs_invocation or bool(self.unseen))
 
     @property
     def name(self) -> str:

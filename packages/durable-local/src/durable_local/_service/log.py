@@ -12,6 +12,9 @@ from durable_local._service.execution import Entry
 class Log(Protocol):
     """Where a run's entries are kept, and through which other processes add theirs."""
 
+    is_served: bool
+    """Whether a client has started the run, so that servers take it up when it is due."""
+
     def news(self) -> list[Entry]:
         """The entries that have not yet been read, or written, through this object."""
 
@@ -42,6 +45,7 @@ class Log(Protocol):
 
 class MemoryLog:
     blobs = None
+    is_served = False
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = list(entries)

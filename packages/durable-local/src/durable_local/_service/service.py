@@ -43,9 +43,6 @@ def execution_started(
 
 
 class LocalService:
-    is_served = False
-    """Whether `durable serve` drives the run here, which decides what an error advises."""
-
     def __init__(self, log: Log) -> None:
         self.log = log
         self.executions: list[Execution] = []
@@ -56,6 +53,8 @@ class LocalService:
         self.limits: str | None = None
         """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
         self.retry_request: Entry | None = None
+        self.retry_refusal: str | None = None
+        """Why a server has refused the last retry that was requested, if it has."""
         self.fingerprints: dict[str, dict[str, str]] = {}
         """Of the code and data with which a job has last driven it."""
         self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
@@ -85,15 +84,39 @@ class LocalService:
         return "READY" if any(each.is_due for each in self.executions) else "WAITING"
 
     @property
+    def has_work_left(self) -> bool:
+        return self.root.status == RunStatus.RUNNING or bool(self.survivors())
+
+    def survivors(self) -> list[Execution]:
+        """Return the invoked executions that go on although the run has ended, as on Lambda.
+
+        Only a served run has any. Other runners return to their caller when the run ends.
+        """
+        if self.root.status == RunStatus.RUNNING or not self.log.is_served:
+            return []
+        return [execution for execution in self.executions if execution.can_go_on]
+
+    def next_deadline(self) -> int | None:
+        """Return when an execution next times out, in epoch milliseconds of the real clock."""
+        deadlines = [
+            execution.timers[execution.id, "timeout"] - self.skipped
+            for execution in self.executions
+            if (execution.id, "timeout") in execution.timers
+        ]
+        return min(deadlines, default=None)
+
+    @property
     def due(self) -> int | None:
         """When a server should next take the run up, in epoch milliseconds of the real clock.
 
         A run that is being driven is due now, so that it is found again if its runner is killed.
         """
-        if self.retry_request or self.state in ("ATTACHED", "READY"):
+        if self.retry_request:
             return self.now() - self.skipped
-        if self.root.status != RunStatus.RUNNING:
+        if not self.has_work_left:
             return None
+        if self.is_attached or any(execution.is_due for execution in self.executions):
+            return self.now() - self.skipped
         timer = self.next_timer()
         if timer is None:
             return None
@@ -322,7 +345,8 @@ class LocalService:
                 case "RunnerAttached" | "RunnerDetached" as name:
                     self.is_attached = name == "RunnerAttached"
                     self.limits = entry.get("Limits", self.limits)
-                    self.retry_request = None
+                    if self.is_attached:
+                        self.retry_request = None
                 case "Fingerprinted":
                     if entry["Anew"]:
                         self.fingerprints = {}
@@ -333,6 +357,10 @@ class LocalService:
                     self.root.queued = self.mail.queued
                 case "RetryRequested":
                     self.retry_request = entry
+                    self.retry_refusal = None
+                case "RetryRefused":
+                    self.retry_request = None
+                    self.retry_refusal = entry["Reason"]
                 case name:
                     if name.startswith(("Callback", "Chained", "Wait")) and "Started" not in name:
                         self._last_answer = max(self._last_answer, entry["EventTimestamp"])

@@ -1,4 +1,9 @@
-"""The SQLite store: each run's log, which any number of processes may read and add to."""
+"""The SQLite store: each run's log, which any number of processes may read and add to.
+
+Clients and servers sync after they commit, so others can read an entry that a power failure would
+still take back, perhaps from a writer that was killed in between. Hence whoever reads a served run
+makes sure that what it has read is on the disk, before it acts on that or reports it.
+"""
 
 import json
 import os
@@ -7,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,14 +60,38 @@ def states_with(status: str | None) -> tuple[str, ...] | None:
 class Store(Database):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
+        self._synced_position = 0
+        """The entries up to this position are known to be on the disk."""
         is_new = schema.is_blank(self)
         if is_new:
             self.query("PRAGMA auto_vacuum = INCREMENTAL")  # so that a removal frees the space
             self.atomically(lambda: schema.create_tables(self))
         self.tune(is_lazy=not is_new)
 
+    def sync_through(self, position: int) -> None:
+        """Return once the entries up to this position are on the disk. They must be committed."""
+        if position > self._synced_position:
+            # Positions grow in the order of the commits, so one sync serves for many runs.
+            last_position = self._last_position()
+            self.sync()
+            self._synced_position = last_position
+
+    def sync_run(self, run: StoredRun) -> None:
+        """Return once all that a run's row says is on the disk."""
+        ((position,),) = self.query("SELECT max(position) FROM log WHERE run = ?", run.id)
+        self.sync_through(position or 0)
+
+    def _last_position(self) -> int:
+        return self.query("SELECT max(position) FROM log")[0][0] or 0
+
+    def _select_synced(self, clauses: str, *values: object) -> list[StoredRun]:
+        runs = self._select(clauses, *values)
+        if any(run.function is not None for run in runs):
+            self.sync_through(self._last_position())
+        return runs
+
     def runs(self) -> list[StoredRun]:
-        return self._select("ORDER BY id")
+        return self._select_synced("ORDER BY id")
 
     def find(self, name: str) -> StoredRun | None:
         if not name.isprintable():
@@ -92,14 +122,14 @@ class Store(Database):
         order = "ORDER BY started DESC, id DESC LIMIT ?"
         most = -1 if limit is None else min(limit, sys.maxsize)
         if states is None:
-            return self._select(f"WHERE {conditions} {order}", *values, most)
+            return self._select_synced(f"WHERE {conditions} {order}", *values, most)
 
         # Each state has its own range of the index. One statement reads them all, because a run
         # may move from one state to another at any time.
         page = f"SELECT id FROM (SELECT id FROM runs WHERE {conditions} AND state = ? {order})"
         pages = " UNION ALL ".join([page] * len(states))
         page_values = [value for state in states for value in (*values, state, most)]
-        return self._select(f"WHERE id IN ({pages}) {order}", *page_values, most)
+        return self._select_synced(f"WHERE id IN ({pages}) {order}", *page_values, most)
 
     def due_runs(self, functions: Iterable[str], now: int, limit: int) -> list[StoredRun]:
         """Return the runs of these functions that are due at `now`, the longest overdue first.
@@ -134,16 +164,20 @@ class Store(Database):
         return [run for function in functions for run in self._select(clauses, function)]
 
     def set_blocked(self, name: str, reason: str | None) -> None:
-        """Keep an unfinished run out of `due_runs`, or with None let it back in.
+        """Keep a run that has work left out of `due_runs`, or with None let it back in.
 
-        The reason is also dropped when the run ends, and when a runner attaches to it.
+        The reason is also dropped when the run ends or has no work left, when a runner attaches to
+        it, and when a retry is requested.
         """
         if reason is not None:
             reason = reason.encode(errors="backslashreplace").decode()  # SQLite takes no surrogate.
 
         def update() -> None:
             schema.upgrade(self)
-            sql = "UPDATE runs SET blocked = ? WHERE name = ? AND state IN (?, ?, ?)"
+            sql = (
+                "UPDATE runs SET blocked = ? "
+                "WHERE name = ? AND (state IN (?, ?, ?) OR due IS NOT NULL)"
+            )
             self.query(sql, reason, name, *UNFINISHED_STATES)
 
         self.atomically(update)
@@ -158,10 +192,14 @@ class Store(Database):
             started = first["EventTimestamp"]
             sql = "INSERT INTO runs (name, started, state, function, due) VALUES (?, ?, ?, ?, ?)"
             self.query(sql, name, started, "READY", function, started)
-            self.log_of(name).append([first], "READY", started)
+            sql = "INSERT INTO log (run, entries) VALUES (last_insert_rowid(), ?)"
+            self.query(sql, _encode([first]))
 
         self.atomically(add)
-        return self.log_of(name)
+        log = self.log_of(name)
+        if log.is_served or self.defers_syncs:
+            self.sync_run(log.run)
+        return log
 
     def log_of(self, name: str) -> "RunLog":
         if (run := self.find(name)) is None:
@@ -195,10 +233,21 @@ class RunLog:
         self.run = run
         """Its row, as it was when this object was made."""
         self._position = 0
-        self._needs_sync = False
-        self._lock_path = store.beside("locks") / str(run.id)
-        self._blobs_path = store.beside("blobs") / str(run.id)
-        self.blobs = RunBlobs(self._blobs_path)
+        self.is_served = run.function is not None
+        self._position_to_sync = 0
+        self._is_in_transaction = False
+
+    @cached_property
+    def blobs(self) -> RunBlobs:
+        return RunBlobs(self._blobs_path)
+
+    @property
+    def _blobs_path(self) -> str:
+        return f"{self._store.path}.blobs/{self.run.id}"
+
+    @property
+    def _lock_path(self) -> str:
+        return f"{self._store.path}.locks/{self.run.id}"
 
     def news(self) -> list[Entry]:
         sql = (
@@ -207,18 +256,29 @@ class RunLog:
         )
         entries = []
         for position, data in self._store.query(sql, self.run.id, self._position):
-            entries += json.loads(data)
+            batch = json.loads(data)
+            entries += batch
             self._position = position
+            if self.is_served and not all(map(_can_skip_sync, batch)):
+                self._position_to_sync = position
+        if not self._is_in_transaction:  # Otherwise the other writers would wait for the disk too.
+            self._store.sync_through(self._position_to_sync)
         return entries
 
     def rewind(self) -> None:
         self._position = 0
 
     def atomically(self, action: Callable[[], None]) -> None:
-        self._store.atomically(action)
-        if self._needs_sync:
-            self._store.sync()
-            self._needs_sync = False
+        position_before = self._position_to_sync
+        try:
+            self._is_in_transaction = True
+            self._store.atomically(action)
+        except BaseException:
+            self._position_to_sync = position_before  # Another entry will get its position.
+            raise
+        finally:
+            self._is_in_transaction = False
+        self._store.sync_through(self._position_to_sync)
 
     def damaged(self, error: Exception) -> StoreError:
         return StoreError(
@@ -229,23 +289,26 @@ class RunLog:
     def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
         schema.upgrade(self._store)
         self._update_row(entries, state, due)
-        if not all(map(_can_skip_sync, entries)):
-            self._needs_sync = True
-        text = json.dumps(entries, separators=(",", ":"))
-        self._store.query("INSERT INTO log (run, entries) VALUES (?, ?)", self.run.id, text)
+        sql = "INSERT INTO log (run, entries) VALUES (?, ?)"
+        self._store.query(sql, self.run.id, _encode(entries))
         ((self._position,),) = self._store.query("SELECT last_insert_rowid()")
+        if self._store.defers_syncs and not all(map(_can_skip_sync, entries)):
+            self._position_to_sync = self._position
 
     def _update_row(self, entries: list[Entry], state: str, due: int | None) -> None:
         """Make the run's row agree with its log. Most steps change nothing here."""
         rows = self._store.query("SELECT state, due, blocked FROM runs WHERE id = ?", self.run.id)
         if not rows:
             raise StoreError(f"The run {self.run.name!r} has been removed from the store.")
-        _, earlier_due, blocked = rows[0]
-        if state != "WAITING" and due is not None and isinstance(earlier_due, int):
+        earlier_state, earlier_due, blocked = rows[0]
+        if state in ("ATTACHED", "READY") and due is not None and isinstance(earlier_due, int):
             due = min(due, earlier_due)  # A run that is due already keeps its place in the queue.
         if blocked is not None:
-            is_taken_up = any(entry["EventType"] == "RunnerAttached" for entry in entries)
-            if is_taken_up or state not in UNFINISHED_STATES:
+            is_taken_up = any(
+                entry["EventType"] in ("RunnerAttached", "RetryRequested") for entry in entries
+            )
+            has_just_ended = state not in UNFINISHED_STATES and state != earlier_state
+            if is_taken_up or has_just_ended or (state not in UNFINISHED_STATES and due is None):
                 blocked = None
         if (state, due, blocked) != rows[0]:
             sql = "UPDATE runs SET state = ?, due = ?, blocked = ? WHERE id = ?"
@@ -269,7 +332,7 @@ class RunLog:
                 return False
             self._store.release_reserve()
             self._store.query("DELETE FROM runs WHERE id = ?", self.run.id)
-            self._lock_path.unlink()
+            os.unlink(self._lock_path)
         with suppress(StoreError):  # the run is gone, and the next removal goes on with the rest
             self._store.sweep()
         return True
@@ -279,6 +342,8 @@ class RunLog:
         entries, row = self.news(), self._store.find(self.run.name)
         if _awaits_retry(entries):
             raise RunnerError("a retry of it has been requested. durable rm removes it.")
+        if self.is_served and row is not None and row.due is not None:
+            raise RunnerError("a function that it invoked is still running. durable stop ends it.")
         skipped = sum(each.get("Milliseconds", 0) for each in entries)
         last = max(each.get("EventTimestamp", 0) for each in entries)
         return (
@@ -294,7 +359,7 @@ class RunLog:
 
         with self._store.errors():
             self._store.make_folders()
-            file = open(self._lock_path, "a", opener=self._store.open_like_it)  # noqa: SIM115
+            file = open(self._lock_path, "ab", 0, opener=self._store.open_like_it)  # noqa: SIM115
         with file:
             # A reader's look at the lock must not turn a runner away, so ask more than once.
             for _ in range(_CLAIM_TRIES):
@@ -304,8 +369,9 @@ class RunLog:
             else:
                 raise RunInUse(f"The run {self.run.name!r} is in use: it is already running.")
             try:
-                for partial in self._blobs_path.glob("*.part"):  # of a writer that was killed
-                    partial.unlink(missing_ok=True)
+                if os.path.isdir(self._blobs_path):
+                    for partial in Path(self._blobs_path).glob("*.part"):  # Its writer was killed.
+                        partial.unlink(missing_ok=True)
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy of the file
@@ -314,10 +380,14 @@ class RunLog:
         import fcntl
 
         try:
-            with self._lock_path.open() as file:
+            with open(self._lock_path, "rb", buffering=0) as file:
                 return not _try_lock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
+
+
+def _encode(entries: list[Entry]) -> str:
+    return json.dumps(entries, separators=(",", ":"))
 
 
 def _can_skip_sync(entry: Entry) -> bool:
@@ -331,14 +401,14 @@ def _can_skip_sync(entry: Entry) -> bool:
 
 
 def _awaits_retry(entries: list[Entry]) -> bool:
-    """Return whether a retry has been requested, and no runner has taken the run up since."""
+    """Return whether a retry has been requested, and no runner has dealt with that since."""
     for entry in reversed(entries):
-        if entry["EventType"] in ("RetryRequested", "RunnerAttached"):
+        if entry["EventType"] in ("RetryRequested", "RetryRefused", "RunnerAttached"):
             return bool(entry["EventType"] == "RetryRequested")
     return False
 
 
-def size_of(folder: Path) -> int:
+def size_of(folder: str | Path) -> int:
     """Of the files that this user may see."""
     size = 0
     for inner, _, names in os.walk(folder):

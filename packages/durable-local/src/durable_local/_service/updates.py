@@ -66,7 +66,7 @@ def _start(
     if callee:
         service.record(len(service.executions), callee)
     elif kind == "CHAINED_INVOKE" and id not in execution.callees:
-        if service.is_served:
+        if service.log.is_served:
             remedy = "Name both functions in the same durable serve command."
         else:
             remedy = (

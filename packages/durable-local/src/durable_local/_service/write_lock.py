@@ -31,13 +31,21 @@ class WriteLock:
     def is_open(self) -> bool:
         return self._descriptor is not None
 
-    def acquire(self, timeout: float) -> bool:
-        """Return whether the caller may write, or False if `timeout` seconds pass first."""
+    def open(self) -> bool:
+        """Open the log, and return whether there is one. The other methods need it open."""
         if self._descriptor is None:
             try:
                 self._descriptor = os.open(self._log_path, os.O_RDONLY)
             except FileNotFoundError:
-                return True  # A file with no write-ahead log has no checkpoints either.
+                return False
+        return True
+
+    def acquire(self, timeout: float | None) -> bool:
+        """Return whether the caller may write, or False if `timeout` seconds pass first."""
+        assert self._descriptor is not None
+        if timeout is None:
+            self._fcntl.flock(self._descriptor, self._fcntl.LOCK_EX)
+            return True
 
         # A blocking `flock` has no timeout, and the holder may have been suspended with Ctrl-Z.
         give_up = time.monotonic() + timeout
@@ -55,11 +63,10 @@ class WriteLock:
         if self._descriptor is not None:
             self._fcntl.flock(self._descriptor, self._fcntl.LOCK_UN)
 
-    def sync_log(self) -> None:
-        """Wait until all that has been written to the log is on the disk. This takes no lock."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self._log_path, os.O_RDONLY)
-        getattr(os, "fdatasync", os.fsync)(self._descriptor)  # macOS has only `fsync`.
+    def copy_descriptor(self) -> int:
+        """Return a descriptor of the log, which the caller must close."""
+        assert self._descriptor is not None
+        return os.dup(self._descriptor)
 
     def close(self) -> None:
         """Close the log. Call this with the connection, since the next may have another log."""

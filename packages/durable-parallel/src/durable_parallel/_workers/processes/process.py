@@ -19,7 +19,7 @@ from operator import is_
 from types import ModuleType
 from typing import BinaryIO, NamedTuple
 
-from durable_core.extend.operations import is_users_own
+from durable_core.extend.operations import is_users_own, worker_process_checks
 from durable_parallel._values.launcher import Launcher
 from durable_parallel._wire import internals
 from durable_parallel._workers.machine import usable_cores, working_directory
@@ -207,6 +207,8 @@ class Death(NamedTuple):
 
 class Process:
     def __init__(self, launch: Launch) -> None:
+        for check in worker_process_checks:
+            check()
         with ExitStack() as theirs, ExitStack() as ours:
             self.socket, their_socket = socket.socketpair()
             ours.enter_context(self.socket)
