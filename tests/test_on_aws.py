@@ -71,6 +71,8 @@ def command(*arguments, code=0, aws=LIVE):
 
 
 def timeless(tree):
+    # Two runs may start in different seconds.
+    tree = re.sub(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d", "TIME", tree)
     return [re.sub(r",? *[\d.]+ m?s\b", "", line).strip() for line in tree.splitlines()[1:]]
 
 
