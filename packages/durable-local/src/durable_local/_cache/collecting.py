@@ -30,6 +30,7 @@ from durable_local._cache.session import Session, open_table, stays_in_process
 from durable_local._cache.snapshots import Snapshots, draw_all
 from durable_local._cache.table import Table
 from durable_local._cache.tasks import EqualItems
+from durable_parallel import Dask
 from durable_parallel.extend.batches import take_next, wait_until_set
 
 _GROUPS_AHEAD_PER_WORKER = 8
@@ -125,7 +126,10 @@ def stream_items(
 
 def _needs_copies(fn: Callable[[Any], Any], options: CacheOptions) -> bool:
     """Return whether a `@cached` function would otherwise run on the caller's own objects."""
-    return isinstance(fn, Body) and stays_in_process(options.workers, is_async(fn))
+    if not isinstance(fn, Body):
+        return False
+    # A cluster's workers may be threads of this process, which shows only once it is connected.
+    return isinstance(options.workers, Dask) or stays_in_process(options.workers, is_async(fn))
 
 
 def _stream_in_turns(
