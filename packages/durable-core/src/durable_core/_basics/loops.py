@@ -8,11 +8,13 @@ import contextvars
 import os
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Any
 
 from durable_core._basics.clock import real_monotonic
+
+_SECONDS_BETWEEN_WAKES = 1.0
 
 
 class _LastingLoop:
@@ -68,7 +70,30 @@ def run_to_end(
         return mine.run(awaitable, timeout, keeps_tasks)
     # A notebook or an async test already has a loop on this thread, and loops do not nest.
     variables = contextvars.copy_context()
-    return mine.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks).result()
+    interruption: Future[None] = Future()
+    awaitable = _until_interrupted(awaitable, interruption)
+    outcome = mine.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks)
+    try:
+        _wait_until_done(outcome)
+    except KeyboardInterrupt:
+        # This is what Ctrl-C does to a loop on the main thread.
+        interruption.set_result(None)
+        _wait_until_done(outcome)
+        raise
+    return outcome.result()
+
+
+async def _until_interrupted(awaitable: Awaitable[Any], interruption: Future[None]) -> Any:
+    task = asyncio.current_task()
+    assert task is not None
+    interruption.add_done_callback(lambda _: task.get_loop().call_soon_threadsafe(task.cancel))
+    return await awaitable
+
+
+def _wait_until_done(outcome: Future[Any]) -> None:
+    # Once Polars has set its own handler, Ctrl-C does not end a wait that has no timeout.
+    while not wait([outcome], _SECONDS_BETWEEN_WAKES).done:
+        continue
 
 
 async def within(timeout: float | None, awaitable: Awaitable[Any]) -> Any:
