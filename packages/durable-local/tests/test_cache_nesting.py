@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import durable_parallel as dp
-from durable_local import cached_imap, cached_map
+from durable_local import cached, cached_imap, cached_map
+from durable_local._cache.nesting import OuterItems
 from support import ONE
 from support.processes import python, write
 
@@ -133,6 +134,18 @@ def test_an_inner_result_counts_what_the_outer_item_has_loaded():
     assert "inner: reused 1 of 1" in run(source.format(2)).stderr
     Path("weights").write_text("new")
     assert run(source.format(3)).stdout == "[['new']]\n"
+
+
+@cached(workers=THREAD)
+def depth_below(levels):
+    return 0 if levels == 0 else depth_below(levels - 1) + 1
+
+
+def test_a_recursion_that_hides_no_data_never_asks_what_its_outer_levels_hold(monkeypatch):
+    questions = []
+    monkeypatch.setattr(OuterItems, "loaded", lambda _: questions.append(1) or {})
+    assert depth_below(5) == 5
+    assert questions == []
 
 
 def test_the_code_of_an_inner_hit_counts_if_the_outer_function_does_not_name_it():

@@ -224,9 +224,6 @@ class Session:
             with self._outer.unobserved():
                 self._writer_lock = WriterLock(self._table.folder)
         purpose = name
-        if self._outer and self._storer.loaded_by_outer is None:
-            with self._outer.unobserved():
-                self._storer.loaded_by_outer = self._outer.loaded()
         if isinstance(self._workers, Processes):
             if self._options.refresh and self._warm is None:
                 warm_workers_of(name).replace()  # They may hold the very reply that is out of date.
@@ -236,7 +233,8 @@ class Session:
         seeds = seeds_for(fn) if self._seeds is None else self._seeds
         run = partial(attempt, fn, self._call._replace(seeds=seeds))
         storage = self._table.storage
-        launcher = launcher_for(name)._replace(native_threads=native_threads)
+        with self._outer.unobserved():
+            launcher = launcher_for(name)._replace(native_threads=native_threads)
         if self._call.is_async and self._call.workers == "threads":
             timeout = None  # The item is cancelled on its loop, so no thread need be abandoned.
         kind = BatchRunner if self._call.is_batched else Unrecorded

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from durable_core.extend.hosts import DEFAULT_SERDE
@@ -53,7 +53,6 @@ class Storer:
     def __init__(self, call: CallState) -> None:
         self.has_seen_effect = False
         """Whether an item has written a file or used the network."""
-        self.loaded_by_outer: States | None = None
         self._call = call
         self._workers: dict[str, _Worker] = {}
 
@@ -88,12 +87,18 @@ class Storer:
         """Return all that the workers may hold now."""
         return [states for worker in self._workers.values() for states in worker.chain.held()]
 
+    @cached_property
+    def _loaded_by_outer(self) -> States:
+        """This visits every level of a recursion, so it is not worked out until it is needed."""
+        with self._call.outer.unobserved():
+            return self._call.outer.loaded()
+
     def _review(self, group: _ReviewedGroup, worker: _Worker, part: Part, offsets: range) -> None:
         call = self._call
         tasks = group.tasks
         observed = Observed(**part.observed)
-        if observed.may_use_earlier_reads and self.loaded_by_outer:
-            observed.lasting = self.loaded_by_outer | observed.lasting
+        if observed.may_use_earlier_reads:
+            observed.lasting = self._loaded_by_outer | observed.lasting
         # Only `cached_map` has quiet items, so a part of several items has one function.
         function = tasks.functions[offsets.start]
         with call.outer.unobserved():

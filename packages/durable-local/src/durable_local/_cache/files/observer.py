@@ -56,11 +56,14 @@ class FileObserver(Observer):
         observed.is_unwatched = not self._reader.sees_everything
 
     def held(self) -> States:
+        events = self._reader.peek()
+        if not events and not self._before_item:
+            return self._lasting.copy()
         # Another observer does the sums, since the item's events must be reported again at its end.
         summing = FileObserver(self.call._replace(workers="threads"), self.fn, self._reader)
         summing._before_item = self._before_item.copy()
         found = Observed()
-        summing._report(self._reader.peek(), found)
+        summing._report(events, found)
         used = found.on_import | found.concurrent | found.inputs | found.outputs
         return used | summing._lasting | self._lasting
 
