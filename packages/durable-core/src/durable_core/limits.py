@@ -15,6 +15,7 @@ ANSWER_BYTES: Final = MIB
 MESSAGE_BYTES: Final = ANSWER_BYTES - 64  # the rest is for its envelope
 STATE_BYTES: Final = 64 * KIB  # every value of `ctx.set_state` stays in the history
 KEPT_ERROR_BYTES: Final = ERROR_BYTES // 2  # the arguments and attributes that `raises` keeps
+CARRIED_MESSAGE_IDS: Final = 500  # how many `continue_as_new` remembers, to drop duplicates
 EXECUTION_BYTES: Final = 6 * MIB
 STORED_BYTES: Final = 100 * MIB
 OPERATIONS: Final = 30_000

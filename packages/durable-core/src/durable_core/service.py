@@ -4,7 +4,7 @@ Timestamps are epoch milliseconds, as in the invocation event.
 """
 
 from enum import StrEnum
-from typing import Any, Final, Literal, Protocol, Required, TypedDict
+from typing import Any, Final, Literal, NamedTuple, Protocol, Required, TypedDict
 
 __all__ = [
     "DETAILS",
@@ -13,10 +13,12 @@ __all__ = [
     "CheckpointReply",
     "ErrorObject",
     "Event",
+    "NewRun",
     "Operation",
     "OperationUpdate",
     "Page",
     "Response",
+    "RunStarter",
     "ServiceClient",
     "Status",
 ]
@@ -121,3 +123,28 @@ class ServiceClient(Protocol):
 
     def get_state(self, arn: str, token: str, marker: str) -> Page:
         """Return the page of operations that `marker` points to."""
+
+
+class NewRun(NamedTuple):
+    """A run that `ctx.spawn` or `ctx.continue_as_new` asks for."""
+
+    function: str
+    name: str
+    payload: str
+    """Its input, as JSON text."""
+    tenant_id: str | None = None
+    is_name_unique: bool = False
+    """Whether only this very operation could have asked for the name before."""
+    is_successor: bool = False
+    """Whether it takes over from the execution that asks for it."""
+
+
+class RunStarter(Protocol):
+    """The third call of a `ServiceClient`, which only handlers that start other runs make."""
+
+    def start_run(self, arn: str, new_run: NewRun) -> None:
+        """Start a run for the execution `arn`, or do nothing if an earlier call has started it.
+
+        Raises `ServiceError`. If that is not `retryable`, the operation fails with its message and
+        with the type of its cause.
+        """

@@ -60,6 +60,8 @@ class Task(NamedTuple):
     """Whether its batch has ended without it, so that it may start only undo steps."""
     raced_from: float | None = None
     """The `Routine.raced_from` of its branch."""
+    is_cancellable: bool = False
+    """Whether a request to cancel the run is raised in its function."""
 
 
 class Turn(NamedTuple):
@@ -247,6 +249,7 @@ def run_task(
     )
     routine.only_undoes = task.only_undoes
     routine.raced_from = task.raced_from
+    routine.is_cancellable = task.is_cancellable
     try:
         if task.is_fresh:
             routine.go_live()

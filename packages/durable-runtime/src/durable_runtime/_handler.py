@@ -39,6 +39,7 @@ class DurableHandler:
         observers: Sequence[Observer],
         blobs: Blobs | None = None,
         serde: Serde[Any] | None = None,
+        cancellable: bool = False,
     ) -> None:
         _check_workflow(workflow)
         functools.update_wrapper(self, workflow)
@@ -46,6 +47,8 @@ class DurableHandler:
         self._decorated_async_code = _decorated_async_code(workflow)
         self._client = client
         self._announce_steps = announce_steps
+        self.cancellable = cancellable
+        """Whether `run.cancel()` may ask its runs to wind up."""
         self._observers = tuple(observers)
         self.__durable__ = DEFAULT_STORAGE
         if blobs is not None or serde is not None:
@@ -89,7 +92,9 @@ class DurableHandler:
         if not isinstance(host, Host):
             self._client = self._client or _lambda_client()
             host = LambdaHost(self._client)
-        return host.with_options(self._announce_steps, self._observers, self.__durable__)
+        return host.with_options(
+            self._announce_steps, self._observers, self.__durable__, self.cancellable
+        )
 
 
 @overload
@@ -102,6 +107,7 @@ def durable(
     observers: Sequence[Observer] = ...,
     blobs: Blobs | None = ...,
     serde: Serde[Any] | None = ...,
+    cancellable: bool = ...,
 ) -> Callable[[Workflow], DurableHandler]: ...
 def durable(
     workflow: Workflow | None = None,
@@ -112,12 +118,16 @@ def durable(
     observers: Sequence[Observer] = (),
     blobs: Blobs | None = None,
     serde: Serde[Any] | None = None,
+    cancellable: bool = False,
 ) -> Any:
     """Make `workflow(event, ctx)` a durable Lambda handler.
 
     `announce_steps` stores each step's start before it runs, which gives true durations in the
     history for one more call a step. Whatever is too large for a checkpoint goes to `blobs`.
     `serde` replaces the default serde wherever an operation names none.
+
+    The runs of a `cancellable` handler can be asked to wind up, by `run.cancel()`, which raises
+    `Cancelled` in them. That costs one more call for each execution, and for each step.
     """
     if client is not None and not hasattr(client, "checkpoint"):
         raise TypeError("client must be a ServiceClient. Wrap a boto3 client in LambdaClient.")
@@ -127,7 +137,9 @@ def durable(
         raise TypeError(f"serde must be an object such as Pickle(), not {serde!r}.")
 
     def decorate(workflow: Workflow) -> DurableHandler:
-        return DurableHandler(workflow, client, announce_steps, observers, blobs, serde)
+        return DurableHandler(
+            workflow, client, announce_steps, observers, blobs, serde, bool(cancellable)
+        )
 
     return decorate if workflow is None else decorate(workflow)
 

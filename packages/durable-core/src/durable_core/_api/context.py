@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
+from datetime import datetime
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import Any, NoReturn, Self, TypeVar, Unpack, overload
 
 from durable_core._api.base_context import BaseContext
 from durable_core._api.options import (
@@ -72,6 +73,59 @@ class Context(BaseContext):
     def wait(self, duration: Duration, *, name: str | None = None) -> None:
         """Suspend for a `timedelta` or a number of seconds. No invocation runs meanwhile."""
         wait.wait(self._scope, duration, name)
+
+    def wait_until(self, when: datetime, *, name: str | None = None) -> None:
+        """Suspend until `when`, which must have a time zone. A moment in the past does not wait.
+
+        The wait is rounded up to whole seconds, so it never ends early. If `when` is more than 366
+        days ahead, the run fails with `LimitError`.
+        """
+        wait.wait_until(self._scope, when, name)
+
+    def spawn(
+        self,
+        function: str,
+        payload: Any = None,
+        *,
+        run_name: str | None = None,
+        name: str | None = None,
+    ) -> str:
+        """Start another run once, and return its name without waiting for it.
+
+        That run is independent: it outlives this one, and its failure is its own.
+
+        Args:
+            function: A durable function. On AWS it needs its alias or version, as in "mail:live".
+            payload: The run's input, which is sent as plain JSON.
+            run_name: The run's name. By default one is derived from this operation. If a run has
+                this name and the same input, no other is started.
+            name: The name of this operation.
+
+        Raises:
+            StepError: The run was refused, because the function does not exist, a permission is
+                missing, or a run with that name has another input.
+        """
+        from durable_core._operations.spawn import spawn
+
+        return spawn(self._scope, function, payload, run_name, name)
+
+    def continue_as_new(self, payload: Any, *, function: str | None = None) -> NoReturn:
+        """End this execution, and go on in a new one with an empty history and a new timeout.
+
+        Call it on the handler's own context. It runs no undo step. The state, unreceived messages,
+        recent message ids and a pending cancellation carry over. If they do not fit an input and
+        the handler has no `blobs`, the run fails with `LimitError`, and no successor starts.
+
+        Args:
+            payload: The next execution's input, which is sent as plain JSON.
+            function: The function and alias to go on in. The default is the alias by which this
+                execution was started, so that the next one runs the newest code. If Lambda does
+                not tell that, the run fails with `UsageError`.
+        """
+        from durable_core._operations.continuing import ask_to_continue
+
+        self._scope.check_usable()
+        raise ask_to_continue(self._scope, self._scope.routine, payload, function)
 
     def set_state(self, value: object) -> None:
         """Publish how far the run has got. Once this returns, `run.state` is `value`.

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from inspect import iscoroutine
 from itertools import count
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from durable_core._api.beginning import execution_name, open_execution, read_input
 from durable_core._api.context import Context
 from durable_core._basics.errors import (
     ORIGINS,
     Abort,
+    ContinueAsNew,
     DurableError,
     LimitError,
     SerializationError,
@@ -29,13 +31,14 @@ from durable_core._engine.routine import Routine
 from durable_core._engine.runner_settings import NO_RUNNER, RunnerSettings
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
+from durable_core._history.cancel_requests import CANCEL_REQUEST_ID
+from durable_core._history.chains import CLOSING_ID, CONTINUED_KEY, continued_as
 from durable_core._history.ids import HANDLER, Identity, Kinds, deadline_id
 from durable_core._history.journal import DirectJournal
-from durable_core._history.message_copies import MESSAGES_KEY, InputMessages
 from durable_core._history.messages import describe_unreceived
 from durable_core._history.notifier import Notifier
 from durable_core._history.observers import InvocationInfo, Observer
-from durable_core._history.records import Facts, Record, Update, moment
+from durable_core._history.records import Facts, Update, moment
 from durable_core._history.tracing import Trace, Tracer
 from durable_core._operations.wait import wait_opening
 from durable_core._serde.plain import PLAIN
@@ -51,6 +54,7 @@ class Host(ABC):
 
     client: ServiceClient
     announce_steps: bool = False
+    is_cancellable: bool = False
     observers: Sequence[Observer] = ()
     runner: RunnerSettings = NO_RUNNER
     storage: Storage = DEFAULT_STORAGE
@@ -60,12 +64,17 @@ class Host(ABC):
     """Given each call's updates, with their facts, just before the client is."""
 
     def with_options(
-        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+        self,
+        announce_steps: bool,
+        observers: Sequence[Observer],
+        storage: Storage,
+        is_cancellable: bool = False,
     ) -> Self:
         """Add what the handler itself asks for."""
         return replace(
             self,
             announce_steps=self.announce_steps or announce_steps,
+            is_cancellable=is_cancellable,
             observers=(*observers, *self.observers),
             storage=self.choose_storage(storage),
         )
@@ -112,6 +121,8 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     try:
         journal.load(event.get("InitialExecutionState") or {}, host.runner.operations_used)
         execution = _find_execution(journal)
+        name = execution_name(execution, arn)
+        given = read_input(execution, name, journal, host.runner, host.storage)
     except Abort as abort:
         return _aborted(abort)
 
@@ -122,12 +133,12 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         trace_header=host.trace_header or os.environ.get("_X_AMZN_TRACE_ID"),
     )
     remaining = getattr(lambda_context, "get_remaining_time_in_millis", lambda: math.inf)()
-    payload = Record(execution).details.get("InputPayload") or ""
-    input_text, messages = _read_input(payload.strip(), journal, host)
     invocation = Invocation(
         execution_arn=arn,
-        input_text=input_text or "{}",
+        input_text=given.text,
         lambda_context=lambda_context,
+        execution_name=name,
+        succession=given.succession,
         announce_steps=host.announce_steps,
         runner=host.runner,
         deadline=time.monotonic() + remaining / 1000,
@@ -144,7 +155,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     serving = Extensions.is_serving.set(True)
     try:
         try:
-            journal.open_inboxes(messages)
+            open_execution(journal, given, host.is_cancellable)
             response = _drive(handler, invocation, journal, execution, host)
         except Abort as abort:
             response = _aborted(abort)
@@ -159,17 +170,6 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         invocation.at_end.close()
         Extensions.is_serving.reset(serving)
         notifier.tell("invocation_ended", info)
-
-
-def _read_input(text: str, journal: DirectJournal, host: Host) -> tuple[str, InputMessages]:
-    """Return the handler's input, and the messages that a `recurse` has sent along with it."""
-    if MESSAGES_KEY not in text:
-        return text, {}
-
-    from durable_core._history.input_messages import split_input
-
-    has_messages = host.runner.has_input_messages if host.runner.is_local else None
-    return split_input(text, journal.history, has_messages)
 
 
 def _find_execution(journal: DirectJournal) -> Operation:
@@ -189,8 +189,9 @@ def _drive(
     while True:
         routine = Routine(invocation, journal)
         scope = Scope(routine, HANDLER._replace(closed=execution["Status"] in FINISHED))
+        routine.is_cancellable = journal.get(CANCEL_REQUEST_ID) is not None
         try:
-            value = routine.call(scope, partial(_call, handler, invocation, Context(scope)))
+            value = _run(handler, scope, journal)
         except Suspend as suspend:
             awaits = suspend.awaits
             if suspend.out_of_time:
@@ -220,6 +221,27 @@ def _drive(
             return _succeeded(value, journal, execution)
 
 
+class _Continued(NamedTuple):
+    """Stands for the result of an execution that has handed over."""
+
+    successor_name: str
+
+
+def _run(handler: Handler, scope: Scope, journal: DirectJournal) -> Any:
+    """Run the handler and return its result, or hand over to a successor if it asks for that."""
+    invocation = scope.routine.invocation
+    signal = None
+    if journal.only_replays or journal.get(CLOSING_ID) is None:
+        try:
+            return scope.routine.call(scope, partial(_call, handler, invocation, Context(scope)))
+        except ContinueAsNew as raised:
+            signal = raised
+
+    from durable_core._operations.continuing import hand_over
+
+    return _Continued(hand_over(invocation, journal, signal))
+
+
 def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
     value = handler(invocation.input_text, ctx)
     if iscoroutine(value):  # known only now, since a plain decorator may hide an async def
@@ -238,8 +260,12 @@ def _wait_out_deadline(routine: Routine, seconds: int) -> dict[str, str]:
 
 
 def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Response:
+    if type(value) is _Continued:
+        return {"Status": "SUCCEEDED", "Result": PLAIN.dumps({CONTINUED_KEY: value.successor_name})}
     try:
         text = PLAIN.dumps(value)
+        if continued_as(text) is not None:
+            raise ValueError(f"only continue_as_new may write the key {CONTINUED_KEY!r}.")
     except Exception as error:
         return _failed(SerializationError(f"The handler's result cannot be returned: {error}"))
     response: Response = {"Status": "SUCCEEDED", "Result": text}

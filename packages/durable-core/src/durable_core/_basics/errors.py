@@ -9,7 +9,7 @@ from functools import cached_property
 from opcode import opmap
 from typing import Any, Self, TypeVar
 
-from durable_core._basics.failure import Failure, add_note
+from durable_core._basics.failure import Failure, add_note, members
 from durable_core._inspect.classes import class_name, classes
 from durable_core._inspect.exceptions import blank_exception
 from durable_core.service import ErrorObject
@@ -41,6 +41,39 @@ class Abort(BaseException):
         return f"The invocation is ending ({reason}). Let this pass: catch Exception only."
 
 
+class ContinueAsNew(BaseException):
+    """The handler is ending, so that its execution can hand over to a successor."""
+
+    def __init__(self, closing: Mapping[str, Any], closing_facts: Any) -> None:
+        super().__init__(closing, closing_facts)
+        self.closing = closing
+        """What the step that closes the execution stores."""
+        self.closing_facts = closing_facts
+
+    def __str__(self) -> str:
+        return "The run continues as new. Let this pass: catch Exception, not BaseException."
+
+
+class Cancelled(BaseException):
+    """The run has been asked to wind up, by `run.cancel()`.
+
+    It is raised once in each task, branch and child context, and then in the handler. It is no
+    `Exception`, so `except Exception` lets it pass. Compensating blocks are undone, and `finally`
+    blocks may use operations. Unless it is caught, the run fails with the error type `Cancelled`.
+    """
+
+    def __init__(self, message: str = "The run was cancelled.") -> None:
+        super().__init__(message)
+
+
+def find_cancelled(error: BaseException) -> Cancelled | None:
+    """Return the `Cancelled` that `error` is, or the first in its group, or else None."""
+    for member in members(error):
+        if isinstance(member, Cancelled):
+            return member
+    return None
+
+
 def is_interruption(error: BaseException) -> bool:
     """Whether a person or a test framework is stopping the program, so that nothing may wait."""
     return any(
@@ -59,9 +92,11 @@ def is_debugger_quit(error: BaseException) -> bool:
 
 
 def is_cancellation(error: BaseException) -> bool:
-    """asyncio's CancelledError, alone or in a group with ordinary errors."""
+    """Return whether this is `Cancelled` or asyncio's own, alone or among ordinary errors."""
     if isinstance(error, Exception):
         return False
+    if isinstance(error, Cancelled):
+        return True
     if isinstance(error, BaseExceptionGroup):
         return all(isinstance(e, Exception) or is_cancellation(e) for e in error.exceptions)
     asyncio = sys.modules.get("asyncio")

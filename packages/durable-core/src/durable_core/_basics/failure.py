@@ -20,7 +20,7 @@ LEFT_OUT = "__left_out__"
 
 
 class Cancellation(Exception):
-    """Stands for asyncio's CancelledError, which is no `Exception`, when users' code ends in it."""
+    """Stands for `Cancelled` or asyncio's CancelledError, when users' code ends in one of them."""
 
 
 class Failure(NamedTuple):

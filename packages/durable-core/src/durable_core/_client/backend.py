@@ -11,7 +11,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from durable_core._client.callbacks import AnswerableCallback
-from durable_core._client.errors import RunEndedError
+from durable_core._client.errors import RunEndedError, RunnerError
 from durable_core.service import ErrorObject
 
 STOPPED: ErrorObject = {"ErrorType": "Execution.Stopped", "ErrorMessage": "The run was stopped."}
@@ -66,6 +66,10 @@ class RunBackend(ABC):
     def find_callback(self, name: str) -> AnswerableCallback:
         """Return the open callback with this name, path or id, or raise `LookupError`."""
 
+    def cancel(self) -> None:
+        """Ask the run to wind up, or raise `RunEndedError` or `not_cancellable`."""
+        raise NotImplementedError
+
     @abstractmethod
     def stop(self) -> None:
         """End the run as STOPPED, or raise `RunEndedError`."""
@@ -97,3 +101,11 @@ def check_not_ended(name: str, status: RunStatus) -> None:
     """Raise `RunEndedError` unless the run with this name and status is still running."""
     if status != RunStatus.RUNNING:
         raise RunEndedError(f"The run {name!r} has already ended: {status}.")
+
+
+def not_cancellable(name: str) -> RunnerError:
+    """Return the error for a request to cancel a run whose handler does not allow that."""
+    return RunnerError(
+        f"The run {name!r} cannot be cancelled, since its handler is not "
+        "@durable(cancellable=True). To end it at once, with no undo step, stop it."
+    )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import time
 from abc import ABC
 from datetime import UTC, datetime, timedelta
@@ -10,15 +9,16 @@ from typing import Any, Self
 
 from durable_core._basics.delays import Duration, in_seconds
 from durable_core._basics.errors import DurableError
+from durable_core._basics.run_names import NAME_RULE, is_valid_run_name
 from durable_core._client.backend import ClientBackend, RunBackend, RunStatus, check_not_ended
 from durable_core._client.callbacks import AnswerableCallback
 from durable_core._client.errors import RunnerError
 from durable_core._client.sealing import seal_message
+from durable_core._history.chains import Succession
 from durable_core._serde.plain import PLAIN
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import INVOKE_BYTES
 
-_VALID_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _EMPTY_EVENT: Any = {}
 
 # The pauses between two looks at a run's status grow like this, in seconds.
@@ -96,6 +96,17 @@ class RunHandle:
             check_not_ended(self.name, self.status)
             raise
 
+    def cancel(self) -> None:
+        """Ask the run to wind up, and return at once. Asking again does nothing.
+
+        A running step is stored. Then `Cancelled` is raised in the handler, and its undo steps run.
+
+        Raises:
+            RunEndedError: The run has ended.
+            RunnerError: Its handler is not `@durable(cancellable=True)`.
+        """
+        self._backend.cancel()
+
     def stop(self) -> None:
         """End the run as STOPPED, with no undo step. Raises `RunEndedError` if it has ended."""
         self._backend.stop()
@@ -153,11 +164,6 @@ class BaseClient(ABC):  # noqa: B024
         return [RunHandle(run) for run in runs]
 
 
-def is_valid_run_name(name: str) -> bool:
-    """Return whether Lambda accepts this as the name of an execution."""
-    return _VALID_NAME.fullmatch(name) is not None
-
-
 def prepare_start(event: Any, name: str | None) -> tuple[str, str]:
     """Return a new run's name and its input as JSON text, or raise if Lambda would refuse them."""
     if name is None:
@@ -166,11 +172,13 @@ def prepare_start(event: Any, name: str | None) -> tuple[str, str]:
     if not isinstance(name, str):
         raise TypeError(f"A run's name must be text, not {name!r}.")
     if not is_valid_run_name(name):
-        raise RunnerError(f"On AWS a run's name is 1 to 64 of a-z, A-Z, 0-9, _ and -: {name!r}.")
+        raise RunnerError(f"On AWS a run's name is {NAME_RULE}: {name!r}.")
     payload = PLAIN.dumps(event)
     size = size_in_bytes(payload)
     if size > INVOKE_BYTES:
         raise RunnerError(f"The input has {size:,} bytes, and may have {INVOKE_BYTES:,}.")
+    if Succession.read(payload, name) is not None:
+        raise RunnerError("The input is that of a successor, which only continue_as_new may start.")
     return name, payload
 
 

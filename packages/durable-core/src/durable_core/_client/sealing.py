@@ -9,10 +9,9 @@ import hashlib
 import json
 
 from durable_core._history.ids import wire_name
-from durable_core._history.messages import InboxMessage, seal, unseal
+from durable_core._history.messages import ID_MARK, InboxMessage, seal
 from durable_core.limits import MESSAGE_BYTES
 
-_ID_MARK = "1d000000"
 _DIGEST_LENGTH = 24  # With the mark, this fills a nonce.
 
 
@@ -31,12 +30,4 @@ def seal_message(inbox: str, text: str, id: str | None = None) -> InboxMessage:
     if not isinstance(id, str) or not id:
         raise TypeError(f"A message's id must be text, and not empty, but it is {id!r}.")
     digest = hashlib.sha256(json.dumps([inbox_on_wire, id]).encode()).hexdigest()
-    return InboxMessage(inbox_on_wire, seal(text, _ID_MARK + digest[:_DIGEST_LENGTH]))
-
-
-def id_envelope(sealed: str) -> str | None:
-    """Return the prefix that all messages with this one's id share, or None if it has no id."""
-    envelope = sealed.removesuffix(unseal(sealed))
-    if f":{_ID_MARK}" in envelope:
-        return envelope
-    return None
+    return InboxMessage(inbox_on_wire, seal(text, ID_MARK + digest[:_DIGEST_LENGTH]))

@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar
 
 from durable_core._basics.errors import UsageError
 from durable_core._engine.runner_settings import NO_RUNNER, RunnerSettings
+from durable_core._history.chains import Succession
 from durable_core._history.ids import operation_id
 from durable_core._history.notifier import Notifier
 from durable_core._history.tracing import Trace
@@ -124,6 +125,9 @@ class Invocation:
     execution_arn: str
     input_text: str
     lambda_context: Any
+    execution_name: str = ""
+    succession: Succession | None = None
+    """What the execution was told by its predecessor, if `continue_as_new` has started it."""
     announce_steps: bool = False
     runner: RunnerSettings = NO_RUNNER
     deadline: float = math.inf
@@ -176,6 +180,7 @@ class Invocation:
             self,
             lambda_context=LambdaContextCopy(self.lambda_context, self.deadline),
             runner=self.runner.without_functions(),
+            succession=None,
             notifier=Notifier(),
             storage=DEFAULT_STORAGE,
             at_end=ExitStack(),

@@ -18,6 +18,7 @@ from durable_core._basics.errors import (
     FatalError,
     ServiceError,
     Suspend,
+    find_cancelled,
     is_cancellation,
     is_debugger_quit,
 )
@@ -39,6 +40,8 @@ _MOST_UNSTORED_SECONDS = 1.0
 class Routine:
     undo_id = ""
     """The id of the undo step that this routine is running, or "" if it is running none."""
+    is_cancellable = False
+    """Whether a request to cancel the run would be raised in the code that it is now running."""
     only_undoes = False
     """Whether its outcome is no longer wanted, so that it may start only undo steps."""
     raced_from: float | None = None
@@ -267,7 +270,7 @@ class Routine:
                 self.abort(error)
             elif is_cancellation(error):
                 if self.signal is None:
-                    raise Cancellation(error) from error
+                    raise Cancellation(find_cancelled(error) or error) from error
             elif isinstance(error, KeyboardInterrupt | SystemExit):
                 self.signal = error  # these outrank a signal that is latched already
             elif not isinstance(error, Exception):

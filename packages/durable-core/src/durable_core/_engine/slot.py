@@ -17,6 +17,12 @@ from durable_core._basics.errors import (
     with_origins,
 )
 from durable_core._basics.failure import Failure, describe, mark_as_failed_undo
+from durable_core._engine.cancelling import (
+    interrupt,
+    is_wait_cancelled,
+    or_cancel_request,
+    raise_if_cancelled_before,
+)
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope, first_record
 from durable_core._history.ids import (
@@ -58,8 +64,11 @@ class Slot:
 
     @classmethod
     def reserve(cls, scope: Scope, kind: Kind, name: str | None) -> Self:
-        """Take the scope's next position."""
-        return cls.claim(scope.routine, scope.next_identity(kind, name))
+        """Take the scope's next position, or raise `Cancelled` if that belongs there."""
+        identity = scope.next_identity(kind, name)
+        if scope.routine.is_cancellable:
+            raise_if_cancelled_before(scope, identity)
+        return cls.claim(scope.routine, identity)
 
     @classmethod
     def claim(cls, routine: Routine, identity: Identity) -> Self:
@@ -180,9 +189,21 @@ class Slot:
 
     def await_change(self, status: str) -> Record:
         """Suspend, or in a job sleep, until the record has left `status`."""
-        if not self.routine.wait_in_place({self.identity.id: status}):
-            raise self.suspend(status)
-        return self.reread()
+        routine = self.routine
+        awaits = or_cancel_request(routine, {self.identity.id: str(status)})
+        while True:
+            self.stop_waiting_if_cancelled(None)
+            if not routine.wait_in_place(awaits):
+                raise routine.halt(Suspend(awaits))
+            record = self.reread()
+            if record.status != status:
+                return record
+
+    def stop_waiting_if_cancelled(self, ends_at: float | None) -> None:
+        """Raise `Cancelled` if the request came before the answer that arrived at `ends_at`."""
+        routine = self.routine
+        if routine.is_cancellable and is_wait_cancelled(routine, self.identity.id, ends_at):
+            raise interrupt(routine, self.identity.id)
 
     def await_end(self, record: Record) -> Record:
         """Go on only once the service has ended this wait, callback or invoke."""
@@ -190,6 +211,7 @@ class Slot:
             record = self.await_change(Status.STARTED)
         if record.status not in FINISHED:
             raise self.unexpected(record)
+        self.stop_waiting_if_cancelled(record.ended_at)
         self.routine.has_run_before = False
         self.routine.note_end_of(record, record.ended_at)
         return record

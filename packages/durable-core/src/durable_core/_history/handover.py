@@ -1,8 +1,9 @@
 """Makes the records that pass unread messages on. inboxes.py describes them.
 
 The journal stores them in the same call as the update that causes them: the end of a context, the
-opening of an inbox, or the start of a `recurse`. So wherever an invocation dies, each message is
-in exactly one place. Only copies may be stored earlier, since nothing refers to them until then.
+opening of an inbox, the start of a `recurse`, or the closing of the execution for its successor.
+So wherever an invocation dies, each message is in exactly one place. Only copies may be stored
+earlier, since nothing refers to them until then.
 
 A plain child context or a batch that is cancelled never stores an end. Its inboxes go on collecting
 messages, in order, until another inbox opens or a `recurse` starts. That update names the cancelled
@@ -16,7 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from durable_core._basics.errors import NonDeterminismError, UsageError
-from durable_core._history.ids import Kind, Kinds, typed_name
+from durable_core._history.chains import CLOSING_ID
+from durable_core._history.ids import Kind, Kinds, hidden_identity, typed_name
 from durable_core._history.inboxes import AcceptedMessage, InboxIndex, InboxKey
 from durable_core._history.input_messages import input_record_id, input_with_messages
 from durable_core._history.message_copies import (
@@ -27,8 +29,8 @@ from durable_core._history.message_copies import (
     inherited_id,
 )
 from durable_core._history.messages import left_id
-from durable_core._history.records import Facts, Record, Seen, Update
-from durable_core.limits import INVOKE_BYTES
+from durable_core._history.records import Record, Seen, Update, finished_step
+from durable_core.limits import CARRIED_MESSAGE_IDS, INVOKE_BYTES
 from durable_core.service import OperationUpdate
 
 # These are amounts in the fact `After`, which tells a retry what a record depends on. A record that
@@ -73,11 +75,33 @@ def plan_handover(index: InboxIndex, updates: Sequence[Update]) -> Handover:
             _pass_to_inbox(index, wire, handover)
             continue
         handover.updates.append(update)
+        if wire["Id"] == CLOSING_ID and wire["Action"] == "START":
+            _close_all_inboxes(index, update, handover)
         if wire["Type"] == "CONTEXT" and wire["Action"] != "START":
             inboxes = [key for key in index.open_inboxes_below(wire["Id"]) if key not in closed]
             closed.update(inboxes)
             _keep_unread(index, update, inboxes, handover)
     return handover
+
+
+def messages_left(index: InboxIndex) -> InputMessages:
+    """Return the messages that wait for a next inbox, as another execution's input holds them."""
+    messages: InputMessages = {}
+    for name in index.names_left():
+        copies = [index.history[copy_key.copy_id] for copy_key in index.copies_left(name)]
+        if copies:
+            messages[name] = [[copy["EndTimestamp"], Record(copy).result] for copy in copies]
+    return messages
+
+
+def records_of_passing_on(index: InboxIndex, receiver_id: str) -> list[Update]:
+    """Return the updates which say that an operation has taken all the `messages_left` along."""
+    updates = []
+    for name in index.names_left():
+        if index.copies_left(name):
+            record_id = inherited_id(receiver_id, name)
+            updates += _inherited_record(index, record_id, name, receiver_id, is_invoke=True)
+    return updates
 
 
 def plan_input_messages(index: InboxIndex, messages: InputMessages) -> Handover:
@@ -183,9 +207,18 @@ def _keep_unread(
         unread_by_name[key.name] += index.unread_in(key, read_count)
 
     for name, unread in unread_by_name.items():
-        if unread:
-            of_this_name = [key for key in inboxes if key.name == name]
+        of_this_name = [key for key in inboxes if key.name == name]
+        if unread or any(index.message_ids_in(key) for key in of_this_name):
             _leave(index, context_id, of_this_name, unread, handover)
+
+
+def _close_all_inboxes(index: InboxIndex, closing: Update, handover: Handover) -> None:
+    """Add the records that close the inboxes of an execution which hands over to a successor."""
+    read_counts = closing.facts.get("Read", {})
+    for key in index.open_inboxes_below(""):
+        read_count = None if key.context_id else read_counts.get(key.name)
+        unread = index.unread_in(key, read_count)
+        _leave(index, key.context_id, [key], unread, handover, cause_id=CLOSING_ID)
 
 
 def _leave(
@@ -194,19 +227,26 @@ def _leave(
     inboxes: list[InboxKey],
     unread: list[AcceptedMessage],
     handover: Handover,
+    cause_id: str | None = None,
 ) -> None:
-    """Add the `MessagesLeft` record of a context, with its copies, for `inboxes` of one name."""
+    """Add the `MessagesLeft` record of a context, with its copies, for `inboxes` of one name.
+
+    `cause_id` is that of the operation which closes them, if it is not the context itself.
+    """
     # A retry that reopens the context takes these records out, so the messages are its own again.
-    after = {context_id: _SAW_OUTCOME}
+    after = {cause_id or context_id: _SAW_OUTCOME}
     for copy_key, operation in unread:
         if copy_key.copy_id not in index.history:
             arrived_at = operation.get("EndTimestamp", 0)
             text = Record(operation).result
             handover.copies.append(_copy_record(copy_key, arrived_at, text, after))
-    stored = {
+    stored: dict[str, Any] = {
         "Contexts": [key.context_id for key in inboxes],
         "Messages": as_ranges(message.copy_key for message in unread),
     }
+    message_ids = [id for key in inboxes for id in index.message_ids_in(key)]
+    if message_ids:
+        stored["Ids"] = message_ids[-CARRIED_MESSAGE_IDS:]
     name = inboxes[0].name
     record_id = left_id(context_id, name)
     text = json.dumps(stored)
@@ -223,22 +263,16 @@ def _pass_to_inbox(index: InboxIndex, opening: OperationUpdate, handover: Handov
 
 def _pass_to_invoke(index: InboxIndex, start: Update, handover: Handover) -> None:
     """Put the messages that are left into the input of a `recurse`."""
-    messages: InputMessages = {}
-    for name in index.names_left():
-        copies = [index.history[copy_key.copy_id] for copy_key in index.copies_left(name)]
-        messages[name] = [[copy["EndTimestamp"], Record(copy).result] for copy in copies]
+    messages = messages_left(index)
     payload = input_with_messages(start.wire["Payload"], messages) if messages else None
     if payload is None or len(payload.encode(errors="surrogatepass")) > INVOKE_BYTES:
         # What does not fit stays here, and is reported when this execution ends.
         handover.updates.append(start)
         return
 
-    invoke_id = start.wire["Id"]
     facts = start.facts | {"HasMessages": True}
     handover.updates.append(Update({**start.wire, "Payload": payload}, facts))
-    for name in messages:
-        record_id = inherited_id(invoke_id, name)
-        handover.updates += _inherited_record(index, record_id, name, invoke_id, is_invoke=True)
+    handover.updates += records_of_passing_on(index, start.wire["Id"])
 
 
 def _inherited_record(
@@ -263,12 +297,8 @@ def _copy_record(copy_key: CopyKey, arrived_at: float, text: str, after: Seen) -
 
 def _finished_step(kind: Kind, record_id: str, name: str, text: str, after: Seen) -> list[Update]:
     """Return the updates of a step that begins and succeeds at once."""
-    start: OperationUpdate = {
-        "Id": record_id,
-        "Type": "STEP",
-        "SubType": kind.subtype,
-        "Name": name,
-        "Action": "START",
-    }
-    facts: Facts = {"Path": kind.label, "Name": None, "After": after, "Role": "internal"}
-    return [Update(start, facts), Update({**start, "Action": "SUCCEED", "Payload": text})]
+    start, ending = finished_step(hidden_identity(kind, record_id), text, {"After": after})
+    # The name is already as the service takes it, and is not one that the user gave an operation.
+    start.wire["Name"] = name
+    ending.wire["Name"] = name
+    return [start, ending]

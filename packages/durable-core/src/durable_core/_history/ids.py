@@ -61,6 +61,15 @@ class Kinds:
     STEP = Kind("STEP", "Step", "step")
     CONDITION = Kind("STEP", "WaitForCondition", "wait_for_condition")
     STATE = Kind("STEP", "State", "set_state")
+    STATE_COPY = Kind("STEP", "StateCopy", "state")
+    SPAWN = Kind("STEP", "Spawn", "spawn")
+    CLOSING = Kind("STEP", "Closing", "closing")
+    SUCCESSOR = Kind("STEP", "ContinueAsNew", "continue_as_new")
+    CANCEL_REQUEST = Kind("CALLBACK", "CancelRequest", "cancel request")
+    INHERITED_CANCEL_REQUEST = Kind("STEP", "CancelRequest", "cancel request")
+    CANCEL_FORWARDING = Kind("STEP", "CancelForwarding", "cancel forwarding")
+    CANCELLATION = Kind("STEP", "Cancellation", "cancelled")
+    PAST_WAIT = Kind("STEP", "PastWait", "wait")
     WAIT = Kind("WAIT", "Wait", "wait")
     CALLBACK = Kind("CALLBACK", "Callback", "callback")
     INVOKE = Kind("CHAINED_INVOKE", "ChainedInvoke", "invoke")
@@ -104,6 +113,10 @@ class Kinds:
         TIMEOUT.subtype,
         PART_DELAY.subtype,
         MESSAGE.subtype,
+        STATE_COPY.subtype,
+        CLOSING.subtype,
+        CANCEL_REQUEST.subtype,
+        CANCEL_FORWARDING.subtype,
         *HANDOVERS,
     )
     """The SDK's own markers, timers and callbacks, which show in a history alone."""
@@ -181,3 +194,8 @@ class Identity(NamedTuple):
 
 
 HANDLER = Identity(Kinds.VIRTUAL, "", None, None, "")
+
+
+def hidden_identity(kind: Kind, id: str) -> Identity:
+    """Return the identity of a record of the SDK's own at the top, where AWS never prunes it."""
+    return Identity(kind, id, None, None, kind.label)

@@ -6,7 +6,7 @@ execution, where AWS never prunes them, and they are a stored format:
 
     MessageCopy        The text of one message. Its name tells when the message arrived.
     MessagesLeft       The copies that a context left unread as it ended, or that came with the
-                       execution's input.
+                       execution's input. It also keeps the ids of the context's messages.
     MessagesInherited  The copies that a new inbox, or a `recurse`, has taken over, and the
                        `MessagesLeft` records that this has used up.
 
@@ -28,7 +28,7 @@ from typing import NamedTuple
 
 from durable_core._history.ids import Kinds, operation_id
 from durable_core._history.message_copies import CopyKey, copies_listed_in, inherited_id
-from durable_core._history.messages import InboxMessage, is_closed, next_message_id
+from durable_core._history.messages import InboxMessage, id_envelope, is_closed, next_message_id
 from durable_core._history.records import Record
 from durable_core.limits import ID_STEM
 from durable_core.service import Operation, Status
@@ -66,6 +66,8 @@ class InboxIndex:
         self._left_ids: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """By inbox name, the ids of the `MessagesLeft` records that nothing has inherited yet."""
         self._used_left_ids: set[str] = set()
+        self._message_ids: dict[str, list[str]] = {}
+        """The ids of messages, by the `MessagesLeft` record that lists them."""
         self._cancelled_stems: set[str] = set()
         self._inheriting_invokes: dict[str, str] = {}
         """The id of each `recurse` that took messages along, by its `MessagesInherited` record."""
@@ -102,7 +104,9 @@ class InboxIndex:
 
     def _note_left(self, left: Operation) -> None:
         name = left["Name"]
-        for context_id in json.loads(Record(left).result)["Contexts"]:
+        stored = json.loads(Record(left).result)
+        self._message_ids[left["Id"]] = stored.get("Ids", [])
+        for context_id in stored["Contexts"]:
             self._handed_over_inboxes.add(InboxKey(context_id, name))
         if left["Id"] not in self._used_left_ids:
             self._left_ids[name][left["Id"]] = None
@@ -184,6 +188,15 @@ class InboxIndex:
             yield AcceptedMessage(CopyKey(series_id, number), self.history[callback_id])
             callback_id = next_id
             number += 1
+
+    def message_ids_in(self, key: InboxKey) -> list[str]:
+        """Return the `id_envelope` of each message with an id that an inbox has accepted."""
+        texts = (Record(message.operation).result for message in self._messages_in(key))
+        return [envelope for envelope in map(id_envelope, texts) if envelope]
+
+    def message_ids(self) -> list[str]:
+        """Return the `id_envelope` of each message with an id that a closed inbox had accepted."""
+        return [id for ids in self._message_ids.values() for id in ids]
 
     def names_left(self) -> list[str]:
         """Return the names under which messages wait for a next inbox."""

@@ -76,6 +76,9 @@ class DirectJournal:
     It is not thread-safe. A journal for many threads can wrap `post`, `take` and `send`.
     """
 
+    only_replays = False
+    """Whether it only checks code against a saved history, and so can store nothing."""
+
     def __init__(
         self,
         event: Event,
@@ -288,6 +291,12 @@ class DirectJournal:
         return updates[:CALL_UPDATES]
 
     def _call(self, updates: list[Update]) -> dict[str, Operation]:
+        for update in updates:
+            if "NewRun" in update.facts:
+                from durable_core._history.new_runs import start_new_runs
+
+                updates = start_new_runs(self._client, self._arn, updates)
+                break
         if self._before_call:
             self._before_call(updates)
         wires = [each.wire for each in updates]
@@ -330,6 +339,8 @@ class ReplayOnlyJournal(DirectJournal):
     It adds the id of each record that the code reaches to `visited`, and suspends the code where
     it would do anything new.
     """
+
+    only_replays = True
 
     def __init__(self, event: Event, client: ServiceClient, visited: set[str]) -> None:
         super().__init__(event, client)

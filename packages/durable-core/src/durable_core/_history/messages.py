@@ -18,6 +18,9 @@ from durable_core.service import FINISHED, Operation, OperationUpdate
 
 _ENVELOPE = re.compile("durable-message:[0-9a-f]{32}:")
 
+ID_MARK = "1d000000"
+"""How the nonce of a message begins if its sender gave it an id."""
+
 
 class InboxMessage(NamedTuple):
     """A message as it is stored."""
@@ -37,6 +40,14 @@ def unseal(answer: str) -> str:
     """Whoever answers the callback by its id sends no envelope."""
     envelope = _ENVELOPE.match(answer)
     return answer[envelope.end() :] if envelope else answer
+
+
+def id_envelope(sealed: str) -> str | None:
+    """Return the prefix that all messages with this one's id share, or None if it has no id."""
+    envelope = sealed.removesuffix(unseal(sealed))
+    if f":{ID_MARK}" in envelope:
+        return envelope
+    return None
 
 
 def next_message_id(id: str) -> str:

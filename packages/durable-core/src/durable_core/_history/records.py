@@ -10,8 +10,9 @@ from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from durable_core._basics.errors import ORIGINS, Origin, origins_of, with_origins
+from durable_core._history.ids import Identity, wire_name
 from durable_core.limits import ALL_SEEN
-from durable_core.service import DETAILS, ErrorObject, Operation, OperationUpdate
+from durable_core.service import DETAILS, ErrorObject, NewRun, Operation, OperationUpdate
 
 Seen = Mapping[str, int]
 """By id, how much of an operation's outcome some code has been handed.
@@ -72,7 +73,10 @@ class Facts(TypedDict, total=False):
     MayNest: bool
     """Whether a retry opens the inbox again, so that later inboxes of its name may be there."""
 
-    # As a context ends.
+    # As a step that starts another run succeeds. This is for the journal, and is not stored.
+    NewRun: NewRun
+
+    # As a context ends, or an execution closes for its successor.
     Read: Mapping[str, int]
     """How many messages the context took from each of its inboxes, by the inbox's `wire_name`."""
 
@@ -283,6 +287,31 @@ class Request(NamedTuple):
     target: str
     """What is asked for. This is compared as a function's name is."""
     values: Mapping[str, object]
+
+
+def hidden_start(identity: Identity, facts: Facts) -> Update:
+    """Return the START of a record of the SDK's own. `facts` tell a retry what it follows from."""
+    wire: OperationUpdate = {
+        "Id": identity.id,
+        "Type": identity.kind.type,
+        "SubType": identity.kind.subtype,
+        "Action": "START",
+    }
+    name = wire_name(identity.name)
+    if name:
+        wire["Name"] = name
+    if identity.parent_id:
+        wire["ParentId"] = identity.parent_id
+    all_facts: Facts = {**facts, "Path": identity.path, "Name": identity.name, "Role": "internal"}
+    if identity.items:
+        all_facts["Items"] = identity.items
+    return Update(wire, all_facts)
+
+
+def finished_step(identity: Identity, text: str, facts: Facts) -> list[Update]:
+    """Return the updates of a step of the SDK's own, which begins and succeeds at once."""
+    start = hidden_start(identity, facts)
+    return [start, Update({**start.wire, "Action": "SUCCEED", "Payload": text})]
 
 
 def moment(milliseconds: float | None) -> datetime | None:

@@ -1,6 +1,6 @@
 """A child context groups operations, and stores their result as one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any, TypeVar
 
@@ -14,6 +14,12 @@ from durable_core._basics.errors import (
     with_origins,
 )
 from durable_core._basics.failure import Failure, describe
+from durable_core._engine.cancelling import (
+    cancel_requested_at,
+    is_cancelled_failure,
+    or_cancel_request,
+    pass_on_cancellation,
+)
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import operation_id, wire_name
@@ -48,7 +54,7 @@ class ContextSlot(Slot):
         """Whether it has begun. A virtual context shows that only by the operations in it."""
         return first_record(self.routine.journal, self.identity.id) is not None
 
-    def still_awaits(self) -> dict[str, str] | None:
+    def still_awaits(self) -> Mapping[str, str] | None:
         """The record at which its body would suspend again, if that is certain without running it.
 
         It is certain for operations that hold their routine until they end. An open callback or
@@ -60,7 +66,12 @@ class ContextSlot(Slot):
             self.routine.journal.check()
         except Suspend:  # a history is being checked, and that has to enter every body
             return None
-        return _awaited_in(self.routine.journal, self.identity.id)
+        if cancel_requested_at(self.routine.journal) is not None:
+            return None  # Its wait may be interrupted.
+        awaits = _awaited_in(self.routine.journal, self.identity.id)
+        if awaits is None:
+            return None
+        return or_cancel_request(self.routine, awaits)
 
     def recall(self) -> Outcome | None:
         """How the context ended, or None if its body has to run."""
@@ -101,6 +112,7 @@ class ContextSlot(Slot):
         """Run the context's function, and return its outcome with the decoded result."""
         scope, path, provenance = self.enter(), self.identity.path, self.routine.provenance
         escaped = provenance.escaped
+        was_cancellable = self.routine.is_cancellable
         if self.identity.kind.type:
             provenance.escaped = []
         try:
@@ -112,13 +124,14 @@ class ContextSlot(Slot):
             failure = raising.keep(Failure.capture(error, path), error, raises)
             facts = provenance.failing(error)
             if scope.inboxes:
-                facts["Read"] = _read_counts(scope)
+                facts["Read"] = read_counts(scope)
             return Outcome("", failure.to_wire(), facts), None
         finally:
             provenance.escaped = escaped
+            self.routine.is_cancellable = was_cancellable  # The code around it has its own turn.
         text, result = self.encode(serde, value)
         if scope.inboxes:
-            return Outcome(text, facts={"Read": _read_counts(scope)}), result
+            return Outcome(text, facts={"Read": read_counts(scope)}), result
         return Outcome(text), result
 
     def closing(
@@ -152,7 +165,7 @@ class ContextSlot(Slot):
         return self.fit(text, "Return a shorter summary.")
 
 
-def _read_counts(scope: Scope) -> dict[str, int]:
+def read_counts(scope: Scope) -> dict[str, int]:
     """Return how many messages a context has taken from each of its inboxes.
 
     The history cannot tell, since a `receive` that was cancelled may still have its record.
@@ -206,6 +219,8 @@ def run_child(
         slot.hand_over()
     if outcome.error is None:
         return result if has_run else slot.decode(serde, outcome.text)
+    if is_cancelled_failure(outcome.error):
+        raise slot.blame(pass_on_cancellation(slot.routine, outcome.error))
     error = rebuild(outcome.error, slot.identity.path)
     if is_virtual and outcome.facts:  # it has no record that could pass its causes on
         with_origins(error, outcome.facts["Causes"])

@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from durable_core._basics.delays import Duration, whole_seconds
 from durable_core._basics.errors import DurableError, Suspend, UsageError
+from durable_core._engine.cancelling import interrupt, is_wait_cancelled, or_cancel_request
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
@@ -139,6 +140,12 @@ def _decide(
         winner = min(arrivals, key=arrivals.__getitem__, default=None)
         if winner == timer_id and unsent:
             winner = None  # A message that came in time may be in the reply to our next call.
+        if routine.is_cancellable:
+            ends_at = None if winner is None else arrivals[winner]
+            if is_wait_cancelled(routine, slot.identity.id, ends_at):
+                routine.go_live()
+                routine.commit(*unsent)  # Replay must find that the race had begun.
+                raise interrupt(routine, slot.identity.id)
         if winner is not None:
             if winner == previous_winner:
                 break
@@ -154,9 +161,10 @@ def _decide(
             awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
             if records[timer_id] is None:
                 del awaits[timer_id]
-            if routine.wait_in_place(awaits):
+            all_awaits = or_cancel_request(routine, awaits)
+            if routine.wait_in_place(all_awaits):
                 continue
-            raise routine.halt(Suspend(awaits))
+            raise routine.halt(Suspend(all_awaits))
         routine.go_live()
         if timer_start and starts_timer_afresh:
             timer_start += timer.noting_late_start(routine.late_start())

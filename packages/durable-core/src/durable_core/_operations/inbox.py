@@ -6,6 +6,7 @@ from typing import TypeVar
 from durable_core._basics.delays import Duration, whole_seconds
 from durable_core._basics.errors import CallbackError, CallbackTimeoutError, UsageError
 from durable_core._basics.failure import Failure
+from durable_core._engine.cancelling import raise_if_cancelled_before
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
@@ -81,6 +82,8 @@ class Cursor:
 
         def wait(scope: Scope) -> Record:
             identity = scope.next_identity(Kinds.RECEIVE, None)._replace(name=self.name)
+            if scope.routine.is_cancellable:
+                raise_if_cancelled_before(scope, identity)
             slot = ContextSlot.claim(scope.routine, identity)
             message = f"No message came to the inbox {self.name!r} in time."
             late = CallbackTimeoutError(Failure("Callback.Timeout", message, path=identity.path))

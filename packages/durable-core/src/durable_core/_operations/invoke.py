@@ -6,11 +6,18 @@ from typing import Any, TypeVar
 
 from durable_core._basics.errors import InvokeError
 from durable_core._basics.failure import Failure
+from durable_core._engine.cancelling import (
+    is_cancelled_failure,
+    pass_on_cancellation,
+    raise_if_cancelled_before,
+)
 from durable_core._engine.invocation import LEVEL_KEY, Invocation
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kinds
-from durable_core._history.records import Outcome, Record, Request, Role, Update
+from durable_core._history.cancel_requests import forwarding_id
+from durable_core._history.chains import continued_as
+from durable_core._history.ids import Kinds, inner_path
+from durable_core._history.records import Outcome, Record, Request, Role, Update, finished_step
 from durable_core._operations.edit_facts import watch_for_edits
 from durable_core._operations.future import Future
 from durable_core._serde import Serde
@@ -42,13 +49,32 @@ class InvokeSlot(Slot):
         """With no `options`, it invokes this same function and version."""
         self.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         invocation = self.routine.invocation
-        options = options or _options(own_name(invocation), _own_tenant(invocation))
+        options = options or _options(own_name(invocation), own_tenant(invocation))
         if invocation.trace:
             options = options | {"XAmznTraceId": invocation.trace.header(self.identity.id)}
         return self.starting(role, Payload=text, ChainedInvokeOptions=options)
 
+    def forwarding_cancellation(self) -> list[Update]:
+        """Return the updates that have a request to cancel this run go on to the callee too."""
+        identity = self.identity._replace(
+            kind=Kinds.CANCEL_FORWARDING,
+            id=forwarding_id(self.identity.id),
+            name=None,
+            path=inner_path(self.identity.path, Kinds.CANCEL_FORWARDING.label),
+        )
+        if self.routine.journal.get(identity.id) is not None:
+            return []  # A retry has kept it.
+        return finished_step(identity, "null", {"After": {}})
+
     @staticmethod
     def outcome(record: Record, function: str = "The function") -> Outcome:
+        successor = continued_as(record.result)
+        if successor is not None:
+            message = (
+                f"{function} called continue_as_new, and goes on as the run {successor!r}, for "
+                "which an invoke cannot wait. Start such a function with ctx.spawn."
+            )
+            return Outcome(error={"ErrorType": "ContinuedAsNew", "ErrorMessage": message})
         if record.status == Status.SUCCEEDED:
             return Outcome(record.result)
         message = record.error.get("ErrorMessage") or f"{function} ended as {record.status}."
@@ -83,6 +109,8 @@ def start_invoke(
     identity = scope.next_identity(Kinds.INVOKE, name)
     if scope.routine.journal.get(identity.id) is None:
         _check_target(scope.routine.invocation, function, tenant_id)
+    if scope.routine.is_cancellable:
+        raise_if_cancelled_before(scope, identity)
     slot = InvokeSlot.claim(scope.routine, identity)
     digest = watch_for_edits(slot, Request(function, {"payload": payload, "tenant_id": tenant_id}))
     if slot.record:
@@ -94,6 +122,9 @@ def start_invoke(
         if passes_messages:
             opening.facts["Recurses"] = _can_vouch_for_messages(scope.routine.invocation)
             opening.facts["Cancelled"] = ()
+        if passes_messages and scope.routine.is_cancellable:
+            scope.routine.go_live()
+            scope.routine.journal.post(*slot.forwarding_cancellation())
         slot.start(opening)
     slot.hand_over(0)
     return _Invoked(slot, function, result_serde)
@@ -127,12 +158,30 @@ def recurse(
             "Pass a smaller piece of the work."
         )
     if tenant_id is None:
-        tenant_id = _own_tenant(invocation)
+        tenant_id = own_tenant(invocation)
     # Another function may not use this SDK, and so could not read messages in its input.
     passes_messages = not function
     function = function or own_name(invocation)
     invoked = start_invoke(scope, function, payload, name, tenant_id, PLAIN, PLAIN, passes_messages)
+    if passes_messages and scope.routine.is_cancellable:
+        return _result_of_cancellable_callee(invoked)
     return invoked.result()
+
+
+def _result_of_cancellable_callee(invoked: Future[Any]) -> Any:
+    """Wait for a `recurse` to which a cancellation goes on, as for a child context."""
+    slot = invoked.__durable__.slot
+    routine = slot.routine
+    routine.is_cancellable = False  # The callee must wind up before the code around it does.
+    try:
+        return invoked.result()
+    except InvokeError:
+        error = slot.reread().error
+        if not is_cancelled_failure(error):
+            raise
+    finally:
+        routine.is_cancellable = True
+    raise slot.blame(pass_on_cancellation(routine, error))
 
 
 def own_name(invocation: Invocation) -> str:
@@ -150,7 +199,8 @@ def own_name(invocation: Invocation) -> str:
     return ":function:".join([*prefix, f"{rest.partition(':')[0]}:{version}"])
 
 
-def _own_tenant(invocation: Invocation) -> str | None:
+def own_tenant(invocation: Invocation) -> str | None:
+    """Return the tenant for which this execution runs, if Lambda isolates tenants."""
     return getattr(invocation.lambda_context, "tenant_id", None) or None
 
 

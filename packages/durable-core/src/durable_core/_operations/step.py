@@ -118,6 +118,8 @@ class StepSlot(Slot):
             return tuple.__new__(Outcome, (text, None, None))
         if record.status == Status.PENDING:
             record = self.await_change(Status.PENDING)
+        if record.status == Status.READY:
+            self.stop_waiting_if_cancelled(None)  # A cancelled run begins no further attempt.
         return self.outcome_in(record)
 
     def drive(
@@ -293,7 +295,7 @@ def _announce(slot: StepSlot, role: Role | None) -> list[Update]:
     """Store what must be stored before the attempt. Returns a START that can wait for its end."""
     routine, start = slot.routine, slot.opening(role)
     invocation = routine.invocation
-    must_wait = role == "at_most_once" or routine.has_unstored
+    must_wait = role == "at_most_once" or routine.has_unstored or routine.is_cancellable
     if start and not routine.is_branch:
         # The first START of an invocation is sent at once, so that a crash loop is visible.
         must_wait = must_wait or invocation.announce_steps or not invocation.has_run_step

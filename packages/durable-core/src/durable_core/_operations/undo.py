@@ -110,7 +110,9 @@ class UndoStack:
         routine = scope.routine
         outer_block = routine.provenance.undoes
         outer_undo_id = routine.undo_id
+        was_cancellable = routine.is_cancellable
         routine.provenance.undoes = self.key
+        routine.is_cancellable = False
         failures: list[DurableError] = []
         has_mark = False
         try:
@@ -132,6 +134,7 @@ class UndoStack:
         finally:
             routine.provenance.undoes = outer_block
             routine.undo_id = outer_undo_id
+            routine.is_cancellable = was_cancellable
         return failures, has_mark
 
     def _check_not_undone(self, scope: Scope) -> None:

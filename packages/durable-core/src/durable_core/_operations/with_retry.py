@@ -28,10 +28,13 @@ def run_with_retry(
 
     def attempts(child: Scope) -> Any:
         attempt = 1
+        was_cancellable = child.routine.is_cancellable
         while True:
             try:
                 result = child.routine.call(child, partial(body, child, attempt))
             except Exception as error:
+                if was_cancellable and not child.routine.is_cancellable:
+                    raise  # It has been handed `Cancelled`, whatever it has made of that.
                 if _comes_from_failed_undo(error):
                     raise  # Another attempt would repeat the effect that was not undone.
                 if (delay := retry_delay(slot, retry, error, attempt)) is None:

@@ -1,5 +1,6 @@
 """For a place where runs are kept: implement the backend, and applications get a client."""
 
+from durable_core._basics.run_names import is_valid_run_name
 from durable_core._client.backend import (
     STOPPED,
     ClientBackend,
@@ -7,22 +8,32 @@ from durable_core._client.backend import (
     RunOutcome,
     RunStatus,
     check_not_ended,
+    not_cancellable,
 )
 from durable_core._client.callbacks import AnswerableCallback, id_that_names, pick_callbacks
-from durable_core._client.client import (
-    BaseClient,
-    RunHandle,
-    is_same_input,
-    is_valid_run_name,
-    prepare_start,
-)
+from durable_core._client.client import BaseClient, RunHandle, is_same_input, prepare_start
 from durable_core._client.events import EVENT_MEANINGS, EVENT_PREFIXES
-from durable_core._client.sealing import id_envelope, seal_message
+from durable_core._client.sealing import seal_message
+from durable_core._history.cancel_requests import CANCEL_REQUEST_ID, forwarding_id
+from durable_core._history.chains import (
+    CLOSING_ID,
+    SUCCESSOR_ID,
+    Succession,
+    continued_as,
+    name_in_chain,
+    split_successor_name,
+)
+from durable_core._history.custom_state import STATE_SUBTYPES
+from durable_core._history.messages import id_envelope
 
 __all__ = [
+    "CANCEL_REQUEST_ID",
+    "CLOSING_ID",
     "EVENT_MEANINGS",
     "EVENT_PREFIXES",
+    "STATE_SUBTYPES",
     "STOPPED",
+    "SUCCESSOR_ID",
     "AnswerableCallback",
     "BaseClient",
     "ClientBackend",
@@ -30,12 +41,18 @@ __all__ = [
     "RunHandle",
     "RunOutcome",
     "RunStatus",
+    "Succession",
     "check_not_ended",
+    "continued_as",
+    "forwarding_id",
     "id_envelope",
     "id_that_names",
     "is_same_input",
     "is_valid_run_name",
+    "name_in_chain",
+    "not_cancellable",
     "pick_callbacks",
     "prepare_start",
     "seal_message",
+    "split_successor_name",
 ]

@@ -12,12 +12,19 @@ from durable_core._basics.clock import real_monotonic
 from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
+from durable_core._engine.cancelling import (
+    cancel_requested_at,
+    is_cancelled_failure,
+    or_cancel_request,
+    pass_on_cancellation,
+)
 from durable_core._engine.forks import ThisProcess, exit_at_once, worker_process_checks
 from durable_core._engine.invocation import Bridge, Extensions, Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import USE_BLOBS, Slot
 from durable_core._engine.timeouts import Watchdog
+from durable_core._history.cancel_requests import CANCEL_REQUEST_ID
 from durable_core._history.digests.digester import (
     BLANK_DIGEST,
     DIGEST_WIDTH,
@@ -62,6 +69,7 @@ from durable_core._serde.text import size_in_bytes
 
 __all__ = [
     "BLANK_DIGEST",
+    "CANCEL_REQUEST_ID",
     "DEFAULT_STORAGE",
     "DIGEST_WIDTH",
     "HANDLER",
@@ -105,6 +113,7 @@ __all__ = [
     "Watchdog",
     "add_note",
     "bind",
+    "cancel_requested_at",
     "class_name",
     "classes",
     "copy_state",
@@ -118,6 +127,7 @@ __all__ = [
     "find_late_start",
     "find_taker",
     "hidden_in",
+    "is_cancelled_failure",
     "is_interruption",
     "is_own_file",
     "is_standard_or_ours",
@@ -131,6 +141,8 @@ __all__ = [
     "needs_fetching",
     "open_records",
     "options",
+    "or_cancel_request",
+    "pass_on_cancellation",
     "race",
     "real_monotonic",
     "require_callable",

@@ -41,7 +41,11 @@ class _ReplayHost(LocalHost):
     visited: set[str] = field(default_factory=set)
 
     def with_options(
-        self, announce_steps: bool, observers: Sequence[Observer], storage: Storage
+        self,
+        announce_steps: bool,
+        observers: Sequence[Observer],
+        storage: Storage,
+        is_cancellable: bool = False,
     ) -> Self:
         # A check of a saved history is not a run to report.
         return replace(self, storage=self.choose_storage(storage))

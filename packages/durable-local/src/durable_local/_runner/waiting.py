@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 
+from durable_core.extend.clients import CANCEL_REQUEST_ID
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 
@@ -29,7 +30,8 @@ def time_to_wait_in_place(
     if any(each.is_due and each is not execution for each in service.executions):
         return None  # only one invocation runs at a time
     # A timeout is sat out only if no answer from outside could come first.
-    is_alone = all(operations[id]["Type"] == "WAIT" for id in awaits if id in operations)
+    answers = [id for id in awaits if id in operations and id != CANCEL_REQUEST_ID]
+    is_alone = all(operations[id]["Type"] == "WAIT" for id in answers)
     if (timer := min(execution.awaited_timers(awaits, is_alone), default=None)) is None:
         return None
     if time.monotonic() + (timer[0] - service.now()) / 1000 + _DEADLINE_MARGIN > deadline:

@@ -4,7 +4,13 @@ from functools import partial
 from typing import Any
 
 from durable_core import RunEndedError
-from durable_core.extend.clients import STOPPED, id_envelope, pick_callbacks
+from durable_core.extend.clients import (
+    CANCEL_REQUEST_ID,
+    STOPPED,
+    id_envelope,
+    not_cancellable,
+    pick_callbacks,
+)
 from durable_local._runs.run import OpenCallback, RunSource, check_running, open_in
 from durable_local._service.execution import Execution, RunStatus, event
 from durable_local._service.log import state_of
@@ -52,6 +58,25 @@ class LocalSource(RunSource):
             return sorted({execution.function for execution in survivors})
 
         return self.service.transact(end)
+
+    def cancel(self) -> None:
+        service = self.service
+
+        def request() -> None:
+            service.fire_timers()
+            check_running(service.root)
+            if not self._may_be_cancellable():
+                raise not_cancellable(service.root.name)
+            if service.cancel_requested_at is None:
+                entry = {"EventType": "CancelRequested", "SentAt": service.next_moment()}
+                service.record(None, entry)
+                service.deliver_messages()
+
+        service.transact(request)
+
+    def _may_be_cancellable(self) -> bool:
+        root = self.service.root
+        return CANCEL_REQUEST_ID in root.operations or not root.invocations
 
     def send(self, inbox: str, sealed: str) -> None:
         service = self.service

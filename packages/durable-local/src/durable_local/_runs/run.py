@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from durable_core import DurableError, Duration
 from durable_core.extend.clients import (
+    CANCEL_REQUEST_ID,
     AnswerableCallback,
     check_not_ended,
     id_that_names,
@@ -64,6 +65,7 @@ def open_in(
         if execution.status == RunStatus.RUNNING
         for id, operation in list(execution.operations.items())
         if operation["Type"] == "CALLBACK" and operation["Status"] == "STARTED"
+        if id != CANCEL_REQUEST_ID
         if (operation.get("SubType") == Kinds.MESSAGE.subtype) == of_inboxes
     ]
     return [each[1:] for each in sorted(found, key=lambda each: each[0])]
@@ -105,6 +107,9 @@ class RunSource(ABC):
 
     def retry(self, request: RetryRequest) -> None:
         raise self.refusal("be retried")
+
+    def cancel(self) -> None:
+        raise self.refusal("be cancelled")
 
     def stop(self) -> None:
         raise self.refusal("be stopped")
@@ -170,6 +175,15 @@ class Run:
             raise TypeError(f"path must be text, such as 'count[17]', not {path!r}.")
         self._source.retry(RetryRequest(path, bool(repeat), bool(failed), bool(keep)))
         return self
+
+    def cancel(self) -> None:
+        """Ask the run to wind up. A local run does so when it is next resumed.
+
+        A running step is stored. Then `Cancelled` is raised in the handler, and its undo steps run.
+        This raises `RunEndedError` if the run has ended, and `RunnerError` if its handler is not
+        `@durable(cancellable=True)`. Asking again does nothing.
+        """
+        self._source.cancel()
 
     def stop(self) -> None:
         """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""

@@ -14,6 +14,7 @@ from durable_core.extend.inboxes import is_inbox_closed
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
+from durable_local._service.cancelling import answers_to_request
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
 from durable_local._service.late_ends import LateEnd
 from durable_local._service.log import Log
@@ -60,6 +61,7 @@ class LocalService:
         self.reader = Storage(also_read=(log.blobs,) if log.blobs else ())
         """Reads payloads for those who look at the run."""
         self.mail = Mail()
+        self.cancel_requested_at: int | None = None
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
         self._last_answer = 0
         self._order = itertools.count()
@@ -200,6 +202,7 @@ class LocalService:
         if not self._matches_log:
             self.log.rewind()
             self.executions, self.mail = [], Mail()
+            self.cancel_requested_at = None
             self.skipped, self.is_attached, self._timers = 0, False, []
         self._matches_log = False
         try:
@@ -256,6 +259,9 @@ class LocalService:
         because between two calls it might be ending the inbox's context. `checkpointing` is the
         execution whose call is being answered, if there is one.
         """
+        if self.cancel_requested_at is not None:
+            for execution, answer in list(answers_to_request(self.root, self.cancel_requested_at)):
+                self.record(execution, answer)
         for execution, id in self.mail.open_callbacks():
             if execution.invocation and execution is not checkpointing:
                 continue
@@ -355,6 +361,9 @@ class LocalService:
                     self.mail.add(entry)
                     self._last_answer = max(self._last_answer, entry.get("SentAt", 0))
                     self.root.queued = self.mail.queued
+                case "CancelRequested":
+                    self.cancel_requested_at = entry["SentAt"]
+                    self._last_answer = max(self._last_answer, entry["SentAt"])
                 case "RetryRequested":
                     self.retry_request = entry
                     self.retry_refusal = None

@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, overload
 
-from durable_core import Context, Duration, RetryStrategy, Serde, StepInfo, UsageError
+from durable_core import Cancelled, Context, Duration, RetryStrategy, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
     BaseContext,
     Digester,
@@ -171,6 +171,7 @@ class _Stream:
         self._values: list[Any] | None = None
         self._taken = self._count = 0
         self._items_error: Exception | None = None
+        self._was_cancelled = False
         self._is_last_window_short = False
         """Whether the latest window had room for more items, and so records the stream's end."""
 
@@ -183,6 +184,8 @@ class _Stream:
 
     def next_on(self, routine: Routine) -> Any:
         if self._taken == self._count:
+            if self._was_cancelled:
+                raise Cancelled  # Going on would skip the items of the window that was cut short.
             if not (values := self._draw()):
                 self._end(routine)
                 if self._plan.kept.value:
@@ -234,7 +237,11 @@ class _Stream:
         job = self._plan.job(self._workers, values, len(values), self._drawn)
         identity = self._identity.window(self._windows + 1)
         job = replace(job, next_window=self._next_size, is_cut_short=self._items_error is not None)
-        self._batch = run_batch(routine, identity, job)
+        try:
+            self._batch = run_batch(routine, identity, job)
+        except Cancelled:
+            self._was_cancelled = True
+            raise
         self._window_id, self._values = self._batch.slot.identity.id, self._batch.plain_values()
         self._taken, self._count = 0, job.count
         self._is_last_window_short = job.count < self._window

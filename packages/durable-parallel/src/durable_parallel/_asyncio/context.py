@@ -5,7 +5,8 @@ A method only describes its operation, as an `OperationCall`, and hands that to 
 
 import sys
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack, overload
 
 from durable_core import Context, Duration, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
@@ -84,6 +85,40 @@ class AsyncContext(BaseAsyncContext):
             starts_in_service=True,
         )
         return self._start(call)
+
+    def wait_until(self, when: datetime, *, name: str | None = None) -> Started[None]:
+        """Wait until `when`, which must have a time zone. See `Context.wait_until`."""
+        call = OperationCall(
+            _PlainCall(Context.wait_until, when, name=name),
+            self._title("wait_until", name),
+            is_ended_by_service=True,
+        )
+        return self._start(call)
+
+    def spawn(
+        self,
+        function: str,
+        payload: Any = None,
+        *,
+        run_name: str | None = None,
+        name: str | None = None,
+    ) -> Started[str]:
+        """Start another run once, and return its name. See `Context.spawn`."""
+        run = _PlainCall(Context.spawn, function, copy_state(payload), run_name=run_name, name=name)
+        given = self._given_values(payload)
+        return self._start(OperationCall(run, self._title("spawn", name), given=given))
+
+    def continue_as_new(self, payload: Any, *, function: str | None = None) -> Started[NoReturn]:
+        """End this execution, and go on in a new one. See `Context.continue_as_new`."""
+        copied = copy_state(payload)
+
+        def end_execution(scope: Scope) -> NoReturn:
+            from durable_core.extend.chains import ask_to_continue
+
+            raise ask_to_continue(self.__durable__, scope.routine, copied, function)
+
+        title = self._title("continue_as_new", None)
+        return self._start(OperationCall(end_execution, title, has_own_record=False))
 
     def set_state(self, value: object) -> Started[None]:
         """Publish how far the run has got, as `run.state`. See `Context.set_state`."""

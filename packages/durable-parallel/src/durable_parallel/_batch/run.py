@@ -26,6 +26,7 @@ from durable_parallel._batch.running import run_branches, run_waiting_in_place, 
 from durable_parallel._batch.scheduler import Ordering, Scheduler
 from durable_parallel._batch.spec import Job
 from durable_parallel._batch.undoing import EarlyEnd
+from durable_parallel._batch.winding_up import raise_if_cancelled, winding_up_for
 from durable_parallel._branches.base import Branch
 from durable_parallel._values.results import (
     BatchItem,
@@ -88,6 +89,7 @@ class Batch:
         self._failed_flat: list[Facts] = []
         self._successes = self._failures = 0
         self._reason: CompletionReason | None = None
+        self._winding_up = winding_up_for(slot)
         self._scheduler = Scheduler(
             slot.routine.invocation,
             job.max_concurrency,
@@ -95,6 +97,7 @@ class Batch:
             limiter=job.limiter,
             ordering=_ordering_for(job.completion),
             may_cancel_running=job.completion.cancel_running,
+            winding_up=self._winding_up,
         )
         if job.limiter:
             job.limiter.recall(slot)
@@ -107,6 +110,8 @@ class Batch:
             self.result = self._rebuild(slot.record.result)
         else:
             self._run_items(lambda start: True)
+            if self._winding_up:
+                self._winding_up.raise_if_cut_short()
             self.result = self._close()
         # The scheduler refers to this batch. That cycle would keep a stream's spent windows alive
         # until the next garbage collection.
@@ -197,6 +202,8 @@ class Batch:
 
     def _settle(self, branch: Branch, outcome: Outcome) -> None:
         branch.end(outcome)
+        if self._winding_up:
+            self._winding_up.note_end(outcome)
         if outcome.error is not None and not (own := branch.identity).kind.type:
             place: Facts = {"Path": own.path, "Items": own.items or ()}
             self._failed_flat.append(place | (outcome.facts or {}))
@@ -211,7 +218,8 @@ class Batch:
             except Exception as error:
                 message = f"The decide function of {progress.path} raised {error!r}."
                 raise self.slot.routine.abort(UsageError(message)) from error
-            if self._reason:
+            is_winding_up = self._winding_up is not None and self._winding_up.has_begun
+            if self._reason and not is_winding_up:
                 self._scheduler.stop(job.completion.cancel_running)
 
     def _path(self, index: int) -> str:
@@ -274,6 +282,7 @@ class Batch:
     def _restore(self, outcome: Outcome) -> BatchResult[Any]:
         slot = self.slot
         if outcome.error is not None:
+            raise_if_cancelled(slot, outcome.error)
             raise slot.error(outcome.error, slot.identity.path)
         if serde := self._job.serde:
             return slot.decode(serde, outcome.text)  # type: ignore[no-any-return]

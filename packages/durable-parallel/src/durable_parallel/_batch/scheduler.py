@@ -19,6 +19,7 @@ What must stay true:
 - A parked branch holds back later ends if what it awaits has started late. See late_branches.py.
 - After `stop`, nothing new starts. A branch is cancelled only once the decision is stored.
 - A branch that has begun to undo is still resumed after `stop`, or else logged. See undoing.py.
+- Once the run is cancelled, only the branches that have begun go on. See winding_up.py.
 - A branch that lost its worker runs again only once all that it had posted is stored.
 - It suspends only when nothing is running, and then with every record that a parked branch awaits.
 """
@@ -42,6 +43,7 @@ from durable_core.service import Status
 from durable_parallel._batch.arrivals import BranchArrivals, first_new_answer_at, last_late_end_at
 from durable_parallel._batch.late_branches import LateBranches
 from durable_parallel._batch.undoing import UndoFinder
+from durable_parallel._batch.winding_up import WindingUp
 from durable_parallel._branches.base import Branch, Piece
 from durable_parallel._journal.gate import Cancelled, SharedJournal
 from durable_parallel._rates import Limiter
@@ -86,9 +88,11 @@ class Scheduler:
         limiter: Limiter | None = None,
         ordering: Ordering = Ordering.NONE,
         may_cancel_running: bool = False,
+        winding_up: WindingUp | None = None,
     ) -> None:
         """`feed` is called whenever something has happened. It may `add`."""
         self._may_cancel_running = may_cancel_running
+        self._winding_up = winding_up
         self._finished_items: dict[int, dict[int, Cell]] = {}
         """The `Task.finished_items` of each running chunk, if it may be cancelled."""
         self._feed, self._limiter = feed, limiter
@@ -220,6 +224,8 @@ class Scheduler:
                 if updates:
                     journal.post(*updates)
                 awaits.update(alarms)
+            if self._winding_up:
+                awaits.update(self._winding_up.or_request({}))
             if self.next_branch and not self._awaits_late_start:
                 raise Suspend(awaits, out_of_time=self._pause)
             raise Suspend(awaits)
@@ -240,8 +246,10 @@ class Scheduler:
 
     def _may_run(self, branch: Branch) -> bool:
         # A branch that only rebuilds its result ended before any stop, so it still counts.
-        if branch.only_rebuilds or not self._is_stopped:
+        if branch.only_rebuilds:
             return True
+        if not self._is_stopped:
+            return self._winding_up is None or not self._winding_up.leaves_out(branch)
         if branch.runs_elsewhere:
             return self._joins and branch.has_begun
         if not self._is_undoing(branch):
@@ -270,6 +278,8 @@ class Scheduler:
                         self._journal.post(*piece.updates)
             return not self._running
         self._undo_finder.refresh()
+        if self._winding_up and self._winding_up.notice_request() and not self._is_stopped:
+            self._leave_out_new_work()
         for report in reports:
             self._take(report)
         if self._feed:
@@ -285,6 +295,17 @@ class Scheduler:
         if self._running or self._timed_out:
             return False
         return self._is_late or self._awaits_late_start or self.next_branch is None
+
+    def _leave_out_new_work(self) -> None:
+        """Drop the branches that may not run, now that the run is cancelled."""
+        if self._running:
+            self._workers.withdraw()
+        if self._limiter:
+            self._limiter.stop()
+        self._capacity = math.inf
+        self._waiting = deque(filter(self._may_run, self._waiting))
+        self._ready = deque(filter(self._may_run, self._ready))
+        self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
 
     def _is_first_end_free(self) -> bool:
         """Return whether no other branch may yet come before the first of the queued ends."""

@@ -88,6 +88,10 @@ class Branch(ABC):
         """Return whether replaying it would reach stored operations of this execution."""
         return False
 
+    def must_wind_up(self) -> bool:
+        """Return whether it has to go on to its end, although the run is cancelled."""
+        return self.has_begun
+
     def still_awaits(self) -> Mapping[str, str] | None:
         """What it would suspend on at once, if the history alone proves that."""
         return None

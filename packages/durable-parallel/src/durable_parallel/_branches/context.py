@@ -61,6 +61,12 @@ class ContextBranch(Branch):
         return None
 
     def begin(self) -> tuple[Sequence[Update], Task]:
+        opening, task = self._begin()
+        if self.scope.routine.is_cancellable:
+            task = task._replace(is_cancellable=True)
+        return opening, task
+
+    def _begin(self) -> tuple[Sequence[Update], Task]:
         if self._is_flat:
             is_fresh = self._is_new and not self.has_begun
             return [], self._task(None, is_fresh, None, has_run_before=self.has_begun)

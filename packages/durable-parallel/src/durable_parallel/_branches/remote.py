@@ -85,6 +85,8 @@ class PartBranch(Branch):
         # One that a retry has opened again is READY, and gets today's event.
         if slot.record is None or slot.record.status == Status.READY:
             routine.go_live()
+            if self.scope.routine.is_cancellable:
+                routine.journal.post(*slot.forwarding_cancellation())
             raise _start(slot, slot.opening(self._write_event(), role="chunk"))
         record = slot.await_end(slot.record)
         return (

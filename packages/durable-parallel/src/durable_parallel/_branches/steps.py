@@ -59,6 +59,11 @@ class StepsBranch(Branch):
             return {self.identity.id: record.status}
         return None
 
+    def must_wind_up(self) -> bool:
+        # An attempt that was interrupted is stored. No further one begins.
+        record = self._reread().record if self.has_begun else None
+        return record is not None and record.status == Status.STARTED
+
     def begin(self) -> tuple[Sequence[Update], Task]:
         """The task's inputs say whether its START has been posted, and whether it is a chunk."""
         if self.has_begun:

@@ -30,6 +30,7 @@ from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._asyncio.futures import Started
 from durable_parallel._batch.running import run_branches, run_waiting_in_place, tell_progress
 from durable_parallel._batch.scheduler import Ordering, Scheduler
+from durable_parallel._batch.winding_up import raise_if_cancelled, winding_up_for
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, run_context
 from durable_parallel._flow.gates import Gate
@@ -115,6 +116,7 @@ def flow(
 
 def _restore(slot: ContextSlot, stored: Outcome, needed: Sequence[Definition]) -> Ends:
     if stored.error is not None:
+        raise_if_cancelled(slot, stored.error)
         raise slot.error(stored.error, slot.identity.path)
     read = Outcomes.read(stored.text)
     outcomes = dict(zip(read.header["names"], read.items or (), strict=True)) if read else {}
@@ -210,7 +212,10 @@ class _FlowRun:
         if any(_has_choice(definition.condition) for definition in needed):
             ordering = Ordering.ENDS
         invocation = slot.routine.invocation
-        self._scheduler = Scheduler(invocation, max_concurrency, self._ended, ordering=ordering)
+        self._winding_up = winding_up_for(slot)
+        self._scheduler = Scheduler(
+            invocation, max_concurrency, self._ended, ordering=ordering, winding_up=self._winding_up
+        )
         self._scheduler.is_race = ordering is not Ordering.NONE
         self._outcomes: Ends = {}
         self._tally: Counter[NodeStatus] = Counter()
@@ -240,6 +245,10 @@ class _FlowRun:
         self._propagate()
         is_async = all(iscoroutinefunction(each.fn) for each in self._needed)
         run_branches(self._slot, self._scope, self._scheduler, workers, _run_node, is_async)
+        if self._winding_up:
+            for outcome in filter(None, self._outcomes.values()):
+                self._winding_up.note_end(outcome)
+            self._winding_up.raise_if_cut_short()
         return self._outcomes
 
     def _choice(self, index: int, definition: Definition) -> Identity:

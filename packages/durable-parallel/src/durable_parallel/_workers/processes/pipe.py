@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from durable_core import ServiceError
-from durable_core.extend.operations import Abort, Kinds, Record, Update, Verdict
+from durable_core.extend.operations import CANCEL_REQUEST_ID, Abort, Kinds, Record, Update, Verdict
 from durable_core.limits import ID_STEM
 from durable_parallel._tasks import Turn
 from durable_parallel._wire import framing, messages
@@ -152,7 +152,8 @@ class PipeJournal:
         self._has_inbox = False  # whose later callbacks the parent writes
 
     def get(self, id: str) -> Record | None:
-        if self._start.task.is_fresh and not (id[:ID_STEM] in self._written or self._has_inbox):
+        may_exist = id[:ID_STEM] in self._written or self._has_inbox or id == CANCEL_REQUEST_ID
+        if self._start.task.is_fresh and not may_exist:
             return None
         record: Record | None = self._parent.ask(messages.Get(id))
         return record
