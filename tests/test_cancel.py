@@ -308,8 +308,8 @@ def test_map_steps_stores_what_is_running_and_starts_nothing_more(shop, batch_si
 
 def test_a_flow_starts_no_route_for_a_cancelled_node(shop):
     graph = dp.Flow()
-    first = graph.node("first", lambda ctx: ctx.wait(HOUR))
-    fallback = graph.node("fallback", lambda ctx: shop.do(ctx, "fallback"), after=first.failed)
+    first = graph.node("first", lambda node: node.wait(HOUR))
+    fallback = graph.node("fallback", lambda node: shop.do(node, "fallback"), after=first.failed())
 
     run = shop.start(lambda ctx: dp.flow(ctx, graph, outputs=[fallback]))
     run.cancel()
