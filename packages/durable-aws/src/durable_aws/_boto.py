@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from durable_core import ServiceError
-from durable_core.extend.hosts import collection_paused
+from durable_core.extend.operations import collection_paused
 
 _creating = threading.Lock()  # boto3's default session is not thread-safe
 

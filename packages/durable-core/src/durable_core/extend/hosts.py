@@ -3,7 +3,6 @@
 from durable_core._api.base_context import scope_of
 from durable_core._api.serve import Host, serve
 from durable_core._basics.calling import receiver, require_callable, signature
-from durable_core._basics.collector import collection_paused
 from durable_core._basics.delays import in_seconds, whole_seconds
 from durable_core._basics.errors import (
     DiskError,
@@ -68,7 +67,6 @@ __all__ = [
     "ThisProcess",
     "Update",
     "add_note",
-    "collection_paused",
     "describe_unfinished_undo",
     "dist_info_of",
     "distribution_of",

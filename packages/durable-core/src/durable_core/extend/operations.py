@@ -9,6 +9,7 @@ from durable_core._api import options
 from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_of
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.clock import real_monotonic
+from durable_core._basics.collector import collection_paused
 from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
@@ -116,6 +117,7 @@ __all__ = [
     "cancel_requested_at",
     "class_name",
     "classes",
+    "collection_paused",
     "copy_state",
     "create_callback",
     "describe_as_format_2",

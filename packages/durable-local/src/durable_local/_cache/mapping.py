@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from durable_core import Duration, RetryStrategy
-from durable_core.extend.hosts import collection_paused, require_callable
+from durable_core.extend.operations import collection_paused, require_callable
 from durable_local._errors import RunnerError
 
 if TYPE_CHECKING:

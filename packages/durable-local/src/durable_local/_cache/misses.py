@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from durable_core.extend.hosts import collection_paused
+from durable_core.extend.operations import collection_paused
 from durable_local._cache.tasks import Tasks
 
 _MIN_SECONDS_TO_REORDER = 0.02

@@ -20,12 +20,12 @@ from importlib import invalidate_caches
 from typing import TYPE_CHECKING, Any, cast
 
 from durable_core import SerializationError
-from durable_core.extend.hosts import collection_paused
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Abort,
     ThisProcess,
     classes,
+    collection_paused,
     exit_at_once,
 )
 from durable_parallel._journal.gate import Cancelled, Gate
