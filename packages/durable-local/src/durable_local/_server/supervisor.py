@@ -105,12 +105,14 @@ class Supervisor:
             self._receive_reports()
 
     def _add_worker_if_needed(self) -> None:
-        """Keep one worker spare, so that a run that falls due need not wait for one to load."""
+        """Have a worker for each run that is queued, and a spare for the next that falls due."""
         if len(self._workers) >= self._options.concurrency:
             return
-        has_spare = any(worker.run is None for worker in self._workers)
-        if has_spare or time.monotonic() < self._next_worker_start:
+        free_count = sum(worker.run is None for worker in self._workers)
+        if free_count > len(self._queue) or time.monotonic() < self._next_worker_start:
             return
+        if self._workers and self._options.sources is None:
+            return  # The first worker has yet to say which code the others must load.
         edit = self._find_edit()
         if edit is not None and self._workers:
             self._failed_to_load(f"No further worker can be started. {edit}")

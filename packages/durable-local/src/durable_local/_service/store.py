@@ -25,6 +25,7 @@ from durable_local._service.execution import Entry
 UNFINISHED_STATES = ("ATTACHED", "READY", "WAITING")
 
 _BOOKKEEPING = {"RunnerAttached", "RunnerDetached", "InvocationStarted", "Fingerprinted"}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _CLAIM_TRIES = 10
 _SWEPT_AT_ONCE = 32
 
@@ -236,6 +237,9 @@ class RunLog:
         self.is_served = run.function is not None
         self._position_to_sync = 0
         self._is_in_transaction = False
+        self._has_claim = False
+        self._is_row_attached = False
+        """Whether the row is known to say ATTACHED, so that a step need not look at it."""
 
     @cached_property
     def blobs(self) -> RunBlobs:
@@ -256,6 +260,7 @@ class RunLog:
         )
         entries = []
         for position, data in self._store.query(sql, self.run.id, self._position):
+            self._is_row_attached = False
             batch = json.loads(data)
             entries += batch
             self._position = position
@@ -288,7 +293,9 @@ class RunLog:
 
     def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
         schema.upgrade(self._store)
-        self._update_row(entries, state, due)
+        if not (self._is_row_attached and state == "ATTACHED"):
+            self._update_row(entries, state, due)
+        self._is_row_attached = self._has_claim and state == "ATTACHED"
         sql = "INSERT INTO log (run, entries) VALUES (?, ?)"
         self._store.query(sql, self.run.id, _encode(entries))
         ((self._position,),) = self._store.query("SELECT last_insert_rowid()")
@@ -372,8 +379,11 @@ class RunLog:
                 if os.path.isdir(self._blobs_path):
                     for partial in Path(self._blobs_path).glob("*.part"):  # Its writer was killed.
                         partial.unlink(missing_ok=True)
+                self._has_claim = True
                 yield
             finally:
+                self._has_claim = False
+                self._is_row_attached = False
                 fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may hold a copy of the file
 
     def is_claimed(self) -> bool:
@@ -387,7 +397,7 @@ class RunLog:
 
 
 def _encode(entries: list[Entry]) -> str:
-    return json.dumps(entries, separators=(",", ":"))
+    return _ENCODER.encode(entries)
 
 
 def _can_skip_sync(entry: Entry) -> bool:
