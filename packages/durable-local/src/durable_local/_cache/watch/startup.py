@@ -7,10 +7,13 @@ without it.
 import ctypes
 import os
 import struct
+import sys
 from importlib import import_module
 
+from durable_local._cache.code.libraries import states_of_module
 from durable_local._cache.watch import imports, reader
 from durable_local._cache.watch.channel import DESCRIPTORS_VARIABLE, SharedMemory
+from durable_local._usage.functions import scope_of
 
 _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_SET_MODE_FILTER = 1
@@ -25,6 +28,9 @@ def start() -> None:
     if descriptors is None:
         return
     import_module("durable_local._cache.attempt")  # The first task will need all that it imports.
+    # It will also need the loaded libraries' versions, for which hundreds of files may be opened.
+    for name, module in sys.modules.copy().items():
+        states_of_module(name, scope_of(module))
     channel, filter_pipe = map(int, descriptors.split())
     # The watcher sends the filter once it is tracing us, and sends nothing if it cannot.
     with open(filter_pipe, "rb") as pipe:
