@@ -1,4 +1,4 @@
-"""Ctrl-C while a handler awaits on a helper thread, as it does in a notebook."""
+"""Ctrl-C while a loop is running, and another thread does the work."""
 
 from pathlib import Path
 
@@ -48,3 +48,26 @@ def test_ctrl_c_cancels_an_async_step_and_the_run_can_go_on(handler):
     write(Path("program.py"), PROGRAM.replace("HANDLER", handler))
     done = python("program.py")
     assert done.stdout == "interrupted\ndone\n", done.stderr
+
+
+AWAITED_CALL = """
+import asyncio, os, signal
+from durable_local import cached
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+@cached
+async def hang(caller):
+    os.kill(caller, signal.SIGINT)
+    await asyncio.Event().wait()
+
+try:
+    asyncio.run(hang(os.getpid()))
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_ctrl_c_ends_a_program_that_awaits_a_cached_function():
+    done = python("-c", AWAITED_CALL)
+    assert done.stdout == "interrupted\n", done.stderr

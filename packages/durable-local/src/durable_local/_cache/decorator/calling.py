@@ -4,10 +4,12 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from durable_local._cache.collecting import map_items
 from durable_local._cache.decorator.advancing import holds_random_generator, refuse_iterators
 from durable_local._cache.decorator.quick import MISSING, quick_hits_of
+from durable_local._cache.decorator.threads import CallThreads
 from durable_local._cache.functions.arguments import Named
 from durable_local._cache.functions.body import body_of
 from durable_local._cache.functions.definition import Definition
@@ -16,6 +18,8 @@ from durable_local._cache.nesting import is_inside_item
 from durable_local._cache.options import read_declared
 from durable_parallel import Processes, Threads
 from durable_parallel.extend.groups import follow_sklearn_config, read_sklearn_config
+
+_threads_by_loop: WeakKeyDictionary[object, CallThreads] = WeakKeyDictionary()
 
 
 def call_once(definition: Definition, args: tuple[Any, ...], kwargs: Named) -> Any:
@@ -51,25 +55,15 @@ def call_once(definition: Definition, args: tuple[Any, ...], kwargs: Named) -> A
 async def call_on_thread(definition: Definition, args: tuple[Any, ...], kwargs: Named) -> Any:
     """Do what `call_once` does, while the caller's loop goes on."""
     import asyncio
-    from concurrent.futures import ThreadPoolExecutor
 
     sklearn_config = read_sklearn_config()
 
     def call_with_config() -> Any:
-        own_config = read_sklearn_config()
         follow_sklearn_config(sklearn_config)
-        try:
-            return call_once(definition, args, kwargs)
-        finally:
-            follow_sklearn_config(own_config)  # The thread may be one of the loop's shared ones.
+        return call_once(definition, args, kwargs)
 
-    call = partial(copy_context().run, call_with_config)
-    loop = asyncio.get_running_loop()
-    if not is_inside_item():
-        return await loop.run_in_executor(None, call)
+    threads = CallThreads()
     # Each level of a recursion holds a thread, which would use up a loop's shared ones.
-    executor = ThreadPoolExecutor(1)
-    try:
-        return await loop.run_in_executor(executor, call)
-    finally:
-        executor.shutdown(wait=False)
+    if not is_inside_item():
+        threads = _threads_by_loop.setdefault(asyncio.get_running_loop(), threads)
+    return await asyncio.wrap_future(threads.submit(partial(copy_context().run, call_with_config)))
