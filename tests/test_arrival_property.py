@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 
 import durable_parallel as dp
-from durable_core import CallbackTimeoutError
+from durable_core import CallbackTimeoutError, Retry
 from durable_local import LocalRunner
 from durable_runtime import durable
 from support import swept
@@ -319,7 +319,20 @@ async def batch_that_is_timed_out(ctx):
         await asyncio.wait_for(dp.parallel(ctx, [lambda branch: branch.wait(500)]), 100)
 
 
+async def timeout_after_a_step(ctx):
+    await ctx.step(int)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(asyncio.Event().wait(), 2500)
+
+
+async def long_wait_that_is_timed_out(ctx):
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(ctx.wait(50_000), 2500)
+
+
 SEQUELS = [
+    timeout_after_a_step,
+    long_wait_that_is_timed_out,
     short_sleep,
     long_sleep,
     two_waits_and_a_step,
@@ -387,11 +400,12 @@ def plain_slow_invoke(ctx):
     ctx.invoke("slow_echo:live", None)
 
 
-def retried_step(ctx):
-    def fail_twice(info):
-        if info.attempt < 3:
-            raise ConnectionError
+def fail_twice(info):
+    if info.attempt < 3:
+        raise ConnectionError
 
+
+def retried_step(ctx):
     return ctx.step(fail_twice, retry=lambda error, attempt: 1250)
 
 
@@ -412,7 +426,32 @@ def batch_of_waits(ctx):
     return dp.parallel(ctx, [plain_wait, plain_waits_and_a_step])
 
 
+def retried_items(ctx, **options):
+    def attempt(item, info):
+        fail_twice(info)
+
+    return dp.map_steps(ctx, attempt, range(3), retry=lambda error, attempt: 1250, **options)
+
+
+def retried_chunks(ctx):
+    return retried_items(ctx, batch_size="auto")
+
+
+@dp.remote
+def retried_remotely(item, info):
+    fail_twice(info)
+
+
+def parts_on_lambdas(ctx):
+    retry = Retry(initial_delay=600, max_delay=600, jitter="none")
+    workers = dp.Lambdas(2, part_size=1)
+    return dp.map_steps(ctx, retried_remotely, range(3), retry=retry, workers=workers)
+
+
+MAP_SEQUELS = [retried_items, retried_chunks]
+
 PLAIN_SEQUELS = [
+    *MAP_SEQUELS,
     plain_wait,
     plain_waits_and_a_step,
     plain_quick_invoke,
@@ -503,6 +542,91 @@ def node_in_a_race(sequel):
     return pytest.param(handler, id=f"{sequel.__name__}_in_racing_node")
 
 
+def branch_beside_a_failure(sequel, fails_first):
+    """Race in a batch that ends only on a failure, which follows either `sequel` or a rival."""
+
+    def fail_after(body):
+        def branch(ctx):
+            body(ctx)
+            raise ValueError
+
+        return branch
+
+    def handler(event, ctx):
+        approve = approval_with(sequel)
+        rivals = [partial(ask, name="b"), lambda ctx: ctx.wait(DEADLINE)]
+        if fails_first:
+            return outline(dp.parallel(ctx, [fail_after(approve), *rivals]))
+        return outline(dp.parallel(ctx, [approve, *map(fail_after, rivals)]))
+
+    place = "before" if fails_first else "beside"
+    return pytest.param(handler, id=f"{sequel.__name__}_{place}_a_failure")
+
+
+def task_against_an_answer(sequel):
+    async def handler(event, ctx):
+        approval = asyncio.create_task(approval_with(sequel)(ctx))
+        rival = ask(ctx, "b")
+        done, _ = await asyncio.wait([approval, rival], return_when=asyncio.FIRST_COMPLETED)
+        approval.cancel()
+        return approval in done
+
+    return pytest.param(handler, id=f"{sequel.__name__}_against_an_answer")
+
+
+def callee_in_a_race(sequel):
+    """Race an invoked function that awaits the answer a, and then runs `sequel`."""
+    approve = approval_with(sequel)
+
+    def handler(event, ctx):
+        contenders = [ctx.start_invoke("approve:live", None), ctx.create_callback(name="b")]
+        winner = ctx.wait_any(contenders, timeout=DEADLINE)
+        return winner and winner.result()
+
+    handler.functions = {"approve": durable(handler_for(sequel, approve, str))}
+    return pytest.param(handler, id=f"{sequel.__name__}_in_invoked_function")
+
+
+def items_that_race(completion, succeeds):
+    """Race an item with several short retry delays against one with a single longer delay."""
+
+    def attempt(delays, info):
+        if info.attempt <= len(delays):
+            raise ConnectionError(delays[info.attempt - 1])
+        if not succeeds:
+            raise ValueError
+
+    def retry(error, attempt):
+        if isinstance(error, ConnectionError):
+            return error.args[0]
+        return None
+
+    def handler(event, ctx):
+        items = [[event["wait"]], [1000, 1000, 1000]]
+        return outline(dp.map_steps(ctx, attempt, items, retry=retry, completion=completion))
+
+    return pytest.param(handler, id=f"items_race_to_{'succeed' if succeeds else 'fail'}")
+
+
+def plain_late_invoke_in_wait_any(event, ctx):
+    rival = ctx.create_callback(name="b")
+    ask(ctx, "a")
+    invoked = ctx.start_invoke("slow_echo:live", "echo")
+    winner = ctx.wait_any([invoked, rival], timeout=event["wait"])
+    return winner and winner.result()
+
+
+def plain_late_invokes_in_a_row(event, ctx):
+    rival = ctx.create_callback(name="b")
+    ask(ctx, "a")
+    for count in range(3):
+        invoked = ctx.start_invoke("slow_echo:live", None)
+        if ctx.wait_any([rival, invoked]) is rival:
+            return count
+        invoked.result()
+    return "all"
+
+
 def racing_processes(event, ctx):
     branches = [approve_and_wait, partial(ask, name="b")]
     policy = dp.Completion(min_successful=1)
@@ -521,8 +645,10 @@ def draw_script(generator):
     return [(HOUR * generator.choice([0, 0, 1, 1, 3]), event) for event in events]
 
 
-def play(handler, script, wait, should_resume):
+def play(handler, script, wait, should_resume, is_served=False):
+    """Return the result. If it `is_served`, the run is also resumed as each of its timers ends."""
     functions = {function.__name__: durable(function) for function in (remote, echo, slow_echo)}
+    functions.update(getattr(handler, "functions", {}))
     runner = LocalRunner(durable(handler), functions=functions)
     run = runner.open({"wait": wait})
     run.advance(0)
@@ -530,6 +656,9 @@ def play(handler, script, wait, should_resume):
 
     def skip(seconds):
         """Let time pass. Unlike `advance`, this invokes nothing."""
+        if is_served:
+            run.advance(seconds)
+            return
         service.transact(partial(service.skip, 1000 * seconds))
         if should_resume():
             run.advance(0)
@@ -580,6 +709,9 @@ def play(handler, script, wait, should_resume):
         async_second_answer_after_a_wait,
         *map(sequel_under_timeout, [*SEQUELS, retried_step, polled_condition, batch_of_waits]),
         *map(sequel_in_wait_any, [*SEQUELS, retried_step, polled_condition, batch_of_waits]),
+        *map(sequel_under_timeout, [*MAP_SEQUELS, parts_on_lambdas]),
+        *(branch_beside_a_failure(sequel, True) for sequel in (plain_wait, plain_slow_invoke)),
+        *(branch_beside_a_failure(sequel, False) for sequel in (plain_wait, retried_step)),
         *map(child_under_timeout, PLAIN_SEQUELS),
         *map(branch_under_timeout, PLAIN_SEQUELS + SEQUELS),
         *map(branch_in_a_race, PLAIN_SEQUELS + SEQUELS),
@@ -597,6 +729,86 @@ def test_the_outcome_does_not_depend_on_when_the_run_is_resumed(handler):
         at_random = play(handler, script, wait, partial(generator.choice, [True, False, False]))
         assert at_the_end == at_once, (script, wait)
         assert at_random == at_once, (script, wait)
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        plain_late_invoke_in_wait_any,
+        plain_late_invokes_in_a_row,
+        *map(task_against_an_answer, [timeout_after_a_step, long_wait_that_is_timed_out]),
+        *map(callee_in_a_race, [plain_wait, plain_slow_invoke, retried_step, batch_of_waits]),
+        *map(callee_in_a_race, [long_sleep, two_waits_and_a_step, timeout_after_a_step]),
+        node_in_a_race(parts_on_lambdas),
+        branch_in_a_race(parts_on_lambdas),
+        branch_under_timeout(parts_on_lambdas),
+        items_that_race(dp.Completion(min_successful=1), succeeds=True),
+        items_that_race(dp.Completion(tolerated_failures=0), succeeds=False),
+    ],
+)
+def test_what_starts_late_counts_by_its_duration_against_the_answers_that_were_waiting(handler):
+    for seed in swept(range(200)):
+        generator = random.Random(seed)
+        script = draw_script(generator)
+        wait = HOUR * generator.randrange(4) + 700
+        served = play(handler, script, wait, lambda: True, is_served=True)
+        assert play(handler, script, wait, lambda: False) == served, (script, wait)
+
+
+def succeed(run, name):
+    [callback] = [callback for callback in run.callbacks if callback.name.split()[0] == name]
+    callback.succeed(name)
+
+
+def resumed_late(handler, names):
+    """Return a run whose callbacks were answered an hour apart, and that has yet to see them."""
+    runner = LocalRunner(durable(handler), functions={"slow_echo": durable(slow_echo)})
+    run = runner.open(None)
+    run.advance(0)
+    service = run.__durable__.service
+    for name in names:
+        succeed(run, name)
+        service.transact(partial(service.skip, 1000 * HOUR))
+    return run
+
+
+def test_a_late_timeout_gives_a_request_that_has_only_just_gone_out_its_whole_time():
+    async def handler(event, ctx):
+        async def confirm():
+            await ask(ctx, "a")
+            return await asyncio.wait_for(ask(ctx, "c"), 300)
+
+        return await asyncio.gather(confirm(), ask(ctx, "b"))
+
+    run = resumed_late(handler, "ab")
+    run.advance(100)
+    succeed(run, "c")
+    assert run.advance(HOUR).result == ["c", "b"]
+
+
+def test_a_timeout_beside_a_late_invoke_does_not_beat_the_reply_to_a_late_step():
+    def handler(event, ctx):
+        reply = ctx.create_callback(name="b")
+        ask(ctx, "a")
+        ctx.step(lambda: succeed(run, "b"))
+        invoked = ctx.start_invoke("slow_echo:live", None)
+        winner = ctx.wait_any([invoked, reply], timeout=300)
+        return winner and winner.result()
+
+    run = resumed_late(handler, "a")
+    assert run.advance(HOUR).result == "b"
+
+
+def test_a_late_run_with_no_race_stores_no_lateness():
+    def handler(event, ctx):
+        ask(ctx, "a")
+        ctx.start_invoke("slow_echo:live", None).result()
+        retried_items(ctx)
+        dp.parallel(ctx, [plain_wait, plain_waits_and_a_step])
+
+    run = resumed_late(handler, "a")
+    assert run.advance(12 * HOUR).status == "SUCCEEDED"
+    assert "Lateness" not in {entry.get("SubType") for entry in run.history}
 
 
 def test_a_late_wait_in_a_worker_process_counts_by_its_duration():

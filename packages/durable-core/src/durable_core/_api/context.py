@@ -22,7 +22,7 @@ from durable_core._engine.scope import Scope
 from durable_core._history.ids import Kinds
 from durable_core._operations import callback, child, invoke, state, step, wait
 from durable_core._operations.callback import Callback
-from durable_core._operations.future import Future, race
+from durable_core._operations.future import Future, race_futures
 from durable_core._operations.inbox import Cursor, Inbox
 from durable_core._operations.raising import Raises, read_raises
 from durable_core._operations.step import StepInfo, StepPlan
@@ -271,7 +271,9 @@ class Context(BaseContext):
     ) -> Future[Any]:
         """Start an `invoke` and go on. Its failure is raised by `result()`, never here."""
         serdes = payload_serde or PLAIN, result_serde or PLAIN
-        return invoke.start_invoke(self._scope, function, payload, name, tenant_id, *serdes)
+        return invoke.start_invoke(
+            self._scope, function, payload, name, tenant_id, *serdes, may_be_raced=True
+        )
 
     def wait_any(
         self, futures: Iterable[F], *, timeout: Duration | None = None, name: str | None = None
@@ -290,8 +292,7 @@ class Context(BaseContext):
                     f"not a {type(future).__name__}."
                 )
             future.__durable__.check_owner(self._scope.routine)
-        ids = [each.__durable__.slot.identity.id for each in given]
-        index = race(self._scope, ids, timeout, name)
+        index = race_futures(self._scope, given, timeout, name)
         return None if index is None else given[index]
 
     def recurse(

@@ -188,6 +188,7 @@ def _drive(
 ) -> Response:
     while True:
         routine = Routine(invocation, journal)
+        routine.raced_from = invocation.runner.raced_from
         scope = Scope(routine, HANDLER._replace(closed=execution["Status"] in FINISHED))
         routine.is_cancellable = journal.get(CANCEL_REQUEST_ID) is not None
         try:

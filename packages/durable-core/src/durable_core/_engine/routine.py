@@ -145,7 +145,10 @@ class Routine:
 
     def late_start(self) -> LateStart | None:
         """Return how late something is that starts now, or None if no race would notice."""
-        as_of = self.moment_in_race()
+        return self.late_start_since(self.moment_in_race())
+
+    def late_start_since(self, as_of: float | None) -> LateStart | None:
+        """Return how late something is that starts now and was due at `as_of`, if it is late."""
         if not as_of:
             return None
         now = self.invocation.now() * 1000
@@ -159,7 +162,10 @@ class Routine:
 
         Steps count in whole seconds, so that quick ones never reorder answers that came together.
         """
-        return max(self.answered_at, self.raced_from or 0) + 1000 * int(self.seconds_since_answer)
+        went_on_at = max(self.answered_at, self.raced_from or 0)
+        if not went_on_at:
+            return 0
+        return went_on_at + 1000 * int(self.seconds_since_answer)
 
     def acted_at(self, id: str | None) -> float:
         """Return when we last started or ended this operation ourselves, or 0 for no operation."""

@@ -30,6 +30,9 @@ class RunnerSettings:
     clock_skew: float = 0
     """How many seconds the service's clock is ahead of this machine's."""
 
+    raced_from: float | None = None
+    """The `Routine.raced_from` of the handler, if its end may be in a race of its caller's."""
+
     reruns: Mapping[str, int] = field(default_factory=dict)
     """By id, how often a retry has run a step again that had succeeded."""
 

@@ -11,14 +11,19 @@ decides the race can find it from the ids in a `Suspend`, however deep in the br
 The step's result is "AS_OF:BEGAN", which is a stored format. Times are in epoch milliseconds.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from durable_core._history.ids import operation_id
-from durable_core._history.journal import Journal
 from durable_core._history.records import Record
 
 MIN_LATENESS_MS = 1000
 """A run that is resumed within this time is not late."""
+
+
+class Records(Protocol):
+    """A history in which records can be looked up, such as a journal."""
+
+    def get(self, id: str, /) -> Record | None: ...
 
 
 class LateStart(NamedTuple):
@@ -45,7 +50,7 @@ def late_start_id(id: str, attempt: int) -> str:
     return operation_id(id, f"late-{attempt}")
 
 
-def find_late_start(journal: Journal, record: Record | None) -> LateStart | None:
+def find_late_start(journal: Records, record: Record | None) -> LateStart | None:
     """Return how late this wait or invoke, or this step's last delay, has started, if it was."""
     if record is None or record.operation["Type"] in ("CALLBACK", "CONTEXT"):
         return None
@@ -58,7 +63,7 @@ def find_late_start(journal: Journal, record: Record | None) -> LateStart | None
     return LateStart.from_text(stored.result)
 
 
-def lateness_of(journal: Journal, record: Record | None) -> int:
+def lateness_of(journal: Records, record: Record | None) -> int:
     """Return how much earlier than it really came the end of this operation or delay counts."""
     start = find_late_start(journal, record)
     if start is None:

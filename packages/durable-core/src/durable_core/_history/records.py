@@ -39,6 +39,8 @@ class Facts(TypedDict, total=False):
     """As in `Identity.items`."""
     Blocks: Sequence[str]
     """The keys of the compensating blocks that it lies in."""
+    DueAt: int
+    """When `start_invoke` would have been reached, if the run was resumed later than that."""
     Undoes: str
     """The key of the block that it undoes."""
     Given: str

@@ -22,8 +22,10 @@ from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
-from durable_core._history.records import Outcome, Record
+from durable_core._history.late_starts import LateStart, find_late_start
+from durable_core._history.records import Outcome, Record, Update
 from durable_core._operations.child import ContextSlot
+from durable_core._operations.late_invokes import LateInvokes
 from durable_core._operations.wait import wait_opening
 from durable_core.service import FINISHED, Status
 
@@ -37,6 +39,8 @@ class Pending(NamedTuple, Generic[T]):
 
     slot: Slot
     read: Callable[[Slot, Record], T | None]
+    late_start: LateStart | None = None
+    """How late it has started, if it is an invoke and has."""
 
     def check_owner(self, routine: Routine) -> None:
         """What has ended differs between invocations, so only its own routine may ask."""
@@ -58,8 +62,8 @@ class Pending(NamedTuple, Generic[T]):
 class Future(ABC, Generic[T_co]):
     """A callback, an invoke or an inbox. Call `result`, or race it with `wait_any`."""
 
-    def __init__(self, slot: Slot) -> None:
-        self.__durable__ = Pending(slot, self._read)
+    def __init__(self, slot: Slot, late_start: LateStart | None = None) -> None:
+        self.__durable__ = Pending(slot, self._read, late_start)
 
     def result(self) -> T_co | None:
         """Suspend until it ends, and raise if it has failed. No payload gives None."""
@@ -75,18 +79,42 @@ class Future(ABC, Generic[T_co]):
         raise UsageError(f"{path} cannot leave its process; pass its id instead")
 
 
+def race_futures(
+    scope: Scope, futures: Sequence[Future[Any]], timeout: Duration | None, name: str | None
+) -> int | None:
+    """Return the index of the future of plain code that ended first, or None at the timeout."""
+    ids = []
+    late_invokes = []
+    for future in futures:
+        pending = future.__durable__
+        ids.append(pending.slot.identity.id)
+        stored = find_late_start(scope.routine.journal, pending.slot.record)
+        start = stored or pending.late_start
+        if start is not None:
+            late_invokes.append((pending.slot, start))
+    return race(scope, ids, timeout, name, late_invokes)
+
+
 def race(
-    scope: Scope, ids: Sequence[str], timeout: Duration | None, name: str | None
+    scope: Scope,
+    ids: Sequence[str],
+    timeout: Duration | None,
+    name: str | None,
+    late_invokes: Sequence[tuple[Slot, LateStart]] = (),
 ) -> int | None:
     """The index of the operation that ended first, or None at the timeout."""
     if not ids:
         raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
     seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
-    return run_race(ContextSlot.reserve(scope, Kinds.RACE, name), ids, seconds)
+    return run_race(ContextSlot.reserve(scope, Kinds.RACE, name), ids, seconds, None, late_invokes)
 
 
 def run_race(
-    slot: ContextSlot, ids: Sequence[str], seconds: int | None, late: DurableError | None = None
+    slot: ContextSlot,
+    ids: Sequence[str],
+    seconds: int | None,
+    late: DurableError | None = None,
+    late_invokes: Sequence[tuple[Slot, LateStart]] = (),
 ) -> int | None:
     """With `late`, the timeout is stored as that failure."""
     inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
@@ -98,7 +126,7 @@ def run_race(
         slot.routine.last_operation_id = slot.identity.id
     else:
         slot.routine.last_operation_id = last_operation_id
-        winner = _decide(slot, ids, timer, seconds, late)
+        winner = _decide(slot, ids, timer, seconds, late, late_invokes)
     slot.hand_over()
     if winner is None:
         return None
@@ -113,6 +141,7 @@ def _decide(
     timer: Slot,
     seconds: int | None,
     late: DurableError | None,
+    late_invokes: Sequence[tuple[Slot, LateStart]],
 ) -> str | None:
     routine, timer_id = slot.routine, timer.identity.id
     routine.store_pure_results()
@@ -131,6 +160,9 @@ def _decide(
             expired_at = counts_from + 1000 * seconds
     answered_before = routine.answered_at
     previous_winner = None
+    overtakers = None
+    if late_invokes:
+        overtakers = LateInvokes(slot, timer, late_invokes)
     while True:
         records = {id: routine.journal.get(id) for id in (*ids, timer_id)}
         arrivals = _arrival_times(routine, records)
@@ -138,6 +170,11 @@ def _decide(
             arrivals[timer_id] = expired_at
         # In a tie, `min` picks the future that was given first.
         winner = min(arrivals, key=arrivals.__getitem__, default=None)
+        lateness_updates: list[Update] = []
+        if overtakers is not None:
+            winner, lateness_updates = overtakers.pick_winner(arrivals)
+        if lateness_updates:
+            winner = None
         if winner == timer_id and unsent:
             winner = None  # A message that came in time may be in the reply to our next call.
         if routine.is_cancellable:
@@ -156,19 +193,25 @@ def _decide(
             routine.note_end_of(records[winner], arrivals[winner])
             routine.go_live()
             continue
-        if not (unsent or timer_start):
+        if not (unsent or timer_start or lateness_updates):
             # A step that is still running has no record yet.
             awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
             if records[timer_id] is None:
                 del awaits[timer_id]
+            if overtakers is not None and overtakers.alarm_id is not None:
+                awaits[overtakers.alarm_id] = Status.STARTED
             all_awaits = or_cancel_request(routine, awaits)
             if routine.wait_in_place(all_awaits):
                 continue
             raise routine.halt(Suspend(all_awaits))
         routine.go_live()
         if timer_start and starts_timer_afresh:
-            timer_start += timer.noting_late_start(routine.late_start())
-        routine.commit(*unsent, *timer_start)  # its reply may already show a winner
+            start = routine.late_start()
+            if start is None and late_invokes:  # It must be able to cut those short.
+                start = routine.late_start_since(routine.stands_at)
+            timer_start += timer.noting_late_start(start)
+        # Its reply may already show a winner.
+        routine.commit(*unsent, *timer_start, *lateness_updates)
         unsent, timer_start = [], []
 
     stored = None if winner == timer_id else winner

@@ -17,6 +17,7 @@ from durable_core._engine.slot import Slot
 from durable_core._history.cancel_requests import forwarding_id
 from durable_core._history.chains import continued_as
 from durable_core._history.ids import Kinds, inner_path
+from durable_core._history.late_starts import LateStart
 from durable_core._history.records import Outcome, Record, Request, Role, Update, finished_step
 from durable_core._operations.edit_facts import watch_for_edits
 from durable_core._operations.future import Future
@@ -82,8 +83,10 @@ class InvokeSlot(Slot):
 
 
 class _Invoked(Future[T]):
-    def __init__(self, slot: Slot, function: str, serde: Serde[T]) -> None:
-        super().__init__(slot)
+    def __init__(
+        self, slot: Slot, function: str, serde: Serde[T], late_start: LateStart | None
+    ) -> None:
+        super().__init__(slot, late_start)
         self._function = function
         self._serde = serde
 
@@ -104,6 +107,7 @@ def start_invoke(
     payload_serde: Serde[Any],
     result_serde: Serde[T],
     passes_messages: bool = False,
+    may_be_raced: bool = False,
 ) -> Future[T]:
     options = _options(function, tenant_id)
     identity = scope.next_identity(Kinds.INVOKE, name)
@@ -113,8 +117,12 @@ def start_invoke(
         raise_if_cancelled_before(scope, identity)
     slot = InvokeSlot.claim(scope.routine, identity)
     digest = watch_for_edits(slot, Request(function, {"payload": payload, "tenant_id": tenant_id}))
+    late_start = None
     if slot.record:
         scope.routine.has_run_before = True  # as far as result(), which leaves no record
+        due_at = slot.record.facts.get("DueAt")
+        if due_at is not None:
+            late_start = LateStart(due_at, slot.record.operation["StartTimestamp"])
     else:
         opening = slot.opening(slot.encode_outside(payload_serde, payload), options)
         if digest is not None:
@@ -125,9 +133,14 @@ def start_invoke(
         if passes_messages and scope.routine.is_cancellable:
             scope.routine.go_live()
             scope.routine.journal.post(*slot.forwarding_cancellation())
+        if may_be_raced:
+            # No operation is spent on this, unless a wait_any finds that it matters.
+            late_start = scope.routine.late_start_since(scope.routine.stands_at)
+        if late_start is not None:
+            opening.facts["DueAt"] = late_start.as_of
         slot.start(opening)
     slot.hand_over(0)
-    return _Invoked(slot, function, result_serde)
+    return _Invoked(slot, function, result_serde, late_start)
 
 
 def _can_vouch_for_messages(invocation: Invocation) -> bool:

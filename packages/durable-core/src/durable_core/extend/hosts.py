@@ -20,6 +20,7 @@ from durable_core._history.custom_state import latest_state
 from durable_core._history.ids import Identity, Kinds, item_path, short_id, typed_name, wire_name
 from durable_core._history.inferring import infer_facts
 from durable_core._history.journal import DirectJournal, ReplayOnlyJournal
+from durable_core._history.late_starts import find_late_start
 from durable_core._history.messages import seal, unseal
 from durable_core._history.outcomes import Outcomes
 from durable_core._history.records import Facts, Outcome, Record, Update, moment
@@ -70,6 +71,7 @@ __all__ = [
     "describe_unfinished_undo",
     "dist_info_of",
     "distribution_of",
+    "find_late_start",
     "in_seconds",
     "infer_facts",
     "is_debugger_quit",

@@ -38,7 +38,7 @@ class Driver(LocalSource):
 
     def start(self) -> None:
         def invoke_once() -> None:
-            if self.service.root.is_due:
+            if self.service.may_invoke(self.service.root):
                 self.invoker.invoke(self.service.root)
 
         self._attached(invoke_once)
@@ -99,9 +99,9 @@ class Driver(LocalSource):
                 return None
             # The newest first: a tree of invokes then wakes each caller only once.
             for execution in reversed(service.executions):
-                if execution.is_due:
+                if service.may_invoke(execution):
                     return _first_of_its_kind(service, execution)
-            due = service.next_timer()
+            due = service.next_change()
             if due is None or (gap := due - service.now()) > (allowed := allowance()):
                 return None
             # Timestamps are rounded down, and a wait must never seem to end early.
@@ -215,4 +215,4 @@ def _first_of_its_kind(service: LocalService, due: Execution) -> Execution:
     if not (due.is_part and due.caller):
         return due
     siblings = service.executions[due.caller[0]].callees.values()
-    return next((each for each in siblings if each.is_part and each.is_due), due)
+    return next((each for each in siblings if each.is_part and service.may_invoke(each)), due)

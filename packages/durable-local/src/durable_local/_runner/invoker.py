@@ -31,6 +31,7 @@ from durable_local._runner.stand_ins import StandIns
 from durable_local._runner.waiting import ShowWait, time_to_wait_in_place
 from durable_local._service.connection import Connection, Faults
 from durable_local._service.execution import Execution, RunStatus, event, payload
+from durable_local._service.late_callees import raced_from
 from durable_local._service.late_ends import LateEnd, find_late_end
 from durable_local._service.service import ARN_PREFIX, LocalService
 from durable_runtime import DurableHandler
@@ -171,6 +172,7 @@ class Invoker:
             has_quota=service.limits != "lifted",
             operations_used=execution.counted,
             clock_skew=service.skipped / 1000,
+            raced_from=raced_from(service.executions, execution),
             reruns=dict(execution.reruns),
             reopened=execution.reopened_keys(),
             reopened_after=execution.reopened_after(),

@@ -29,16 +29,27 @@ def find_late_end(
     began = callee.invocation["EventTimestamp"]
     due_at = max(int(answered_at), callee.operations[callee.id]["StartTimestamp"])
     earlier_invocations = callee.invocation_times()
-    if earlier_invocations and earlier_invocations[-1][0] > due_at:
+    has_worked_since = bool(earlier_invocations) and earlier_invocations[-1][0] > due_at
+    # The end of a late start counts as of a time before the invocation that started it.
+    if has_worked_since and not any(map(_is_lateness, callee.events)):
         return None  # It has been at work since, as after a crash or a retry.
 
-    has_acted = is_plain or any(
-        _is_step_of_handler(entry) and entry["EventTimestamp"] >= began for entry in callee.events
+    has_acted = (
+        is_plain
+        or has_worked_since
+        or any(
+            _is_step_of_handler(entry) and entry["EventTimestamp"] >= began
+            for entry in callee.events
+        )
     )
     # As in a branch, whole seconds count, so that answers which came together keep their order.
     went_on_at = max(began, due_at)  # The answer may have come while it was running.
     whole_seconds = max(0, now - went_on_at) // 1000
     return LateEnd(due_at + 1000 * whole_seconds, has_acted)
+
+
+def _is_lateness(entry: Entry) -> bool:
+    return entry.get("SubType") == Kinds.LATENESS.subtype
 
 
 def _is_step_of_handler(entry: Entry) -> bool:

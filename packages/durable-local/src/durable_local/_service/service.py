@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from durable_core.extend.hosts import Facts, Storage, size_in_bytes
+from durable_core.extend.hosts import Facts, Kinds, Storage, size_in_bytes
 from durable_core.extend.inboxes import is_inbox_closed
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
 from durable_local._service.cancelling import answers_to_request
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
+from durable_local._service.late_callees import held_until
 from durable_local._service.late_ends import LateEnd
 from durable_local._service.log import Log
 from durable_local._service.mail import Mail
@@ -50,6 +51,7 @@ class LocalService:
         self.skipped = 0
         """Milliseconds. The clock is the wall clock plus this."""
         self.is_attached = False
+        self._has_late_callee = False
         """Whether a runner has taken the run up, and not put it down again."""
         self.limits: str | None = None
         """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
@@ -83,7 +85,21 @@ class LocalService:
             return self.root.status
         if self.is_attached:
             return "ATTACHED"
-        return "READY" if any(each.is_due for each in self.executions) else "WAITING"
+        return "READY" if any(map(self.may_invoke, self.executions)) else "WAITING"
+
+    def may_invoke(self, execution: Execution) -> bool:
+        """Return whether an execution is due, and waits for no late start in one below it."""
+        if not execution.is_due:
+            return False
+        return not self._has_late_callee or held_until(execution, self.now()) is None
+
+    def next_change(self) -> int | None:
+        """Return when a timer next fires, or a caller that is held back may be invoked."""
+        times = [self.next_timer()]
+        if self._has_late_callee:
+            now = self.now()
+            times += [held_until(caller, now) for caller in self.executions if caller.is_due]
+        return min((moment for moment in times if moment is not None), default=None)
 
     @property
     def has_work_left(self) -> bool:
@@ -117,9 +133,9 @@ class LocalService:
             return self.now() - self.skipped
         if not self.has_work_left:
             return None
-        if self.is_attached or any(execution.is_due for execution in self.executions):
+        if self.is_attached or any(map(self.may_invoke, self.executions)):
             return self.now() - self.skipped
-        timer = self.next_timer()
+        timer = self.next_change()
         if timer is None:
             return None
         return timer - self.skipped
@@ -377,6 +393,8 @@ class LocalService:
                         self.executions.append(Execution(index, self.reader))
                         self.executions[index].clock_skew = self.skipped
                     execution = self.executions[index]
+                    if index and entry.get("SubType") == Kinds.LATENESS.subtype:
+                        self._has_late_callee = True
                     for key in execution.apply(entry):
                         timer = execution.timers[key], next(self._order), index, key
                         heapq.heappush(self._timers, timer)

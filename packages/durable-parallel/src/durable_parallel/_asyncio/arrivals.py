@@ -133,6 +133,10 @@ class Arrivals:
                 free.extend(in_line.standing_at(earliest))
         return free
 
+    def moments_in_line(self) -> list[float]:
+        """Return when the answers arrived that operations wait their turn to act on."""
+        return [operation.as_of for operation in self._operations.in_line]
+
     def _is_behind_line(self, moment: float) -> bool:
         """Return whether an answer that came before `moment` still waits for its turn."""
         if self._operations.in_line.first_moment() < moment:

@@ -21,9 +21,14 @@ as long as that operation is parked on it. The operation then stands at the time
 Only *old* events can be overtaken: those that had arrived by the real start, and the timers that
 were running before the delay. A new answer is never kept waiting for its own sake.
 
+A timeout that starts late overtakes too, but it may guard the reply to a request that has only just
+gone out. That request has its whole timeout. So the timeout stops holding anything back as soon as
+an answer comes that might be such a reply.
+
 All times here are the service's, in epoch milliseconds.
 """
 
+import bisect
 import heapq
 import itertools
 import math
@@ -80,7 +85,7 @@ class LateStarts:
     ) -> None:
         self.pending: dict[LateEvent, LateStart] = {}
         self.timeouts: set[LateEvent] = set()
-        """Those that are timeouts. They hold nothing back, but may cut short what does."""
+        """Those that are timeouts."""
         self.is_holding_back = False
         self.hold: Hold | None = None
         """Set if nothing but time is sure to end the holding back."""
@@ -96,6 +101,7 @@ class LateStarts:
         self._numbers = itertools.count()
         self._last_began = 0
         self._routine = routine
+        self._resumed_at = self._now()
         self._markers = markers
         self._wake_in = wake_in
 
@@ -158,6 +164,9 @@ class LateStarts:
         self._last_began = max(self._last_began, start.began)
         self._enqueue(event, start.as_of)
 
+    def is_pending(self, event: object) -> bool:
+        return event in self.pending
+
     def forget(self, event: object) -> None:
         if event in self.pending:
             del self.pending[event]
@@ -180,22 +189,28 @@ class LateStarts:
         if event in self.pending and event not in self.timeouts:
             self._enqueue(event, self.pending[event].as_of)
 
-    def find_overtaker(self, moment: float, ready_keys: Container[str]) -> LateEvent | None:
-        """Return the late event that comes before what arrived at `moment`, ready or not."""
+    def find_overtaker(
+        self, moment: float, ready_keys: Container[str], list_answers: Callable[[], list[float]]
+    ) -> LateEvent | None:
+        """Return the late event that comes before what arrived at `moment`, ready or not.
+
+        `list_answers` returns the sorted times of the answers that the tasks have yet to see.
+        """
         may_be_old = moment in self.running_timers or moment in self.backdated_ends
         if moment > self._last_began and not may_be_old:
             return None
         ends = self._first_ends_before(moment, ready_keys)
-        if not ends and not self.backdated_ends:
-            return None
         has_overtaker = bool(ends)
+        answers = None
         for timeout in self.timeouts:
-            if timeout.key not in ready_keys:
-                continue
-            # A timeout that has started late too must be able to cut short what it guards.
             end = self._earliest_end(timeout, ready_keys)
-            if has_overtaker or (end < moment and self.is_old(moment, *self.pending[timeout])):
-                ends[timeout] = end
+            if has_overtaker and timeout.key in ready_keys:
+                ends[timeout] = end  # It must be able to cut short the late start that it guards.
+            elif end < moment and self.is_old(moment, *self.pending[timeout]):
+                if answers is None:
+                    answers = list_answers()
+                if not self._may_have_reply(timeout, answers):
+                    ends[timeout] = end
         if not ends:
             return None
 
@@ -206,6 +221,17 @@ class LateStarts:
                 ready_ends = [end for event, end in ends.items() if event.key in ready_keys]
                 self._hold_until(first, min([moment, *ready_ends]))
         return first
+
+    def _may_have_reply(self, timeout: LateEvent, answers: list[float]) -> bool:
+        """Return whether an answer has come in time, and since the tasks began to act late."""
+        acted_from = self._resumed_at
+        # Tasks with rivals store a marker before they act, so that shows an earlier late resume.
+        stored_times = self._markers.stored_times
+        position = bisect.bisect_left(stored_times, self.pending[timeout].as_of)
+        if position < len(stored_times):
+            acted_from = min(acted_from, stored_times[position])
+        first_since = bisect.bisect_right(answers, acted_from)
+        return first_since < len(answers) and answers[first_since] <= timeout.due_time()
 
     def _first_ends_before(
         self, moment: float, ready_keys: Container[str]

@@ -58,6 +58,8 @@ class Markers:
         """By key, the timers, waits and invokes that started late."""
         self.timer_keys: dict[str, str] = {}
         """By alias, the keys of the timers that fired with no WAIT."""
+        self.stored_times: list[float] = []
+        """When earlier invocations stored the markers, in order and in epoch milliseconds."""
         self.must_store = False
         """Whether a replay would go wrong without the entries that are not stored yet."""
         self._identity = scope.identity
@@ -125,6 +127,7 @@ class Markers:
             if record is None:
                 break
             self.count += 1
+            self.stored_times.append(record.ended_at)
             for entry in record.result.split():
                 # An event that a retry ran again is listed twice, and its later place counts.
                 entries.pop(entry, None)

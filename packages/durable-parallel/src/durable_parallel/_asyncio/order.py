@@ -175,7 +175,7 @@ class EventOrder:
         late_starts.hold = None
         if late_starts.pending and may_wait:
             moment = min(self.first_answer_at(), first_in_line_at)
-            overtaker = late_starts.find_overtaker(moment, self._ready)
+            overtaker = late_starts.find_overtaker(moment, self._ready, self._list_answers)
             if overtaker is not None:
                 return self._find_next_with_overtaker(overtaker.key)
 
@@ -192,6 +192,15 @@ class EventOrder:
         if self._arrivals.is_storing_answer_before(self._alarms[0][0]):
             return None
         return alarm
+
+    def _list_answers(self) -> list[float]:
+        """Return the sorted times of the waiting answers, apart from timers and late starts."""
+        times = self._arrivals.moments_in_line()
+        for event in self._ready.values():
+            is_answer = event.source is Source.SERVICE and not self._late_starts.is_pending(event)
+            if is_answer and event.ended_at() not in self._late_starts.running_timers:
+                times.append(event.ended_at())
+        return sorted(times)
 
     def _find_next_with_overtaker(self, key: str) -> Event | None:
         """Return the late event that goes before all answers, or an alarm while it cannot."""

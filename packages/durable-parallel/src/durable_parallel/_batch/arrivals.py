@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from durable_core.extend.operations import Invocation, Kinds, hidden_in, lateness_of
+from durable_core.extend.operations import Invocation, Kinds, Record, hidden_in, lateness_of
 from durable_core.service import Status
 from durable_parallel._branches.base import Branch
 from durable_parallel._tasks import Ended
@@ -33,6 +33,8 @@ class _Start(NamedTuple):
     """The moment from which the branch goes on, or 0 if that is not known."""
     started_at: float
     is_resumed: bool
+    replays: bool
+    """Whether it may first have to replay, as a step never does."""
 
 
 class _Answer(NamedTuple):
@@ -75,7 +77,8 @@ class BranchArrivals:
         as_of = self.as_of
         if branch.has_begun:
             as_of = self.resumes_from(branch)
-        self.starts[branch.index] = _Start(as_of, self._now(), branch.has_begun)
+        replays = branch.identity.kind.type != "STEP"
+        self.starts[branch.index] = _Start(as_of, self._now(), branch.has_begun, replays)
 
     def enqueue(self, branch: Branch, report: Ended, post: Callable[..., None]) -> bool:
         """Queue an end that rests on an answer. Return False for any other."""
@@ -116,6 +119,8 @@ class BranchArrivals:
             if start.as_of >= moment:
                 continue
             allowed: float = _REPLAY_ALLOWANCE_MS
+            if start.as_of and not start.replays:
+                allowed = _UNCOUNTED_STEP_MS
             if start.started_at + _CLOCK_SLACK_MS < moment:  # It was running by then.
                 if not start.as_of:
                     continue
@@ -166,9 +171,11 @@ def last_late_end_at(branch: Branch) -> float:
 
 
 def _new_answers(branch: Branch) -> list[_Answer]:
-    if not branch.has_begun or branch.identity.kind.type != "CONTEXT":
+    if not branch.has_begun:
         return []
     journal = branch.scope.routine.journal
+    if branch.identity.kind.type != "CONTEXT":
+        return _ended_delay(branch, branch.last_delay())
     last_stored = 0.0
     answers = []
     open_contexts = [branch.identity.id]
@@ -184,6 +191,21 @@ def _new_answers(branch: Branch) -> list[_Answer]:
                 last_stored = max(last_stored, record.ended_at)
             elif kind == "CONTEXT":
                 open_contexts.append(record.operation["Id"])
-            elif record.status == Status.READY and record.due:  # Its retry delay is over.
-                answers.append(_Answer(round(1000 * record.due), lateness_of(journal, record)))
+            else:
+                answers += _ended_delay(branch, record)
     return [answer for answer in answers if answer.ended_at and answer.ended_at >= last_stored]
+
+
+def _ended_delay(branch: Branch, record: Record | None) -> list[_Answer]:
+    """Return the end of a step's retry delay, or of a part or its delay, if that has come."""
+    if record is None:
+        return []
+    if record.operation["Type"] != "STEP":
+        ended_at = record.ended_at
+    elif record.status == Status.READY:
+        ended_at = round(1000 * (record.due or 0))
+    else:
+        return []
+    if not ended_at:
+        return []
+    return [_Answer(ended_at, lateness_of(branch.scope.routine.journal, record))]

@@ -6,7 +6,10 @@
             but that wait counts as ending at 10:21. So branch 1 is held back, and we suspend.
     15:01   Branch 0 ends, and then branch 1.
 
-Core stores how late the wait has started. A branch that has run to its end has lost the time of its
+Core stores how late the wait has started. A step or a part has no context in which core could do
+that, so it is done here as the branch parks.
+
+A branch that has run to its end has lost the time of its
 answer, so a hidden step keeps those times whenever the batch suspends on a late start. Nobody knows
 how long an invoke takes, so a WAIT wakes the run when a late one has used up its time.
 
@@ -22,12 +25,16 @@ from durable_core.extend.operations import (
     ContextSlot,
     Kinds,
     Outcome,
+    Slot,
     StepSlot,
     Update,
     find_late_start,
 )
 from durable_core.limits import DELAY_SECONDS
 from durable_core.service import Status
+from durable_parallel._batch.arrivals import first_new_answer_at
+from durable_parallel._branches.base import Branch
+from durable_parallel._journal.gate import SharedJournal
 
 
 class _LateEnd(NamedTuple):
@@ -52,6 +59,8 @@ class LateBranches:
         self._routine = slot.routine
         self._identity = slot.identity
         self._lateness = 0.0
+        self._lateness_by_index: dict[int, float] = {}
+        """How late the steps and parts were as they last began to run."""
         self._awaited: dict[int, list[_LateEnd]] = {}
         self._alarms: dict[str, float] = {}
         """By the id of each invoke that holds something back, when it has used up its time."""
@@ -65,11 +74,30 @@ class LateBranches:
         """Note that the branches which begin from now on would have begun at `moment`."""
         self._lateness = self._now() - moment
 
-    def raced_from(self, has_begun: bool) -> float:
-        """Return the `Routine.raced_from` of a branch that starts now."""
-        if has_begun:
-            return 0
-        return self._now() - self._lateness
+    def note_start(self, branch: Branch) -> float:
+        """Note that a branch starts to run now, and return its `Routine.raced_from`."""
+        raced_from = 0.0
+        if not branch.has_begun:
+            raced_from = self._now() - self._lateness
+        if branch.runs_elsewhere or branch.identity.kind.type == "STEP":
+            as_of = raced_from or first_new_answer_at(branch) or self._now()
+            self._lateness_by_index[branch.index] = self._now() - as_of
+        return raced_from
+
+    def store_lateness(
+        self, index: int, parked: Branch, awaits: Mapping[str, str], journal: SharedJournal
+    ) -> None:
+        """Store how late a step's retry delay or a part has started, if it has."""
+        lateness = self._lateness_by_index.get(index, 0)
+        start = self._routine.late_start_since(self._now() - lateness)
+        if start is None:
+            return
+        journal.commit()  # Its start has only been posted.
+        for id in awaits:
+            record = self._routine.journal.get(id)
+            if record is not None:
+                slot = Slot(self._routine, parked.identity._replace(id=id))
+                journal.commit(*slot.noting_late_start(start, record.attempts))
 
     def note_parked(self, index: int, awaits: Mapping[str, str]) -> None:
         journal = self._routine.journal

@@ -21,9 +21,10 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import BATCH_ITEMS, CONTEXT_BYTES, ID_STEM, OPERATIONS
 from durable_core.service import ErrorObject, Status
+from durable_parallel._batch.end_order import Ordering
 from durable_parallel._batch.format1 import check_items_of_format_1
 from durable_parallel._batch.running import run_branches, run_waiting_in_place, tell_progress
-from durable_parallel._batch.scheduler import Ordering, Scheduler
+from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._batch.spec import Job
 from durable_parallel._batch.undoing import EarlyEnd
 from durable_parallel._batch.winding_up import raise_if_cancelled, winding_up_for
@@ -152,6 +153,8 @@ class Batch:
         for branch in branches:
             if outcome := branch.recall():
                 self._settle(branch, outcome)
+                if branch.runs_elsewhere:
+                    self._scheduler.order.note_ended_part(branch)
             else:
                 unfinished.append(branch)
         self._tell_progress()

@@ -95,7 +95,7 @@ def run_branches(
     if not slot.only_rebuilds:
         routine.journal.post()  # Async code waits here until it may act.
     routine.store_pure_results()
-    if not isinstance(body, StepsBody) and not slot.only_rebuilds:
+    if not slot.only_rebuilds:
         scheduler.follow_lateness(slot)
     run = partial(_run, routine, scheduler, make_workers)
     if fiber:
@@ -105,8 +105,8 @@ def run_branches(
     scheduler.log_abandoned_undos()
     if only_undoes:
         raise routine.halt(Suspend({}))
-    routine.note_answer(scheduler.answered_at)
-    routine.late_end_at = max(routine.late_end_at, scheduler.late_end_at)
+    routine.note_answer(scheduler.order.answered_at)
+    routine.late_end_at = max(routine.late_end_at, scheduler.order.late_end_at)
 
 
 def _run(routine: Routine, scheduler: Scheduler, make_workers: MakeWorkers) -> None:

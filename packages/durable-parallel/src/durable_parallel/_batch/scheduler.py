@@ -15,8 +15,7 @@ with their reports, one call at a time, so nothing here needs a lock.
 What must stay true:
 
 - A branch's opening is posted before its task starts, and its closing before another may start.
-- Where the order matters, ends that rest on answers are settled as those arrived. See arrivals.py.
-- A parked branch holds back later ends if what it awaits has started late. See late_branches.py.
+- Where the order matters, ends that rest on answers are settled as those arrived. See end_order.py.
 - After `stop`, nothing new starts. A branch is cancelled only once the decision is stored.
 - A branch that has begun to undo is still resumed after `stop`, or else logged. See undoing.py.
 - Once the run is cancelled, only the branches that have begun go on. See winding_up.py.
@@ -28,7 +27,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum, auto
 from functools import partial
 
 from durable_core.extend.operations import (
@@ -40,8 +38,8 @@ from durable_core.extend.operations import (
     log_unfinished_undo,
 )
 from durable_core.service import Status
-from durable_parallel._batch.arrivals import BranchArrivals, first_new_answer_at, last_late_end_at
-from durable_parallel._batch.late_branches import LateBranches
+from durable_parallel._batch.arrivals import first_new_answer_at
+from durable_parallel._batch.end_order import EndOrder, Ordering
 from durable_parallel._batch.undoing import UndoFinder
 from durable_parallel._batch.winding_up import WindingUp
 from durable_parallel._branches.base import Branch, Piece
@@ -66,16 +64,6 @@ MOST_DEATHS = 3
 
 Settle = Callable[[Branch, Outcome, bool], None]
 """Told of each end, and whether it rests on an unstored pure step. It may `add`, or `stop`."""
-
-
-class Ordering(Enum):
-    """How much of a batch follows the order of its answers. More order means less concurrency."""
-
-    NONE = auto()
-    ENDS = auto()
-    """Branches are resumed together, but their ends are settled in order."""
-    RESUMES = auto()
-    """They are also resumed in order, so that one whose answer came too late does nothing more."""
 
 
 class Scheduler:
@@ -120,17 +108,7 @@ class Scheduler:
         self._abandoned: list[Branch] = []
         """The branches that were stopped for good, whatever they were doing."""
         self._has_journal = False
-        self._ordering = ordering
-        self._arrivals = BranchArrivals(invocation)
-        self.is_race = ordering is Ordering.RESUMES
-        """Whether it is meant to pick the first ends, so that its branches note their lateness."""
-        self._late_branches: LateBranches | None = None
-        self._awaits_late_start = False
-        """Whether the next branch may not be resumed until a parked one has gone on."""
-        self.answered_at = 0.0
-        """When the last answer arrived on which a settled end rests."""
-        self.late_end_at = 0.0
-        """The latest `Routine.late_end_at` with which it has resumed a branch."""
+        self.order = EndOrder(invocation, ordering)
         self.most_running = 1
         self.begun: list[Branch] = []
         """Those that it has started, and the pieces that they have become."""
@@ -141,14 +119,7 @@ class Scheduler:
 
     def follow_lateness(self, slot: ContextSlot) -> None:
         """Count what the branches of the batch in `slot` start late by its duration."""
-        raced_from = slot.routine.moment_in_race()
-        if raced_from is None and self.is_race:
-            raced_from = 0
-        if raced_from is None and slot.record is None:
-            return
-        self._late_branches = LateBranches(slot, raced_from)
-        self._arrivals.held_moments = self._late_branches.moments
-        self.answered_at = self._late_branches.answered_at
+        self.order.follow_lateness(slot, self._waiting)
 
     def stop(self, cancel_running: bool) -> None:
         """Start and resume nothing more. What is running is joined, or else cancelled."""
@@ -159,8 +130,7 @@ class Scheduler:
             self._workers.withdraw()
         if self._limiter:
             self._limiter.stop()
-        if self._late_branches:
-            self._late_branches.forget_all()
+        self.order.note_stop()
         self._capacity = math.inf
         self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
         unfinished = (*self._ready, *self._waiting)
@@ -204,12 +174,12 @@ class Scheduler:
         self._has_journal = True
         if self._limiter:
             self._limiter.begin_batch(self._pace, partial(workers.report, Woken(-1)))
-        if self._ordering is Ordering.RESUMES:
-            self._waiting = deque(sorted(self._waiting, key=self._place_in_resuming))
+        if self.order.ordering is Ordering.RESUMES:
+            self._waiting = deque(sorted(self._waiting, key=self.order.place_in_resuming))
         try:
             workers.drive(self._advance)
         finally:
-            self._arrivals.close()
+            self.order.close()
         del self._workers  # They may refer to us, and a cycle would keep the items alive.
         if journal.is_stopping:
             raise Cancelled
@@ -218,21 +188,12 @@ class Scheduler:
                 for updates in branch.record_deaths():
                     journal.post(*updates)
             awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
-            if self._late_branches:
-                moments = {end.key: end.moment for end in self._arrivals.queue}
-                updates, alarms = self._late_branches.prepare_to_suspend(self.answered_at, moments)
-                if updates:
-                    journal.post(*updates)
-                awaits.update(alarms)
+            awaits.update(self.order.prepare_to_suspend(journal))
             if self._winding_up:
                 awaits.update(self._winding_up.or_request({}))
-            if self.next_branch and not self._awaits_late_start:
+            if self.next_branch and not self.order.awaits_late_start:
                 raise Suspend(awaits, out_of_time=self._pause)
             raise Suspend(awaits)
-
-    def _place_in_resuming(self, branch: Branch) -> tuple[bool, bool, float]:
-        """Sort those that only rebuild first, then those to resume by answer, then new ones."""
-        return not branch.only_rebuilds, not branch.has_begun, self._arrivals.resumes_from(branch)
 
     def log_abandoned_undos(self) -> None:
         """Log the undoing that had begun in the branches which could not be let finish it."""
@@ -287,14 +248,16 @@ class Scheduler:
         if self._is_cancelling:
             self._cancel_running()
         self._dispatch()
-        while self._arrivals.queue and self._is_first_end_free():
-            self._settle_first()
+        while self.order.is_first_end_free(self.next_branch, bool(self._running), self._wake):
+            end = self.order.take_first_end(self._is_stopped)
+            if end is not None:
+                self._settle_end(end.branch, end.report)
             if self._is_cancelling:
                 self._cancel_running()
             self._dispatch()
         if self._running or self._timed_out:
             return False
-        return self._is_late or self._awaits_late_start or self.next_branch is None
+        return self._is_late or self.order.awaits_late_start or self.next_branch is None
 
     def _leave_out_new_work(self) -> None:
         """Drop the branches that may not run, now that the run is cancelled."""
@@ -302,62 +265,18 @@ class Scheduler:
             self._workers.withdraw()
         if self._limiter:
             self._limiter.stop()
+        self.order.note_stop()
         self._capacity = math.inf
         self._waiting = deque(filter(self._may_run, self._waiting))
         self._ready = deque(filter(self._may_run, self._ready))
         self._parked = {key: each for key, each in self._parked.items() if self._may_run(each[0])}
 
-    def _is_first_end_free(self) -> bool:
-        """Return whether no other branch may yet come before the first of the queued ends."""
-        moment = self._arrivals.queue[0].moment
-        if self._is_behind_late_start(moment):
-            return False
-        if not self._running:  # Whatever could start has had its chance.
-            return True
-        upcoming = self.next_branch
-        if upcoming is not None and upcoming.has_begun:  # It may be waiting for a worker.
-            is_sorted = self._ordering is Ordering.RESUMES
-            if not is_sorted or self._arrivals.resumes_from(upcoming) < moment:
-                return False
-        return not self._is_held_back(moment)
-
-    def _settle_first(self) -> None:
-        end = self._arrivals.take()
-        branch = end.branch
-        report = end.report
-        was_stopped_by_answer = self._is_stopped and self.answered_at > 0
-        # A step has had its effect, and a branch that runs elsewhere is joined, so both count.
-        always_counts = branch.identity.kind.type == "STEP" or branch.runs_elsewhere
-        if was_stopped_by_answer and end.is_overdue and not always_counts:
-            # Had the run been resumed at once, the batch would have ended with this branch parked.
-            # So its end is dropped, and it is reported as STARTED.
-            return
-        self._settle_end(branch, report)
+    def _wake(self) -> None:
+        self._workers.report(Woken(-1))
 
     def _settle_end(self, branch: Branch, report: Ended) -> None:
-        self.answered_at = max(self.answered_at, report.answered_at)
-        if self._late_branches and report.answered_at:
-            self._late_branches.go_on_from(self.answered_at)
+        self.order.note_settled(report)
         self._finish(branch, report.updates, report.outcome, report.has_unstored)
-
-    def _must_wait_to_resume(self, branch: Branch) -> bool:
-        """Return whether an earlier answer may yet end the batch without this branch."""
-        moment = self._arrivals.resumes_from(branch)
-        if not moment:
-            return False
-        if self._is_behind_late_start(moment):
-            self._awaits_late_start = True
-            return True
-        queue = self._arrivals.queue
-        if queue and queue[0].moment <= moment:
-            return True
-        return self._is_held_back(moment)
-
-    def _is_behind_late_start(self, moment: float) -> bool:
-        return self._late_branches is not None and self._late_branches.holds_back(moment)
-
-    def _is_held_back(self, moment: float) -> bool:
-        return self._arrivals.is_held_back(moment, partial(self._workers.report, Woken(-1)))
 
     def _cancel_running(self) -> None:
         self._is_cancelling = False
@@ -370,7 +289,7 @@ class Scheduler:
         self._abandoned += [branch for branch in stopped if not branch.only_rebuilds]
         for key in losers:
             del self._running[key]
-            self._arrivals.starts.pop(key, None)
+            self.order.note_halt(key)
             self._workers.cancel(key)
         self._save_finished_items(chunks)
 
@@ -385,7 +304,7 @@ class Scheduler:
                 self._journal.post(*updates)
 
     def _dispatch(self) -> None:
-        self._awaits_late_start = False
+        self.order.awaits_late_start = False
         while self._timed_out:
             if not self._workers.has_room():
                 return
@@ -396,7 +315,8 @@ class Scheduler:
                 return
             if not self._workers.has_room():
                 return
-            if self._ordering is Ordering.RESUMES and self._must_wait_to_resume(upcoming):
+            is_sorted = self.order.ordering is Ordering.RESUMES
+            if is_sorted and self.order.must_wait_to_resume(upcoming, self._wake):
                 return
             if self._ready:
                 self._start(self._ready.popleft())
@@ -414,8 +334,8 @@ class Scheduler:
 
     def _park(self, branch: Branch, awaits: Mapping[str, str]) -> None:
         self._parked[branch.index] = branch, awaits
-        if self._late_branches and not self._is_stopped:
-            self._late_branches.note_parked(branch.index, awaits)
+        if not self._is_stopped:
+            self.order.note_parked(branch.index, awaits)
         self._journal.watch(awaits, partial(self._workers.report, Woken(branch.index)))
 
     def _start(self, branch: Branch) -> None:
@@ -423,14 +343,10 @@ class Scheduler:
         self.most_running = max(self.most_running, len(self._running))
         if self._limiter:
             self._limiter.note_start(branch.index)
-        if self._ordering is not Ordering.NONE and (branch.has_begun or self._arrivals.as_of):
-            self._arrivals.note_start(branch)
-        has_begun = branch.has_begun
+        raced_from = self.order.note_start(branch, self._capacity)
         opening, task = branch.begin()
-        if self._late_branches and self._late_branches.is_raced:
-            task = task._replace(raced_from=self._late_branches.raced_from(has_begun))
-            if has_begun:
-                self.late_end_at = max(self.late_end_at, last_late_end_at(branch))
+        if raced_from is not None:
+            task = task._replace(raced_from=raced_from)
         if self._may_cancel_running and branch.is_chunk:
             self._finished_items[branch.index] = {}
             task = task._replace(finished_items=self._finished_items[branch.index])
@@ -442,8 +358,7 @@ class Scheduler:
         if isinstance(report, Woken):
             if parked := self._parked.pop(report.key, None):
                 self._ready.append(parked[0])
-                if self._late_branches:
-                    self._late_branches.forget(report.key)
+                self.order.note_woken(report.key)
             return
         if report.key not in self._running:  # it was cancelled
             return
@@ -453,28 +368,26 @@ class Scheduler:
             self._limiter.note_end(report.key)
         if _is_progress(report):
             self._pace.note_progress(time.monotonic() - began)
-        if self._arrivals.starts and not isinstance(report, Ended):
-            self._arrivals.starts.pop(report.key, None)
+        if not isinstance(report, Ended):
+            self.order.note_halt(report.key)
         match report:
             case Ended() if branch.only_undoes:
-                self._arrivals.starts.pop(report.key, None)
+                self.order.note_halt(report.key)
                 self._abandoned.append(branch)
             case Suspended() if branch.only_undoes and not (report.awaits or report.out_of_time):
                 self._abandoned.append(branch)  # It has come to work that is no undo step.
             case Ended():
-                is_ordered = self._ordering is not Ordering.NONE
-                if is_ordered and self._arrivals.enqueue(branch, report, self._journal.post):
-                    return
-                self._settle_end(branch, report)
+                if not self.order.enqueue(branch, report, self._journal):
+                    self._settle_end(branch, report)
             case Ran():
-                self._take_pieces(
-                    *branch.cut(report.cells, report.seconds or time.monotonic() - began)
-                )
+                pieces, rest = branch.cut(report.cells, report.seconds or time.monotonic() - began)
+                self._take_pieces(report.key, pieces, rest)
             case Suspended() if report.out_of_time:
                 self._is_late, self._pause = True, max(self._pause, report.out_of_time)
                 self._requeue(branch)
             case Suspended() if self._may_run(branch):
                 branch.note_suspension()
+                self.order.store_lateness(report.key, branch, report.awaits, self._journal)
                 self._park(branch, report.awaits)
             case Killed():
                 self._journal.commit()  # or its replay would miss what it posted, and repeat it
@@ -498,7 +411,7 @@ class Scheduler:
             case Halted():
                 raise report.signal
 
-    def _take_pieces(self, pieces: Sequence[Piece], rest: Iterable[Branch]) -> None:
+    def _take_pieces(self, key: int, pieces: Sequence[Piece], rest: Iterable[Branch]) -> None:
         self._capacity += 1 - len(pieces)
         self._waiting.extendleft(filter(self._may_run, rest))
         for branch, updates, outcome in pieces:
@@ -508,7 +421,9 @@ class Scheduler:
             else:
                 self._journal.post(*updates)
                 if self._may_run(branch):
-                    self._park(branch, {branch.identity.id: Status.PENDING})
+                    awaits = {branch.identity.id: Status.PENDING}
+                    self.order.store_lateness(key, branch, awaits, self._journal)
+                    self._park(branch, awaits)
 
     def _requeue(self, branch: Branch) -> None:
         if self._may_run(branch):

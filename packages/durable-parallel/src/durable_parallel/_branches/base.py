@@ -96,6 +96,14 @@ class Branch(ABC):
         """What it would suspend on at once, if the history alone proves that."""
         return None
 
+    def last_delay(self) -> Record | None:
+        """Return the record that a step or a part has last waited on, if there is one."""
+        return None
+
+    def ended_as_of(self) -> float:
+        """Return when a branch that ran elsewhere has ended, as a race counts that."""
+        raise NotImplementedError
+
     def end(self, outcome: Outcome) -> None:
         self._outcome = outcome
 

@@ -20,6 +20,7 @@ from durable_core.extend.operations import (
     Scope,
     Slot,
     Update,
+    lateness_of,
 )
 from durable_core.service import ErrorObject, Status
 from durable_parallel._branches.base import Branch
@@ -70,8 +71,20 @@ class PartBranch(Branch):
     def recall(self) -> Outcome | None:
         record = self.slot.record
         if record and self.slot.has_ended and self._delay_after(record, self._attempt) is None:
+            self.scope.routine.note_end_of(record, record.ended_at)
             return self.slot.outcome(record)
         return None
+
+    def last_delay(self) -> Record | None:
+        routine = self.scope.routine
+        slot, attempt = self._last_attempt(routine)
+        wait = routine.journal.get(self._identity_of(Kinds.PART_DELAY, "delay", attempt).id)
+        return wait or slot.record
+
+    def ended_as_of(self) -> float:
+        record = self.slot.record
+        assert record is not None
+        return record.ended_at - lateness_of(self.scope.routine.journal, record)
 
     def advance(self, routine: Routine) -> Closing:
         """Start it, or read how it has ended."""

@@ -37,6 +37,7 @@ _MAX_CHUNK_BYTES = (
     48 * KIB
 )  # A chunk of twice this size fits a checkpoint, even once it is escaped.
 _MOST_RETRIES = 64  # their next attempts are one step, however slow they are
+_OF_RACES = (Kinds.LATENESS.subtype, Kinds.SLEEP.subtype)  # See late_branches.py.
 _NAME = re.compile(r"map-item(?:s-(\d+))?-(\d+)")
 
 
@@ -79,7 +80,7 @@ class Cutter(NamedTuple):
         records = batch.routine.journal.children(batch.identity.id) if batch.record else []
         stored = []
         for operation in (each.operation for each in records):
-            if operation.get("SubType") == Kinds.WORKER_DIED.subtype:
+            if operation.get("SubType") in (Kinds.WORKER_DIED.subtype, *_OF_RACES):
                 continue
             if name := _NAME.fullmatch(operation.get("Name") or ""):
                 start, last = (int(n) - self.first_index for n in (name[1] or name[2], name[2]))

@@ -64,6 +64,9 @@ class StepsBranch(Branch):
         record = self._reread().record if self.has_begun else None
         return record is not None and record.status == Status.STARTED
 
+    def last_delay(self) -> Record | None:
+        return self.scope.routine.journal.get(self.identity.id)
+
     def begin(self) -> tuple[Sequence[Update], Task]:
         """The task's inputs say whether its START has been posted, and whether it is a chunk."""
         if self.has_begun:

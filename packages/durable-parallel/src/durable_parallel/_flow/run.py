@@ -28,8 +28,9 @@ from durable_core.extend.operations import (
 from durable_parallel._asyncio.calls import perform
 from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._asyncio.futures import Started
+from durable_parallel._batch.end_order import Ordering
 from durable_parallel._batch.running import run_branches, run_waiting_in_place, tell_progress
-from durable_parallel._batch.scheduler import Ordering, Scheduler
+from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._batch.winding_up import raise_if_cancelled, winding_up_for
 from durable_parallel._branches.base import Branch
 from durable_parallel._branches.context import ContextBranch, run_context
@@ -216,7 +217,7 @@ class _FlowRun:
         self._scheduler = Scheduler(
             invocation, max_concurrency, self._ended, ordering=ordering, winding_up=self._winding_up
         )
-        self._scheduler.is_race = ordering is not Ordering.NONE
+        self._scheduler.order.is_race = ordering is not Ordering.NONE
         self._outcomes: Ends = {}
         self._tally: Counter[NodeStatus] = Counter()
         self._settled: deque[tuple[str, Outcome | None]] = deque()
