@@ -73,10 +73,11 @@ def error_code(error: Exception) -> str:
 
 
 def service_error(doing: str, error: Exception) -> ServiceError:
-    return ServiceError(f"{doing} failed: {error}", _is_passing(error))
+    return ServiceError(f"{doing} failed: {error}", is_passing(error))
 
 
-def _is_passing(error: Exception) -> bool:
+def is_passing(error: Exception) -> bool:
+    """Return whether the call that raised this may succeed if it is made again."""
     code = error_code(error)
     if code in _LASTING_ERRORS:
         return False

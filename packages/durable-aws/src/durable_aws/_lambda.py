@@ -6,7 +6,7 @@ from typing import Any
 from durable_aws._boto import make_client, service_error
 from durable_aws._shortcut import in_milliseconds, take_shortcuts
 from durable_core import ServiceError
-from durable_core.service import CheckpointReply, OperationUpdate, Page
+from durable_core.service import CheckpointReply, NewRun, OperationUpdate, Page
 
 _PAGE_SIZE = 1000  # the most that the service allows; its default is 100
 
@@ -42,6 +42,16 @@ class LambdaClient:
                 MaxItems=_PAGE_SIZE,
             )
         )
+
+    def start_run(self, arn: str, new_run: NewRun) -> None:
+        """Start a run for the execution `arn`, or do nothing if an earlier call has started it.
+
+        Raises `ServiceError`, which is `retryable` unless Lambda has refused the run for good.
+        """
+        from durable_aws._runs.starting import start_run  # Few handlers need this.
+
+        # The handler has made a checkpoint by now, so the client exists.
+        start_run(self._client, arn, new_run)
 
     def connect(self) -> None:
         """`@durable` calls this too, during Lambda's init."""

@@ -1,7 +1,11 @@
 """Starts, finds and answers runs on AWS, for `Client` and for durable_local's commands.
 
 function.py      starts, finds and lists the executions of a function
-run.py           reads one execution's status and state, and stops it
+starting.py      starts the runs that a handler asks for
+run.py           follows a run from each of its executions to the next
+chains.py        finds the later executions of a run
+execution.py     reads one execution's status and state, and stops it
+cancelling.py    asks it and its parts to wind up
 callbacks.py     finds its open callbacks, and answers them
 sending.py       delivers a message to an inbox exactly once
 history.py       reads a whole history

@@ -76,7 +76,7 @@ def find_callback(
             continue
         facts = infer_facts(history.operations, {})
         for operation in history.open_operations("CALLBACK"):
-            if operation.get("SubType") == Kinds.MESSAGE.subtype:
+            if operation.get("SubType") in (Kinds.MESSAGE.subtype, Kinds.CANCEL_REQUEST.subtype):
                 continue
             callback_id = history.starts[operation["Id"]]["CallbackId"]
             named_id = id_that_names(operation, history.operations)

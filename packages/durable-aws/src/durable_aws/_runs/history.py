@@ -23,9 +23,15 @@ class History:
         """All but the execution's own, in the order in which they started."""
         self.starts: dict[str, dict[str, Any]] = {}
         """The details with which each operation started, by its id."""
+        self.ended_in: dict[str, int] = {}
+        """The number of the event that ended each operation, by the operation's id."""
+        self.last_invocation_ended_in = 0
+        """The number of the latest event that ended an invocation."""
         for event in events:
             if event["EventType"] in EVENT_MEANINGS:
                 self._apply(event)
+            elif event["EventType"] == "InvocationCompleted":
+                self.last_invocation_ended_in = event["EventId"]
 
     def _apply(self, event: Event) -> None:
         kind, status = EVENT_MEANINGS[event["EventType"]]
@@ -41,6 +47,8 @@ class History:
         details = event.get(f"{event['EventType']}Details") or {}
         if status == "STARTED":
             self.starts[event["Id"]] = details
+        else:
+            self.ended_in[event["Id"]] = event["EventId"]
         result = details.get("Result") or {}
         operation[DETAILS[kind]] = {"Result": result.get("Payload") or ""}
         self.operations[event["Id"]] = operation

@@ -27,7 +27,11 @@ SUCCESSOR_KEY = "__durable_successor"
 CONTINUED_KEY = "__durable_continued_as"
 
 CLOSING_ID = operation_id("continue", "closing")
-"""The id of the step with which an execution stops taking messages and cancellations."""
+"""The id of the step with which an execution stops taking messages and cancellations.
+
+Its result is a JSON object that always has the successor's "function". If the payload is too large,
+"blob" refers to the rest.
+"""
 SUCCESSOR_ID = operation_id("continue", "successor")
 """The id of the step that starts the successor. Its result is that one's name, as JSON."""
 
@@ -87,6 +91,11 @@ def split_successor_name(name: str) -> tuple[str, int] | None:
     if match is None:
         return None
     return match["first"], int(match["number"])
+
+
+def successor_function(closing_text: str) -> str:
+    """Return the function that is to run the successor, given the result of `CLOSING_ID`."""
+    return str(json.loads(closing_text)["function"])
 
 
 def continued_as(result_text: str | None) -> str | None:

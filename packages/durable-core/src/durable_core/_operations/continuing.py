@@ -161,7 +161,11 @@ def _blaming_closing(successor: StepSlot, error: Exception) -> Exception:
 
 def _close(successor: StepSlot, signal: ContinueAsNew) -> None:
     routine = successor.routine
-    text = successor.put_text(_compact_json(signal.closing))
+    whole_text = _compact_json(signal.closing)
+    text = successor.put_text(whole_text)
+    if text != whole_text:
+        # A client must learn where the successor runs, and cannot read blobs.
+        text = _compact_json({"function": signal.closing["function"], "blob": text})
     if size_in_bytes(text) > PAYLOAD_BYTES:
         raise _too_large(text)
     routine.go_live()
@@ -175,7 +179,9 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
     invocation = routine.invocation
     closing_record = journal.get(CLOSING_ID)
     assert closing_record is not None
-    closing = json.loads(successor.get_text(closing_record.result))
+    closing = json.loads(closing_record.result)
+    if "blob" in closing:
+        closing = json.loads(successor.get_text(closing["blob"]))
 
     first_name, number = _next_place(invocation)
     succession = Succession(

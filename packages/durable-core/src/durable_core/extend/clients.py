@@ -22,6 +22,7 @@ from durable_core._history.chains import (
     continued_as,
     name_in_chain,
     split_successor_name,
+    successor_function,
 )
 from durable_core._history.custom_state import STATE_SUBTYPES
 from durable_core._history.messages import id_envelope
@@ -55,4 +56,5 @@ __all__ = [
     "prepare_start",
     "seal_message",
     "split_successor_name",
+    "successor_function",
 ]

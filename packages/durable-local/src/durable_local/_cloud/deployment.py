@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from durable_aws.extend.runs import AwsFunction, AwsRun, NotFound
+from durable_aws.extend.runs import AwsExecution, AwsFunction, AwsRun, NotFound
 from durable_core import RunNotFoundError
 from durable_core.extend.clients import prepare_start
 from durable_local._cloud.source import CloudSource
@@ -26,14 +26,25 @@ class Deployment:
         return name, CloudSource(self._backend.start(name, payload))
 
     def find(self, name: str) -> CloudSource:
-        """Return the newest execution with this name, on any version. An ARN serves as a name."""
+        """Return the newest run with this name, on any version.
+
+        An ARN, or a successor's own name, shows that one execution of a chain.
+        """
         if name.startswith("arn:"):
-            return CloudSource(AwsRun(self._backend.api, name, arn=name))
+            execution = AwsExecution.from_arn(self._backend.api, self.function.name, name)
+            return CloudSource(AwsRun(execution), shows_only=execution)
         try:
-            return CloudSource(self._backend.find(name))
+            run = self._backend.find(name)
         except NotFound as error:  # The function itself is missing.
             raise RunNotFoundError(str(error)) from error
+        if run.name != name:
+            return CloudSource(run, shows_only=run.execution)
+        return CloudSource(run)
 
     def runs(self) -> list[dict[str, Any]]:
-        """Return the function's executions as the service describes them, oldest first."""
-        return sorted(self._backend.summaries(), key=lambda summary: summary["StartTimestamp"])
+        """Return the function's runs as the service describes executions, oldest first."""
+        summaries = sorted(
+            self._backend.summaries(), key=lambda summary: summary["StartTimestamp"], reverse=True
+        )
+        newest_first = [listed.summary for listed in self._backend.runs_in(summaries)]
+        return newest_first[::-1]

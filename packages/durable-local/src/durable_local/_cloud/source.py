@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from durable_aws.extend.runs import AwsRun, answer_callback, choose_callback
+from durable_aws.extend.runs import AwsExecution, AwsRun, answer_callback, choose_callback
+from durable_core import RunNotFoundError
+from durable_core.extend.clients import SUCCESSOR_ID, continued_as
 from durable_core.extend.hosts import Kinds
 from durable_local._cloud import history
 from durable_local._errors import RunnerError
@@ -26,11 +28,16 @@ _MAX_CALLEES_IN_A_GLANCE = 10
 
 
 class CloudSource(RunSource):
-    """The source of a `Run` on AWS."""
+    """The source of a `Run` on AWS.
 
-    def __init__(self, run: AwsRun) -> None:
+    It shows the run's last execution, or else the one that is given as `shows_only`. Messages,
+    cancellations and stops always go to the last.
+    """
+
+    def __init__(self, run: AwsRun, shows_only: AwsExecution | None = None) -> None:
         self._run = run
-        self._api = run.api
+        self._shows_only = shows_only
+        self._api = run.execution.api
         self._answered_callback_ids: set[str] = set()
         self._is_glance = False
         self._snapshot: Execution | None = None
@@ -39,7 +46,7 @@ class CloudSource(RunSource):
 
     @property
     def arn(self) -> str:
-        return self._run.arn
+        return (self._shows_only or self._run.execution).arn
 
     def read(self, path: str | None = None) -> Execution:
         execution = self._current()
@@ -75,10 +82,34 @@ class CloudSource(RunSource):
         """Return the snapshot if there is one, or else read the execution."""
         if self._snapshot is not None:
             return self._snapshot
-        execution = self._run.when_visible(lambda: history.fetch_execution(self._api, self.arn))
+        if self._shows_only is None:
+            execution = self._fetch_last()
+        else:
+            execution = self._fetch(self._shows_only)
+        if continued_as(execution.result) is not None:
+            execution.result = None
         if execution.status != RunStatus.RUNNING:
             self._snapshot = execution
         return execution
+
+    def _fetch(self, link: AwsExecution) -> Execution:
+        return link.when_visible(lambda: history.fetch_execution(self._api, link.arn))
+
+    def _fetch_last(self) -> Execution:
+        """Read the run's last execution. A run that has never handed over costs no further call."""
+        while True:
+            link = self._run.execution
+            try:
+                execution = self._fetch(link)
+            except RunNotFoundError:  # AWS may have deleted it since it handed over.
+                if self._run.last_execution() is link:
+                    raise
+                continue
+            if execution.status == RunStatus.RUNNING or SUCCESSOR_ID not in execution.operations:
+                return execution
+            link.await_final_status()
+            if self._run.last_execution() is link:
+                return execution
 
     def _with_callees(self, root: Execution) -> Iterator[Execution]:
         """Yield `root`, and then each callee below it that may have a callback, nearest first."""
@@ -153,14 +184,19 @@ class CloudSource(RunSource):
                 return False
         return bool(callbacks or invoke_ids)
 
-    # Stopping
+    # Cancelling and stopping
+
+    def cancel(self) -> None:
+        self._snapshot = None
+        self._run.cancel()
 
     def stop(self) -> None:
         was_running = self.read().status == RunStatus.RUNNING
         self._run.stop()
+        self._snapshot = None
         if was_running:
             # No invocation follows that could report them.
-            log_unreceived(history.fetch_execution(self._api, self.arn))
+            log_unreceived(self._fetch(self._run.execution))
 
     # Callbacks
 
