@@ -1,6 +1,5 @@
 """One set of tests for both clients: on a store under `durable serve`, and on AWS's emulator."""
 
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -22,37 +21,12 @@ from durable_core import (
 )
 from support import PATIENCE, orders
 from support.emulator import MAIN, emulating
+from support.lambda_front import LambdaFront
 from support.processes import python, started
 from support.servers import serving
 
 LIVE = f"{MAIN}:$LATEST"
 CHAT = {"do": "chat"}
-
-
-class LambdaFront:
-    """Adds what Lambda documents and the emulator lacks: unique names, and lists newest first."""
-
-    def __init__(self, emulator):
-        self.paths = []
-        self._emulator = emulator
-        self._starts = {}
-        self._lock = threading.Lock()
-
-    def respond(self, request):
-        self.paths.append(request.path)
-        if "/durable-executions?" in request.path:
-            request.path += "&ReverseOrder=true"
-        name = request.headers.get("X-Amz-Durable-Execution-Name")
-        if name is None:
-            return self._emulator.front(request)
-        with self._lock:
-            if name not in self._starts:
-                self._starts[name] = (request.data, self._emulator.front(request))
-        payload, reply = self._starts[name]
-        if payload == request.data:
-            return reply
-        error_type = "DurableExecutionAlreadyStartedException"
-        return 409, {"Message": "Execution already exists"}, {"x-amzn-ErrorType": error_type}
 
 
 @pytest.fixture(scope="module")

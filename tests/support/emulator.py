@@ -50,10 +50,10 @@ class Emulator:
                     client.send_durable_execution_callback_success(CallbackId=id, Result=b"yes")
         return state, _history(client, arn)
 
-    def start(self, name, text):
+    def start(self, name, text, function=MAIN):
         start = {
             "AccountId": "123456789012",
-            "FunctionName": MAIN,
+            "FunctionName": function,
             "FunctionQualifier": "$LATEST",
             "ExecutionName": name,
             "ExecutionTimeoutSeconds": PATIENCE,
