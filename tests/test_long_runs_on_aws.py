@@ -193,8 +193,8 @@ at_each_stage = pytest.mark.parametrize("stage", ["closing", "deciding", "invoki
 
 
 @contextmanager
-def handover_held(aws, name, stage):
-    """Hold a run's first handover before `stage`, until AWS has taken an answer or a stop.
+def handover_held(aws, name, stage, until):
+    """Hold a run's first handover before `stage`, until AWS serves a path that has `until`.
 
     Yields the event that is set once it is held.
     """
@@ -205,7 +205,7 @@ def handover_held(aws, name, stage):
         if stage_of(request) == stage and aws.name_in(request).startswith(name):
             is_held.set()
             assert is_released.wait(PATIENCE)
-        releases = is_held.is_set() and request.path.endswith(("/succeed", "/stop"))
+        releases = is_held.is_set() and until in request.path
         reply = forward()
         if releases:
             is_released.set()
@@ -447,7 +447,9 @@ def test_a_cloud_runner_returns_the_last_result(aws):
 @at_each_stage
 def test_a_message_sent_during_a_handover_arrives_once_and_in_order(aws, client, name, stage):
     event = chain({"receive": 0, "approve": True}, {"receive": 3, "key": name})
-    with handover_held(aws, name, stage) as is_held:
+    # Once the sender can see that the inbox is closed, it answers nothing, and only watches.
+    until = "/succeed" if stage == "closing" else "/history"
+    with handover_held(aws, name, stage, until) as is_held:
         run = client.start(event, name)
         run.send("chat", "before", id="1")
         eventually(lambda: run.callback("approval")).succeed()
@@ -477,7 +479,7 @@ def test_senders_that_race_every_handover_are_received_once_and_in_order(client,
 
 @at_each_stage
 def test_a_cancellation_during_a_handover_reaches_the_successor(aws, client, name, stage):
-    with handover_held(aws, name, stage) as is_held:
+    with handover_held(aws, name, stage, until="/succeed") as is_held:
         run = client.start(chain({}, {"wait": name}), name)
         assert is_held.wait(PATIENCE)
         run.cancel()
@@ -487,7 +489,7 @@ def test_a_cancellation_during_a_handover_reaches_the_successor(aws, client, nam
 
 @at_each_stage
 def test_a_stop_during_a_handover_leaves_no_successor_running(aws, client, name, stage):
-    with handover_held(aws, name, stage) as is_held:
+    with handover_held(aws, name, stage, until="/stop") as is_held:
         run = client.start(chain({}, {"wait": name}), name)
         assert is_held.wait(PATIENCE)
         run.stop()
@@ -500,7 +502,7 @@ def test_a_stop_during_a_handover_leaves_no_successor_running(aws, client, name,
 
 def test_a_successor_is_found_if_its_predecessor_was_cut_short(aws, client, name):
     """This is what a timeout does, or a stop from AWS's console."""
-    with handover_held(aws, name, "started") as is_held:
+    with handover_held(aws, name, "started", until="/stop") as is_held:
         run = client.start(chain({}, {"approve": True}), name)
         assert is_held.wait(PATIENCE)
         aws.lambda_client.stop_durable_execution(DurableExecutionArn=aws.arns[name])

@@ -18,6 +18,7 @@ Resources:
         ExecutionTimeout: 86400 # the whole execution
         RetentionPeriodInDays: 7
       AutoPublishAlias: live # a running execution stays on the version that started it
+      RecursiveLoop: Allow # or Lambda ends a chain of continue_as_new or recurse at about 16
       Role: !GetAtt Role.Arn
       LoggingConfig:
         LogFormat: JSON
@@ -46,8 +47,14 @@ Resources:
                 Action:
                   - lambda:CheckpointDurableExecution
                   - lambda:GetDurableExecutionState
-                  - lambda:InvokeFunction # for dp.Lambdas and ctx.recurse, which invoke this version
+                  - lambda:InvokeFunction # for dp.Lambdas, recurse, spawn and continue_as_new
+                  - lambda:GetDurableExecution # to check a run whose name Lambda says is taken
                 Resource: !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}:*
+              - Effect: Allow
+                Action: lambda:ListDurableExecutionsByFunction # to find that run
+                Resource:
+                  - !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}
+                  - !Sub arn:${AWS::Partition}:lambda:${AWS::Region}:${AWS::AccountId}:function:${AWS::StackName}:*
               - Effect: Allow
                 Action: [logs:CreateLogStream, logs:PutLogEvents]
                 Resource: !GetAtt Logs.Arn

@@ -1,6 +1,7 @@
 """What Lambda documents and AWS's emulator lacks, as a server in front of the emulator."""
 
 import json
+import re
 import threading
 from urllib.parse import unquote
 
@@ -59,6 +60,8 @@ class LambdaFront:
         return 202, b"", {"X-Amz-Durable-Execution-Arn": self.arns[name]}
 
     def _list(self, request):
+        # The emulator knows a function only by its bare name.
+        request.path = re.sub(r"(?<=/functions/)[^/]*%3Afunction%3A", "", request.path)
         request.path += "&ReverseOrder=true"
         status, body, headers = self._emulator.front(request)
         if status != 200 or not self.deleted:
