@@ -24,7 +24,7 @@ from durable_core._history.chains import (
     split_successor_name,
     successor_function,
 )
-from durable_core._history.custom_state import STATE_SUBTYPES
+from durable_core._history.custom_state import INHERITED_STATE_ID, STATE_SUBTYPES
 from durable_core._history.messages import id_envelope
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "CLOSING_ID",
     "EVENT_MEANINGS",
     "EVENT_PREFIXES",
+    "INHERITED_STATE_ID",
     "STATE_SUBTYPES",
     "STOPPED",
     "SUCCESSOR_ID",

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from durable_core.extend.clients import EVENT_MEANINGS
+from durable_core.extend.clients import EVENT_MEANINGS, INHERITED_STATE_ID, Succession
 from durable_core.extend.clients import EVENT_PREFIXES as EVENT_PREFIXES
 from durable_core.extend.clients import RunStatus as RunStatus
 from durable_core.extend.hosts import (
@@ -131,6 +131,11 @@ class Execution:
     @property
     def custom_state(self) -> Any:
         """The latest value of `ctx.set_state`, or None."""
+        if INHERITED_STATE_ID not in self.operations:
+            # A successor has the state in its input alone, until its first invocation stores it.
+            succession = Succession.read(self.input_text, self.name)
+            if succession is not None and succession.state is not None:
+                return succession.state
         # The list is a copy, since another thread may be adding operations.
         return latest_state(list(self.operations.values()))
 
