@@ -536,7 +536,8 @@ def test_cancelling_twice_undoes_once(aws, client, name):
         run.callback("cancel request")
     aws.intercept = hold_the_run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("durable_aws._runs.cancelling._WATCH_SECONDS", 0)
+        patch.setattr("durable_aws._runs.cancelling._SHORT_WATCH_SECONDS", 0)
+        patch.setattr("durable_aws._runs.cancelling._LONG_WATCH_SECONDS", 0)
         run.cancel()
         run.cancel()
     is_released.set()
@@ -560,7 +561,8 @@ def test_a_cancellation_reaches_the_parts_of_a_recurse(aws, name):
     assert effects[name] == ["waiting", "waiting", "undone", "undone"]
 
 
-def test_a_cancellation_reaches_a_recurse_that_starts_just_after_it(aws, client, name):
+def test_a_cancellation_reaches_a_recurse_that_starts_just_after_it(aws, client, name, monkeypatch):
+    monkeypatch.setattr("durable_aws._runs.cancelling._SHORT_WATCH_SECONDS", 0)
     is_held = threading.Event()
     is_released = threading.Event()
 

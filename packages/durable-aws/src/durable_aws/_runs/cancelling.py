@@ -2,8 +2,8 @@
 
 AWS passes nothing on, so we also answer that callback in each open callee that does the
 execution's own work: the parts of a map, and a `recurse`. The execution may start another just as
-we answer, before it has heard of the request. So we watch it until an invocation has ended since
-our answer, or for a few seconds if it is busy.
+we answer, since it hears of the request only from the reply to its next checkpoint. So we watch it
+until an invocation has ended since our answer, or else for a limited time.
 
 An execution that hands over decides what to pass on after it has stored its `Closing` step:
 
@@ -28,8 +28,10 @@ from durable_core.extend.hosts import Kinds
 
 # How long we wait for an execution to open its callback, or to finish handing over.
 _CANCEL_SECONDS = 120.0
-# How long a busy execution is watched for new callees.
-_WATCH_SECONDS = 2.0
+# How long an invocation is watched for new callees. The short time applies if it has made a
+# checkpoint since our answer, or will make one at the end of a step before it starts anything.
+_SHORT_WATCH_SECONDS = 2.0
+_LONG_WATCH_SECONDS = 30.0
 
 # The pauses between two looks at the histories grow like this, in seconds.
 _FIRST_PAUSE = 0.1
@@ -134,7 +136,9 @@ class Canceller:
 
         knows_all_callees = self._note_callees(history)
         has_heard = history.last_invocation_ended_in > answered_at
-        is_watch_over = time.monotonic() - target.asked_at >= _WATCH_SECONDS
+        is_watch_over = time.monotonic() - target.asked_at >= _seconds_to_watch(
+            history, answered_at
+        )
         target.is_done = knows_all_callees and (has_heard or is_watch_over)
 
     def _answer(self, api: LambdaApi, history: History) -> bool:
@@ -161,6 +165,16 @@ class Canceller:
             has_only_steps = is_part_of_map_steps(invoke.get("SubType"), details)
             self._targets.setdefault(arn, _Target(arn, has_only_steps))
         return knows_all
+
+
+def _seconds_to_watch(history: History, answered_at: int) -> float:
+    for operation in history.operations.values():
+        if operation["Type"] != "STEP":
+            continue
+        ended_at = history.ended_in.get(operation["Id"])
+        if ended_at is None or ended_at > answered_at:
+            return _SHORT_WATCH_SECONDS
+    return _LONG_WATCH_SECONDS
 
 
 def _will_open_no_callback(history: History) -> bool:
