@@ -11,7 +11,7 @@ from durable_core import ServiceError
 from durable_core.extend.operations import Abort, DirectJournal, Update
 from durable_core.limits import CALL_BYTES, CALL_UPDATES
 from durable_parallel._journal.combining import CombiningJournal
-from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._journal.gate import Abandoned, Gate
 from support import PATIENCE
 
 
@@ -154,10 +154,10 @@ def test_a_watch_wakes_at_once_for_a_change_that_a_reply_has_shown(journal, serv
 
 def test_a_cancelled_branch_writes_nothing_and_harms_no_other(journal, service):
     cancelled, other = Gate(journal), Gate(journal)
-    cancelled.shut(Cancelled())
+    cancelled.shut(Abandoned())
     cancelled.poison(Abort(None))
     for write in (cancelled.check, lambda: cancelled.post(update("orphan"))):
-        with pytest.raises(Cancelled):
+        with pytest.raises(Abandoned):
             write()
     other.post(update("a"))
     assert service.next_call() == ["a"]

@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from durable_core.extend.operations import Bridge, Scope
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 
 if TYPE_CHECKING:
     from durable_parallel._asyncio.fibers import Fiber
@@ -68,7 +68,7 @@ class AsyncBridge(Bridge):
 
         def call_unless_cancelled() -> T:
             if fiber.is_cancelled:  # It was cancelled while it queued for a thread.
-                raise Cancelled
+                raise Abandoned
             return fn()
 
         return fiber.wait_on_thread(call_unless_cancelled)

@@ -47,7 +47,7 @@ from durable_parallel._asyncio.tasks import DurableTask
 from durable_parallel._asyncio.timers import Timer, Timers
 from durable_parallel._asyncio.unvisited import UnvisitedRecords
 from durable_parallel._asyncio.wakeups import Wakeups
-from durable_parallel._journal.gate import Cancelled, SharedJournal, is_urgent
+from durable_parallel._journal.gate import Abandoned, SharedJournal, is_urgent
 
 # A task that polls with `sleep(0)` never blocks. After so many rounds it gets an event anyway.
 _MAX_ROUNDS_BETWEEN_EVENTS = 1000
@@ -154,9 +154,9 @@ class Dispatcher:
 
         The thread that waited for the dispatcher calls this, also when Ctrl-C cut its wait short.
         """
-        self.journal.shut(Cancelled(), waits=False)
+        self.journal.shut(Abandoned(), waits=False)
         if self._top_nursery is not None and not self.is_ending:
-            self.shared_loop.call_from_any_thread(partial(self.halt, Cancelled()))
+            self.shared_loop.call_from_any_thread(partial(self.halt, Abandoned()))
 
     def halt(self, signal: BaseException) -> None:
         """Cancel all tasks, and end with `signal` unless an earlier one has halted them."""
@@ -164,7 +164,7 @@ class Dispatcher:
         self.is_ending = True
         # When a task cancels a batch, the plain steps that its branches are running are still
         # stored. In every other case, nothing more may be written.
-        is_in_cancelled_batch = isinstance(signal, Cancelled) and self.journal.is_stopping
+        is_in_cancelled_batch = isinstance(signal, Abandoned) and self.journal.is_stopping
         if not is_in_cancelled_batch or self.journal.failure:
             if is_urgent(signal):
                 self.must_end_quickly = True

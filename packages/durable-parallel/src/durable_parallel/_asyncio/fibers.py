@@ -30,7 +30,7 @@ from durable_core.extend.loops import run_to_end, within
 from durable_core.extend.operations import Record, Update
 from durable_parallel._asyncio.endings import Ending
 from durable_parallel._asyncio.shared_loop import SharedLoop, current_shared_loop
-from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._journal.gate import Abandoned, Gate
 
 T = TypeVar("T")
 
@@ -223,7 +223,7 @@ def wait_on_loop(awaitable: Awaitable[T], timeout: float | None = None) -> T:
     else:
         ending = fiber.wait_on_task(awaitable, is_interruptible=True)
         if fiber.is_cancelled and isinstance(ending.error, asyncio.CancelledError):
-            raise Cancelled  # The step itself has not failed, so it is neither stored nor retried.
+            raise Abandoned  # The step itself has not failed, so it is neither stored nor retried.
     result = ending.unwrap()
     return result
 

@@ -41,7 +41,7 @@ from durable_parallel._asyncio.shared_loop import GRACE_SECONDS
 from durable_parallel._asyncio.states import Stop
 from durable_parallel._asyncio.tasks import AnyCoroutine, DurableTask, TrackedFuture
 from durable_parallel._asyncio.undoing import run_and_finish_undoing
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 
 _MAX_CANCELLINGS = 3  # A task that survives this many cancellations is abandoned.
 _MIN_CALLS_BEFORE_PRUNING = 100
@@ -130,7 +130,7 @@ class Nursery:
                 break
             except asyncio.CancelledError as error:
                 cancellation = error
-                self.dispatcher.halt(Cancelled())
+                self.dispatcher.halt(Abandoned())
         if self._main_task is None or self._main_task.done():
             self._body.close()  # If it never began, Python would warn that it was never awaited.
         if cancellation is not None:

@@ -38,7 +38,7 @@ from durable_parallel._asyncio.operation_time import TimedOperation
 from durable_parallel._asyncio.order import Event, Source
 from durable_parallel._asyncio.states import State, Stop
 from durable_parallel._asyncio.tasks import DurableTask
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 
 _WAITING_FOR_SERVICE = (State.PARKED, State.UNWOUND)
 
@@ -238,7 +238,7 @@ class OperationFuture(TimedOperation):
         self._body = body
         self._move_to(State.IN_BODY)
         if self.stop is Stop.DROPPED:
-            body.halt(Cancelled())
+            body.halt(Abandoned())
         elif self.stop is Stop.CANCELLED and not self.routine.undo_id:
             body.cancel()
         else:
@@ -287,7 +287,7 @@ class OperationFuture(TimedOperation):
                 error.__traceback__ = None  # These frames are ours. The user's are in a note.
         else:
             # A signal never reaches a task. Unless our own stopping caused it, it ends them all.
-            is_expected = is_stopped and isinstance(error, Suspend | Cancelled)
+            is_expected = is_stopped and isinstance(error, Suspend | Abandoned)
             if is_expected:
                 # The routine keeps its signal, which must not keep the fiber's frames alive.
                 error.__traceback__ = None
@@ -425,7 +425,7 @@ class OperationFuture(TimedOperation):
             self._give_up_inboxes(self._fiber)
         self.dispatcher.order.forget(self)
         if self._body is not None:
-            self._body.halt(Cancelled())
+            self._body.halt(Abandoned())
         elif self.state is not State.RUNNING:
             self._stop_work()
         asyncio.Future.cancel(self)

@@ -35,7 +35,7 @@ from durable_parallel._asyncio.fibers import FiberGate
 from durable_parallel._asyncio.given import GivenValues
 from durable_parallel._asyncio.order import Event
 from durable_parallel._asyncio.states import State, Stop
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 
 
 class GatedOperation(Protocol):
@@ -190,7 +190,7 @@ class OperationGate(FiberGate):
             ids.add(id)
 
     def _await_admission(self, is_new_work: bool) -> None:
-        """Pause until the operation may act. Raise `Cancelled` if it is stopped first."""
+        """Pause until the operation may act. Raise `Abandoned` if it is stopped first."""
         operation = self._operation
         has_new_answer = operation.routine.answered_at != operation.answered_at
         if has_new_answer and operation.is_caller_in_fiber():
@@ -207,9 +207,9 @@ class OperationGate(FiberGate):
             if stop is not Stop.NONE and operation.is_finishing_undo:
                 stop = Stop.NONE
             if stop is Stop.DROPPED:
-                raise Cancelled
+                raise Abandoned
             if stop is Stop.CANCELLED and not ignores_cancelling:
-                raise Cancelled
+                raise Abandoned
             if self.is_admitted or (operation.dispatcher.may_act and not operation.awaits_turn):
                 break
             operation.pause_as(State.HELD)

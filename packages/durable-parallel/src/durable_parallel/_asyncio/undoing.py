@@ -22,7 +22,7 @@ from durable_parallel._asyncio.fibers import current_fiber
 from durable_parallel._asyncio.operation import OperationFuture
 from durable_parallel._asyncio.operation_fiber import OperationFiber
 from durable_parallel._asyncio.states import State, Stop
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 
 BlockingOperation = Callable[[Scope], object]
 
@@ -32,7 +32,7 @@ def run_and_finish_undoing(run: BlockingOperation, scope: Scope) -> object:
     fiber = cast(OperationFiber, current_fiber())
     try:
         return run(scope)
-    except (Cancelled, Suspend):
+    except (Abandoned, Suspend):
         if _operation_of(fiber).stop is not Stop.NONE and not fiber.gate.is_sealed:
             _finish_undoing(fiber, run)
         raise
@@ -44,7 +44,7 @@ def park_until_ended(others: list[OperationFuture]) -> None:
     for other in others:
         while other.ending is None:
             if operation.stop is not Stop.NONE:
-                raise Cancelled
+                raise Abandoned
             other.wake_at_end(operation)
             operation.suspension = Suspend({})
             operation.pause_as(State.PARKED)

@@ -43,7 +43,7 @@ from durable_parallel._batch.end_order import EndOrder, Ordering
 from durable_parallel._batch.undoing import UndoFinder
 from durable_parallel._batch.winding_up import WindingUp
 from durable_parallel._branches.base import Branch, Piece
-from durable_parallel._journal.gate import Cancelled, SharedJournal
+from durable_parallel._journal.gate import Abandoned, SharedJournal
 from durable_parallel._rates import Limiter
 from durable_parallel._tasks import (
     Cell,
@@ -182,7 +182,7 @@ class Scheduler:
             self.order.close()
         del self._workers  # They may refer to us, and a cycle would keep the items alive.
         if journal.is_stopping:
-            raise Cancelled
+            raise Abandoned
         if self.next_branch or self._parked:
             for branch in self._ready:
                 for updates in branch.record_deaths():

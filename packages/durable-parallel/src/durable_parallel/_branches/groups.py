@@ -10,7 +10,7 @@ from typing import Any
 from durable_core.extend.operations import Routine
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.spans import SpansBody
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 from durable_parallel._tasks import Closing, Ran, Supervisor, Task
 
 _SAME_GROUP = ""
@@ -50,7 +50,7 @@ class GroupsBody(SpansBody):
             if is_on_thread:  # A cancelled thread stops between items. A process is killed.
                 try:
                     routine.go_live()
-                except Cancelled:
+                except Abandoned:
                     return False
             return time.monotonic() < deadline
 

@@ -27,7 +27,7 @@ from durable_core.service import ErrorObject
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Piece
 from durable_parallel._branches.steps import StepsBody, StepsBranch
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 from durable_parallel._tasks import Cell, Closing, Pace, Ran, Supervisor, Task
 
 _LONGEST = 4  # times the aim: items may turn slow, and other workers should then get their share
@@ -181,7 +181,7 @@ class SpansBody(StepsBody):
                 if self.limiter and index not in task.verdicts:
                     await_turn(self.limiter, routine, task, len(item) - len(cells), supervisor)
                 cell = attempt(index, each)
-            except Cancelled:
+            except Abandoned:
                 if not cells:
                     raise
                 break  # The finished items have had their effects, so they must be stored.

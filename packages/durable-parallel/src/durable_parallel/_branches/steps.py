@@ -28,7 +28,7 @@ from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Status
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Branch, Piece
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 from durable_parallel._tasks import Cell, Closing, Ran, Supervisor, Task
 
 _MIN_RETRY_SECONDS = 1  # The service refuses a shorter delay.
@@ -198,7 +198,7 @@ class StepsBody(NamedTuple):
                     outcomes[offset] = _outcome_of(cell)
                     if not isinstance(cell, str) and cell.delay is not None:
                         delays.append(cell.delay)
-        except Cancelled:
+        except Abandoned:
             if not any(outcomes):
                 raise
             # The finished items have had their effects. They are stored as if the others were to

@@ -54,7 +54,7 @@ class Unawaited(partial[None]):
     """A `done` whose committer should not be waited for, to fill the next call."""
 
 
-class Cancelled(BaseException):
+class Abandoned(BaseException):
     """Not an `Exception`, so it is never recorded, and runs no undo step."""
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ class Cancelled(BaseException):
 
 def is_urgent(signal: BaseException) -> bool:
     """Whether it ends work at once, without waiting for what is still running."""
-    return isinstance(signal, Cancelled) or is_interruption(signal)
+    return isinstance(signal, Abandoned) or is_interruption(signal)
 
 
 class Latch:
@@ -146,7 +146,7 @@ class Gate:
         if refusal := self.refusal:
             raise refusal
         if self.is_stopping:
-            raise Cancelled
+            raise Abandoned
         if self.is_sealed:
             raise Suspend({})
         self.shared.check()

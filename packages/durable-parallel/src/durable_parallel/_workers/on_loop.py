@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from durable_core.extend.operations import Invocation
 from durable_parallel._asyncio.endings import Ending
 from durable_parallel._asyncio.fibers import Fiber, FiberGate, FunctionFiber
-from durable_parallel._journal.gate import Cancelled, SharedJournal
+from durable_parallel._journal.gate import Abandoned, SharedJournal
 from durable_parallel._tasks import Advance, Body, Report, Task, run_task
 
 
@@ -65,7 +65,7 @@ class LoopWorkers:
     def cancel(self, key: int) -> None:
         running = self._running.pop(key, None)
         if running is not None:
-            running.gate.shut(Cancelled())
+            running.gate.shut(Abandoned())
             running.fiber.cancel()
 
     def report(self, report: Report) -> None:

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from durable_core.extend.operations import Invocation
-from durable_parallel._journal.gate import Cancelled, Gate, SharedJournal
+from durable_parallel._journal.gate import Abandoned, Gate, SharedJournal
 from durable_parallel._tasks import Advance, Body, Report, Task, run_task
 from durable_parallel._workers.waiting import take_next
 
@@ -51,7 +51,7 @@ class ThreadWorkers:
 
     def cancel(self, key: int) -> None:
         self._has_cancelled = True
-        self._running[key].shut(Cancelled())
+        self._running[key].shut(Abandoned())
 
     def report(self, report: Report) -> None:
         self._for_caller.put(report)

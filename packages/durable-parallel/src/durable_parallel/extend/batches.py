@@ -3,7 +3,7 @@
 from durable_parallel._batch.running import most_running
 from durable_parallel._batch.unrecorded import End, Unrecorded, warm_up
 from durable_parallel._batch.unrecorded_batches import BatchRunner
-from durable_parallel._journal.gate import Cancelled
+from durable_parallel._journal.gate import Abandoned
 from durable_parallel._rates import check_rate, limiter_for
 from durable_parallel._values.launcher import Launcher
 from durable_parallel._values.settings import check_count, check_settings
@@ -13,8 +13,8 @@ from durable_parallel._workers.waiting import take_next, wait_until_set
 
 __all__ = [
     "THREAD_VARIABLES",
+    "Abandoned",
     "BatchRunner",
-    "Cancelled",
     "End",
     "Launcher",
     "Unrecorded",

@@ -32,7 +32,7 @@ from durable_local._cache.warm import warm_workers_of
 from durable_local._errors import RunnerError, StoreError
 from durable_local._views.text import printable
 from durable_parallel import Processes
-from durable_parallel.extend.batches import Cancelled, End, Unrecorded
+from durable_parallel.extend.batches import Abandoned, End, Unrecorded
 
 Callback = Callable[[list[Any] | BaseException], None]
 """Gives joblib the results of a batch, or the error of one of its tasks."""
@@ -140,7 +140,7 @@ class ParallelCall:
                 if self._misses:
                     self._runner = self._make_runner(self._misses[0])
                     self._runner.run(self._pull, self._take)
-        except Cancelled:
+        except Abandoned:
             pass
         except Outage as fault:
             kind = StoreError if isinstance(fault, DiskError) else RunnerError
@@ -162,7 +162,7 @@ class ParallelCall:
             else:
                 self._deliver(task, result)
         if self._is_closed:
-            raise Cancelled
+            raise Abandoned
 
     def _make_runner(self, first: _SubmittedTask) -> Unrecorded:
         """Return a runner on the warm workers of the first miss's function.

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from distributed import get_worker
 
 from durable_core.extend.operations import Abort, Invocation, Outage
-from durable_parallel._journal.gate import Cancelled, Gate, SharedJournal
+from durable_parallel._journal.gate import Abandoned, Gate, SharedJournal
 from durable_parallel._tasks import Body, Declined, Halted, Ran, Report, Task, run_task
 from durable_parallel._workers.dask.cluster import (
     COUNT_EVERY,
@@ -89,7 +89,7 @@ class InProcessWorkers(DrivenWorkers):
     def cancel(self, key: int) -> None:
         if key in self._started and not self._take_back(key):
             self._has_cancelled = True
-            self._started[key].gate.shut(Cancelled())
+            self._started[key].gate.shut(Abandoned())
 
     def _submit_and_wait(self) -> None:
         self._submit()

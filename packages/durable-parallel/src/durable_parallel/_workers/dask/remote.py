@@ -21,7 +21,7 @@ from distributed import SchedulerPlugin, WorkerPlugin, get_worker
 from durable_core import SerializationError
 from durable_core.extend.operations import Abort, Invocation, Update, Verdict, class_name, classes
 from durable_parallel._journal.detached import Detached
-from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._journal.gate import Abandoned, Gate
 from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Turn, run_task
 from durable_parallel._wire import framing, internals, logs, messages
 from durable_parallel._workers.dask import copies
@@ -216,7 +216,7 @@ class _Running(Detached):
 
     def check(self) -> None:
         if self.plugin.is_gone or self.plugin.withdrawn.get(self._order.batch):
-            raise Cancelled
+            raise Abandoned
 
     def keep(self, index: int, verdict: Verdict) -> None:
         # The verdict may refer to a blob, which would otherwise travel only with the reply.

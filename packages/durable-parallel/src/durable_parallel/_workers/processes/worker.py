@@ -28,7 +28,7 @@ from durable_core.extend.operations import (
     collection_paused,
     exit_at_once,
 )
-from durable_parallel._journal.gate import Cancelled, Gate
+from durable_parallel._journal.gate import Abandoned, Gate
 from durable_parallel._tasks import Body, Ended, Halted, Ran, Suspended, pace_of, run_task
 from durable_parallel._wire import logs, messages
 from durable_parallel._wire.buffers import unpack
@@ -145,7 +145,7 @@ class Worker:
             supervisor = PipeSupervisor(self._parent, task.killed_attempts)
             report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
         _close(files)
-        gate.shut(Cancelled())
+        gate.shut(Abandoned())
         _flush()
         is_spoiled = threading.active_count() > 1 and any(
             thread.name in _ABANDONED_THREADS for thread in threading.enumerate()

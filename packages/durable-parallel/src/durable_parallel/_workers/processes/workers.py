@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 from durable_core.extend.operations import Invocation, Suspend, Verdict, classes
-from durable_parallel._journal.gate import Cancelled, SharedJournal, Unawaited
+from durable_parallel._journal.gate import Abandoned, SharedJournal, Unawaited
 from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import (
     Advance,
@@ -107,7 +107,7 @@ class ProcessWorkers:
         refusal: BaseException | None = None
         try:
             self._journal.check()
-        except (Suspend, Cancelled) as signal:
+        except (Suspend, Abandoned) as signal:
             refusal = signal
         lease = self._free.pop() if self._free else self._borrow()
         lease.key = task.key
