@@ -139,6 +139,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         lambda_context=lambda_context,
         execution_name=name,
         succession=given.succession,
+        only_replays=journal.only_replays,
         announce_steps=host.announce_steps,
         runner=host.runner,
         deadline=time.monotonic() + remaining / 1000,
@@ -187,6 +188,7 @@ def _drive(
     host: Host,
 ) -> Response:
     while True:
+        invocation.has_late_starts = journal.has_late_starts
         routine = Routine(invocation, journal)
         routine.raced_from = invocation.runner.raced_from
         scope = Scope(routine, HANDLER._replace(closed=execution["Status"] in FINISHED))

@@ -138,6 +138,10 @@ class Invocation:
     """When the execution did, in epoch seconds."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
+    only_replays: bool = False
+    """Whether it only checks code against a saved history, and so has to reach every record."""
+    has_late_starts: bool = True
+    """Whether the history may say of anything that it has started late. See late_starts.py."""
     purpose: str = ""
     """Only work of the same purpose shares warm worker processes."""
     key_prefix: str | None = None

@@ -40,13 +40,15 @@ class Scope:
         """How many positions have been taken."""
         self.outer = routine.active if isinstance(routine.active, Scope) else None
 
-    def next_identity(self, kind: Kind, name: str | None) -> Identity:
+    def next_identity(self, kind: Kind, name: str | None, is_name_in_path: bool = True) -> Identity:
         self.check_usable()
         if name is not None and type(name) is not str:
             if not isinstance(name, str):
                 raise TypeError(f"A name must be text, not {name!r}.")
             name = str.__str__(name)  # an enum's member would be shown by its Python name
         self.count += 1
+        if not is_name_in_path:
+            return self.identity.child(kind, self.count, name, f"{kind.label}#{self.count}")
         return self.identity.child(kind, self.count, name)
 
     @property

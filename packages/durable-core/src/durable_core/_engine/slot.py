@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from durable_core._basics.errors import (
     DiskError,
@@ -295,6 +295,8 @@ class Slot:
 
     def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
         """What another program sent may be anything, so the handler gets an error it can catch."""
+        if serde is TEXT:
+            return cast(T, text)
         try:
             return self.routine.invocation.bridge.block(partial(serde.loads, text))
         except ServiceError as error:

@@ -104,20 +104,22 @@ class Kinds:
     RACES = (RACE.subtype, RECEIVE.subtype)
     HANDOVERS = (MESSAGE_COPY.subtype, MESSAGES_LEFT.subtype, MESSAGES_INHERITED.subtype)
     """The records that pass unread messages on."""
-    HIDDEN = (
-        ORDER.subtype,
-        LATENESS.subtype,
-        UNDO.subtype,
-        EARLY_END.subtype,
-        SLEEP.subtype,
-        TIMEOUT.subtype,
-        PART_DELAY.subtype,
-        MESSAGE.subtype,
-        STATE_COPY.subtype,
-        CLOSING.subtype,
-        CANCEL_REQUEST.subtype,
-        CANCEL_FORWARDING.subtype,
-        *HANDOVERS,
+    HIDDEN = frozenset(
+        {
+            ORDER.subtype,
+            LATENESS.subtype,
+            UNDO.subtype,
+            EARLY_END.subtype,
+            SLEEP.subtype,
+            TIMEOUT.subtype,
+            PART_DELAY.subtype,
+            MESSAGE.subtype,
+            STATE_COPY.subtype,
+            CLOSING.subtype,
+            CANCEL_REQUEST.subtype,
+            CANCEL_FORWARDING.subtype,
+            *HANDOVERS,
+        }
     )
     """The SDK's own markers, timers and callbacks, which show in a history alone."""
 
@@ -169,6 +171,10 @@ class Identity(NamedTuple):
         """A chunk or a part, which holds several items of this batch."""
         items = indexes.start, len(indexes)
         return self._at(kind, position, name, range_path(self.path, indexes), items)
+
+    def with_id(self, id: str) -> "Identity":
+        """Return a copy with another id. This is several times as fast as `_replace`."""
+        return tuple.__new__(Identity, (self[0], id, *self[2:]))
 
     def window(self, number: int) -> "Identity":
         """A map of this stream. All of them share its path."""

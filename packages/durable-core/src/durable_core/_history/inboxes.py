@@ -24,12 +24,12 @@ Here "a", "b" and "c" were sent, and each turn receives one message:
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from durable_core._history.ids import Kinds, operation_id
 from durable_core._history.message_copies import CopyKey, copies_listed_in, inherited_id
 from durable_core._history.messages import InboxMessage, id_envelope, is_closed, next_message_id
-from durable_core._history.records import Record
+from durable_core._history.records import Record, winner_in
 from durable_core.limits import ID_STEM
 from durable_core.service import Operation, Status
 
@@ -60,7 +60,9 @@ class InboxIndex:
         self._callback_ids: dict[InboxKey, set[str]] = {}
         self._inboxes_below: defaultdict[str, list[InboxKey]] = defaultdict(list)
         """By the stem of a context's id, since a batch is also known without its digest."""
-        self._received_ids: set[str] = set()
+        self._receives: dict[str, Operation] = {}
+        """The `Receive` records that have yet to be read into `_received_ids`. Few ever are."""
+        self._received_ids: set[str | None] = set()
         self._handed_over_inboxes: set[InboxKey] = set()
         """The closed inboxes whose unread messages a `MessagesLeft` record lists."""
         self._left_ids: defaultdict[str, dict[str, None]] = defaultdict(dict)
@@ -78,22 +80,25 @@ class InboxIndex:
             subtype = operation.get("SubType")
             if subtype == Kinds.MESSAGE.subtype:
                 self._note_callback(operation)
+            elif subtype == Kinds.RECEIVE.subtype:
+                self._receives[operation["Id"]] = operation
             elif operation["Status"] != Status.SUCCEEDED or not Record(operation).result:
                 continue
-            elif subtype == Kinds.RECEIVE.subtype:
-                self._received_ids.add(json.loads(Record(operation).result))
             elif subtype == Kinds.MESSAGES_LEFT.subtype:
                 self._note_left(operation)
             elif subtype == Kinds.MESSAGES_INHERITED.subtype:
                 self._note_inherited(operation)
 
     def _note_callback(self, callback: Operation) -> None:
-        key = InboxKey(callback.get("ParentId") or "", callback["Name"])
-        if key not in self._callback_ids:
-            self._callback_ids[key] = set()
+        # A plain tuple finds the entry as well, and every invocation notes all the callbacks.
+        place = (callback.get("ParentId") or "", callback["Name"])
+        callback_ids = self._callback_ids.get(cast(InboxKey, place))
+        if callback_ids is None:
+            key = InboxKey(*place)
+            callback_ids = self._callback_ids[key] = set()
             for context_id in self._contexts_from(key.context_id):
                 self._inboxes_below[context_id[:ID_STEM]].append(key)
-        self._callback_ids[key].add(callback["Id"])
+        callback_ids.add(callback["Id"])
 
     def _contexts_from(self, context_id: str) -> Iterator[str]:
         """Yield the id of a context, and of each one around it. The last is the handler's, ""."""
@@ -165,6 +170,8 @@ class InboxIndex:
         messages = list(self._messages_in(key))
         if read_count is None:
             received = self._received_ids
+            received.update(winner_in(Record(receive)) for receive in self._receives.values())
+            self._receives.clear()
             unread = [message for message in messages if message.operation["Id"] not in received]
         else:
             unread = messages[read_count:]

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 _UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
 _MESSAGE = Kinds.MESSAGE.subtype
+_LATENESS = Kinds.LATENESS.subtype
 _INBOX_SUBTYPES = frozenset((_MESSAGE, Kinds.RECEIVE.subtype, *Kinds.HANDOVERS))
 _as_json = json.JSONEncoder().encode
 
@@ -99,7 +100,9 @@ class DirectJournal:
         self._indexed = 0
         self._unlisted_count: int | None = None  # operations that count, but are not in the history
         self._batch_ids: dict[str, str] = {}  # by their stem, since each ends in a digest
-        self._answered: list[Operation] = []  # messages after which none may be open yet
+        self._answered: dict[tuple[str | None, str], Operation] = {}
+        """By context and name, each inbox's last callback, if no next one has been opened yet."""
+        self.has_late_starts = False
         self._unindexed: list[Operation] = []  # records of inboxes that the index has yet to see
         self.inboxes: InboxIndex | None = None
         """The index of messages, or None while the execution has no record of any inbox."""
@@ -284,8 +287,7 @@ class DirectJournal:
 
     def _take_openings(self) -> list[Update]:
         """As many as one call may carry."""
-        once_each = {each["Id"]: each for each in self._answered}.values()
-        updates = openings_after(once_each, self.history)
+        updates = openings_after(self._answered.values(), self.history)
         if len(updates) <= CALL_UPDATES:
             self._answered.clear()
         return updates[:CALL_UPDATES]
@@ -327,7 +329,9 @@ class DirectJournal:
                     if subtype == Kinds.MESSAGE_COPY.subtype:
                         operations[each["Id"]] = dated_by_arrival(each)
                     elif subtype == _MESSAGE and each["Status"] in FINISHED:
-                        self._answered.append(each)
+                        self._answered[each.get("ParentId"), each["Name"]] = each
+                elif subtype == _LATENESS:
+                    self.has_late_starts = True
             if not (marker := page.get("NextMarker")):
                 return operations
             page = self._client.get_state(self._arn, self._token, marker)

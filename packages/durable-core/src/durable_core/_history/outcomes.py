@@ -47,6 +47,14 @@ class Outcomes(NamedTuple):
         found = re.findall(r"(\D)(\d+)", _decompress(runs))
         return "".join(letter * int(count) for letter, count in found)
 
+    @staticmethod
+    def count_if_all_succeeded(text: str) -> int:
+        """Return how many outcomes a part's text holds if its start shows no failure, or else 0."""
+        match = re.match(r'\{"statuses": ?"S(\d+)"', text)
+        if match is None:
+            return 0
+        return int(match[1])
+
     def write(self, limit: int | None = None, put: Callable[[str], str] = str) -> str:
         """Errors are shortened until it fits `limit` bytes. `put` may set a large text aside."""
         head = {**self.header, "statuses": self.runs}

@@ -291,6 +291,14 @@ class Request(NamedTuple):
     values: Mapping[str, object]
 
 
+def winner_in(race: Record) -> str | None:
+    """Return the id that a finished race or `receive` has stored, or None if it has timed out."""
+    text = race.result
+    if not text.startswith('"'):
+        return None
+    return text[1:-1]  # An id needs no escaping, and parsing the JSON would slow every replay.
+
+
 def hidden_start(identity: Identity, facts: Facts) -> Update:
     """Return the START of a record of the SDK's own. `facts` tell a retry what it follows from."""
     wire: OperationUpdate = {

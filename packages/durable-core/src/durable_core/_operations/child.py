@@ -68,7 +68,7 @@ class ContextSlot(Slot):
             return None
         if cancel_requested_at(self.routine.journal) is not None:
             return None  # Its wait may be interrupted.
-        awaits = _awaited_in(self.routine.journal, self.identity.id)
+        awaits = awaited_in(self.routine.journal, self.identity.id)
         if awaits is None:
             return None
         return or_cancel_request(self.routine, awaits)
@@ -173,17 +173,20 @@ def read_counts(scope: Scope) -> dict[str, int]:
     return {wire_name(name) or "": cursor.read_count for name, cursor in scope.inboxes.items()}
 
 
-def _awaited_in(journal: Journal, context_id: str) -> dict[str, str] | None:
+def awaited_in(journal: Journal, context_id: str) -> dict[str, str] | None:
+    """Return the record at which a context's plain function would suspend, if that is certain."""
     for position in count(1):
-        record = journal.get(id := operation_id(context_id, position))
+        id = operation_id(context_id, position)
+        record = journal.get(id)
         if record is None:
             break
-        match record.operation.get("SubType"), record.status:
-            case ("Wait", Status.STARTED) | (_, Status.PENDING):
-                return {id: record.status}
-            case "RunInChildContext", Status.STARTED:
-                return _awaited_in(journal, id)
-            case "WaitForCallback", Status.STARTED:
+        status = record.operation["Status"]
+        match record.operation.get("SubType"), status:
+            case ("Wait", "STARTED") | (_, "PENDING"):
+                return {id: status}
+            case "RunInChildContext", "STARTED":
+                return awaited_in(journal, id)
+            case "WaitForCallback", "STARTED":
                 callback, submitter = (journal.get(operation_id(id, n)) for n in (1, 2))
                 if callback and submitter and submitter.status == Status.SUCCEEDED:
                     is_open = callback.status == Status.STARTED

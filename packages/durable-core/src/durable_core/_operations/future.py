@@ -23,7 +23,7 @@ from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
 from durable_core._history.late_starts import LateStart, find_late_start
-from durable_core._history.records import Outcome, Record, Update
+from durable_core._history.records import Outcome, Record, Update, winner_in
 from durable_core._operations.child import ContextSlot
 from durable_core._operations.late_invokes import LateInvokes
 from durable_core._operations.wait import wait_opening
@@ -32,6 +32,9 @@ from durable_core.service import FINISHED, Status
 T = TypeVar("T")
 # A future only gives values. So futures of different types have a common type, and can be raced.
 T_co = TypeVar("T_co", covariant=True)
+
+TimeoutErrorAt = Callable[[str], DurableError]
+"""Returns the error for the timeout of the race that has this path."""
 
 
 class Pending(NamedTuple, Generic[T]):
@@ -113,19 +116,27 @@ def run_race(
     slot: ContextSlot,
     ids: Sequence[str],
     seconds: int | None,
-    late: DurableError | None = None,
+    late: TimeoutErrorAt | None = None,
     late_invokes: Sequence[tuple[Slot, LateStart]] = (),
 ) -> int | None:
-    """With `late`, the timeout is stored as that failure."""
-    inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
-    last_operation_id = slot.routine.last_operation_id
-    timer = Slot.claim(slot.routine, inside._replace(closed=False))
-    if slot.record and slot.record.status in FINISHED:
-        winner = json.loads(slot.record.result or "null")
-        slot.routine.has_run_before = False
-        slot.routine.last_operation_id = slot.identity.id
+    """Return the index of the first of `ids` to end, or None at the timeout.
+
+    With `late`, the timeout is stored as the failure that this returns.
+    """
+    routine = slot.routine
+    has_ended = slot.record is not None and slot.record.operation["Status"] in FINISHED
+    if not has_ended or routine.invocation.only_replays:
+        # Only a saved history still holds the timer of a race that has ended.
+        inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
+        last_operation_id = routine.last_operation_id
+        timer = Slot.claim(routine, inside._replace(closed=False))
+        routine.last_operation_id = last_operation_id
+    if has_ended:
+        assert slot.record is not None
+        winner = winner_in(slot.record)
+        routine.has_run_before = False
+        routine.last_operation_id = slot.identity.id
     else:
-        slot.routine.last_operation_id = last_operation_id
         winner = _decide(slot, ids, timer, seconds, late, late_invokes)
     slot.hand_over()
     if winner is None:
@@ -140,7 +151,7 @@ def _decide(
     ids: Sequence[str],
     timer: Slot,
     seconds: int | None,
-    late: DurableError | None,
+    late: TimeoutErrorAt | None,
     late_invokes: Sequence[tuple[Slot, LateStart]],
 ) -> str | None:
     routine, timer_id = slot.routine, timer.identity.id
@@ -217,7 +228,9 @@ def _decide(
     stored = None if winner == timer_id else winner
     if stored and (record := records[stored]):  # if the winner runs again, so must the race
         routine.provenance.add(record.operation["Id"])
-    error = late.failure.to_wire() if late and not stored else None
+    error = None
+    if late and not stored:
+        error = late(slot.identity.path).failure.to_wire()
     closing = slot.closing(Outcome(json.dumps(stored), error, facts=routine.provenance.starting()))
     routine.commit(*unsent, *closing)
     return stored

@@ -18,7 +18,6 @@ from durable_core._operations.callback import callback_error
 from durable_core._operations.child import ContextSlot
 from durable_core._operations.future import Future, Pending, run_race
 from durable_core._serde import Serde
-from durable_core.service import Status
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -40,7 +39,7 @@ class Cursor:
     def next(self) -> Identity:
         """The identity of the record that holds the next message, or will once that is sent."""
         if self.read_count < len(self._inherited):
-            return self._first._replace(id=self._inherited[self.read_count].copy_id)
+            return self._first.with_id(self._inherited[self.read_count].copy_id)
         return self._next_callback
 
     @classmethod
@@ -77,28 +76,30 @@ class Cursor:
 
     def arrival(self, timeout: Duration | None) -> Callable[[Scope], Record]:
         """The operation that waits for what is now the next message. It does not take that."""
-        id = self.next.id
+        message = self.next
         seconds = None if timeout is None else whole_seconds(timeout, "The timeout of receive")
 
         def wait(scope: Scope) -> Record:
-            identity = scope.next_identity(Kinds.RECEIVE, None)._replace(name=self.name)
+            identity = scope.next_identity(Kinds.RECEIVE, self.name, is_name_in_path=False)
             if scope.routine.is_cancellable:
                 raise_if_cancelled_before(scope, identity)
             slot = ContextSlot.claim(scope.routine, identity)
-            message = f"No message came to the inbox {self.name!r} in time."
-            late = CallbackTimeoutError(Failure("Callback.Timeout", message, path=identity.path))
-            if run_race(slot, [id], seconds, late) is None:
-                raise slot.blame(late)
-            return Slot(scope.routine, self.next._replace(id=id)).reread()
+            if run_race(slot, [message.id], seconds, self._timeout_error) is None:
+                raise slot.blame(self._timeout_error(identity.path))
+            return Slot(scope.routine, message).reread()
 
         return wait
+
+    def _timeout_error(self, path: str) -> CallbackTimeoutError:
+        text = f"No message came to the inbox {self.name!r} in time."
+        return CallbackTimeoutError(Failure("Callback.Timeout", text, path=path))
 
     def take(self, routine: Routine, record: Record, serde: Serde[T]) -> T:
         slot = Slot(routine, self.next)
         if self.read_count >= len(self._inherited):
-            self._next_callback = self.next._replace(id=next_message_id(self.next.id))
+            self._next_callback = slot.identity.with_id(next_message_id(slot.identity.id))
         self.read_count += 1
-        if record.status != Status.SUCCEEDED:
+        if record.operation["Status"] != "SUCCEEDED":
             raise callback_error(record, slot.identity.path)
         return slot.decode_outside(serde, unseal(record.result), CallbackError)
 
@@ -122,7 +123,7 @@ class Inbox(Future[T_co]):
         if owner.routine.active is not owner:
             raise misplaced(self._cursor)
         record = self._cursor.arrival(timeout)(owner)
-        return self._read(Slot(owner.routine, self._cursor.next), record)
+        return self._cursor.take(owner.routine, record, self._serde)
 
     def result(self) -> T_co:
         """The same as `receive`."""

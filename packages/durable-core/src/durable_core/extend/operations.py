@@ -35,7 +35,7 @@ from durable_core._history.digests.digester import (
     digest_all,
     digest_each,
 )
-from durable_core._history.ids import HANDLER, Identity, Kind, Kinds, short_id
+from durable_core._history.ids import HANDLER, Identity, Kind, Kinds, operation_id, short_id
 from durable_core._history.item_digests import split_digests
 from durable_core._history.journal import DirectJournal, hidden_in
 from durable_core._history.late_starts import (
@@ -49,7 +49,7 @@ from durable_core._history.records import Facts, Outcome, Provenance, Record, Up
 from durable_core._inspect.classes import class_name, classes
 from durable_core._inspect.origin import is_own_file, is_standard_or_ours, is_users_own
 from durable_core._operations.callback import create_callback, find_call_site
-from durable_core._operations.child import ContextSlot
+from durable_core._operations.child import ContextSlot, awaited_in
 from durable_core._operations.edit_facts import digest_function
 from durable_core._operations.future import race
 from durable_core._operations.inbox import Cursor, misplaced
@@ -113,6 +113,7 @@ __all__ = [
     "Verdict",
     "Watchdog",
     "add_note",
+    "awaited_in",
     "bind",
     "cancel_requested_at",
     "class_name",
@@ -142,6 +143,7 @@ __all__ = [
     "misplaced",
     "needs_fetching",
     "open_records",
+    "operation_id",
     "options",
     "or_cancel_request",
     "pass_on_cancellation",

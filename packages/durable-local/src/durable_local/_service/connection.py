@@ -151,11 +151,14 @@ class Connection:
             )
 
     def _page(self, start: int) -> Page:
-        operations, size = [], 0
-        for operation in self._listing[start : start + (self._faults.page_size or _PAGE_SIZE)]:
-            operations.append(operation)
-            if (size := size + len(Record(operation).result)) > _PAGE_BYTES:
-                break
+        operations = self._listing[start : start + (self._faults.page_size or _PAGE_SIZE)]
+        if self._execution.stored_bytes > _PAGE_BYTES:
+            size = 0
+            for count, operation in enumerate(operations, start=1):
+                size += len(Record(operation).result)
+                if size > _PAGE_BYTES:
+                    operations = operations[:count]
+                    break
         end = start + len(operations)
         return {
             "Operations": operations,

@@ -241,7 +241,7 @@ class Execution:
                 continue
             visible.append(operation)
             is_closed = operation["Type"] == "CONTEXT" and operation["Status"] in FINISHED
-            if is_closed and not Record(operation).details.get("ReplayChildren"):
+            if is_closed and not operation["ContextDetails"].get("ReplayChildren"):
                 pruned.add(id)
         return visible
 

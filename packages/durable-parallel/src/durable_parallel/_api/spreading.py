@@ -61,7 +61,7 @@ class Spread:
             pair=plan.pairing(self._items, 0),
             fn=plan.fn,
             count=self._count,
-            layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size),
+            layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size, Kinds.PART.type),
             make_branches=self._make_branches,
             make_body=lambda _: start_part,
             workers=Threads(

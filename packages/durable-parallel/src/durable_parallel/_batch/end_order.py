@@ -9,7 +9,7 @@ lateness of its branches only when it is resumed late with several of them under
 All times here are the service's, in epoch milliseconds.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from durable_core.extend.operations import MIN_LATENESS_MS, ContextSlot, Invocation
@@ -78,13 +78,15 @@ class EndOrder:
 
     def _is_late_with_rivals(self, unfinished: Sequence[Branch]) -> bool:
         begun = [branch for branch in unfinished if branch.has_begun and not branch.runs_elsewhere]
-        if len(begun) < 2:
-            return False
+        return len(begun) >= 2 and self.is_any_late(begun)
+
+    def is_any_late(self, branches: Iterable[Branch]) -> bool:
+        """Return whether any of these branches goes on from an answer that came long ago."""
         tolerance = _USUAL_RESUME_MS
         if self._invocation.runner.is_local:
             tolerance = MIN_LATENESS_MS
         late_before = self._invocation.now() * 1000 - tolerance
-        return any(0 < self._arrivals.resumes_from(branch) <= late_before for branch in begun)
+        return any(0 < self._arrivals.resumes_from(branch) <= late_before for branch in branches)
 
     def place_in_resuming(self, branch: Branch) -> tuple[bool, bool, float]:
         """Sort those that only rebuild first, then those to resume by answer, then new ones."""

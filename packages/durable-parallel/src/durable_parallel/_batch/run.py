@@ -23,6 +23,7 @@ from durable_core.limits import BATCH_ITEMS, CONTEXT_BYTES, ID_STEM, OPERATIONS
 from durable_core.service import ErrorObject, Status
 from durable_parallel._batch.end_order import Ordering
 from durable_parallel._batch.format1 import check_items_of_format_1
+from durable_parallel._batch.resting import RestingBranches, may_rest
 from durable_parallel._batch.running import run_branches, run_waiting_in_place, tell_progress
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._batch.spec import Job
@@ -145,7 +146,13 @@ class Batch:
     def _run_items(self, is_wanted: Callable[[int], bool]) -> None:
         slot, job = self.slot, self._job
         scope = slot.enter()
-        branches = list(job.make_branches(slot, scope, is_wanted))
+        resting = None
+        if may_rest(slot, job) and not self._is_winding_up:
+            resting = RestingBranches(slot, scope, job)
+            branches = resting.built  # It grows if more of them are needed.
+            self._successes += resting.success_count
+        else:
+            branches = list(job.make_branches(slot, scope, is_wanted))
         begun = (index for each in branches if each.has_begun for index in each.indexes)
         check_items_of_format_1(slot, job.items, job.first_index, begun)
         early_end = self._recall_early_end(branches)
@@ -161,6 +168,8 @@ class Batch:
         # Ended branches count first, so that a decision which they imply starts nothing new.
         for branch in sorted(unfinished, key=lambda branch: not branch.only_rebuilds):
             self._scheduler.add(branch)
+        if resting is not None:
+            self._scheduler.add_resting(resting)
         body = job.make_body(slot.identity)
         try:
             run_branches(
@@ -172,6 +181,8 @@ class Batch:
                 early_end.store(self._reason, branches)
             raise
         early_end.lift()
+        if resting is not None:
+            resting.build_succeeded()
         for branch in dict.fromkeys([*branches, *self._scheduler.begun]):
             self._collect(branch)
 
@@ -221,9 +232,12 @@ class Batch:
             except Exception as error:
                 message = f"The decide function of {progress.path} raised {error!r}."
                 raise self.slot.routine.abort(UsageError(message)) from error
-            is_winding_up = self._winding_up is not None and self._winding_up.has_begun
-            if self._reason and not is_winding_up:
+            if self._reason and not self._is_winding_up:
                 self._scheduler.stop(job.completion.cancel_running)
+
+    @property
+    def _is_winding_up(self) -> bool:
+        return self._winding_up is not None and self._winding_up.has_begun
 
     def _path(self, index: int) -> str:
         return self.slot.identity.item(Kinds.STEP, index, None, self._job.first_index + index).path

@@ -70,6 +70,8 @@ def run_branches(
         scheduler.log_abandoned_undos()
         if only_undoes:
             raise routine.halt(Suspend({}))
+        if awaits := scheduler.resting_awaits():
+            raise routine.halt(Suspend(awaits))
         slot.open(facts=facts)
         return
     if isinstance(body, StepsBody):

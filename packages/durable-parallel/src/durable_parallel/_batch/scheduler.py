@@ -24,6 +24,7 @@ What must stay true:
 """
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -40,6 +41,7 @@ from durable_core.extend.operations import (
 from durable_core.service import Status
 from durable_parallel._batch.arrivals import first_new_answer_at
 from durable_parallel._batch.end_order import EndOrder, Ordering
+from durable_parallel._batch.resting import RestingBranches
 from durable_parallel._batch.undoing import UndoFinder
 from durable_parallel._batch.winding_up import WindingUp
 from durable_parallel._branches.base import Branch, Piece
@@ -61,6 +63,10 @@ from durable_parallel._tasks import (
 )
 
 MOST_DEATHS = 3
+
+# Nobody watches what resting branches wait for. So a batch that runs for this long wakes them.
+_LONGEST_REST_SECONDS = 0.5
+_WAKE_RESTING = Woken(-2)
 
 Settle = Callable[[Branch, Outcome, bool], None]
 """Told of each end, and whether it rests on an unstored pure step. It may `add`, or `stop`."""
@@ -100,6 +106,7 @@ class Scheduler:
         self._timed_out: deque[Branch] = deque()
         self._running: dict[int, tuple[Branch, float]] = {}
         self._parked: dict[int, tuple[Branch, Mapping[str, str]]] = {}
+        self._resting: RestingBranches | None = None
         self._is_stopped = False
         self._is_cancelling = False
         self._joins = True
@@ -117,12 +124,41 @@ class Scheduler:
         if self._may_run(branch):
             self._waiting.append(branch)
 
+    def add_resting(self, resting: RestingBranches) -> None:
+        """Take on the branches that have not been built. Call this after the last `add`."""
+        self._resting = resting
+        self._capacity -= resting.resting_count
+        if self._is_stopped:
+            self._wake_resting()
+
+    def resting_awaits(self) -> dict[str, str]:
+        """Return what would wake the resting branches, or nothing if there are none."""
+        if self._resting is None or not self._resting.awaits:
+            return {}
+        if self._winding_up is None:
+            return self._resting.awaits
+        return dict(self._winding_up.or_request(self._resting.awaits))
+
+    def _wake_resting(self) -> None:
+        resting = self._resting
+        if resting is None:
+            return
+        self._resting = None
+        self._capacity += resting.resting_count
+        unfinished = [*self._waiting, *filter(self._may_run, resting.wake_all())]
+        # Those that have begun hold their places already.
+        unfinished.sort(key=lambda branch: (not branch.only_rebuilds, not branch.has_begun))
+        self._waiting = deque(unfinished)
+
     def follow_lateness(self, slot: ContextSlot) -> None:
         """Count what the branches of the batch in `slot` start late by its duration."""
+        if self._resting is not None and self.order.is_any_late(self._waiting):
+            self._wake_resting()
         self.order.follow_lateness(slot, self._waiting)
 
     def stop(self, cancel_running: bool) -> None:
         """Start and resume nothing more. What is running is joined, or else cancelled."""
+        self._wake_resting()
         self._is_stopped = True
         self._is_cancelling = cancel_running
         self._joins = not cancel_running
@@ -176,18 +212,27 @@ class Scheduler:
             self._limiter.begin_batch(self._pace, partial(workers.report, Woken(-1)))
         if self.order.ordering is Ordering.RESUMES:
             self._waiting = deque(sorted(self._waiting, key=self.order.place_in_resuming))
+        alarm = None
+        if self.resting_awaits():
+            alarm = threading.Timer(_LONGEST_REST_SECONDS, workers.report, [_WAKE_RESTING])
+            alarm.daemon = True
+            alarm.start()
         try:
             workers.drive(self._advance)
         finally:
+            if alarm is not None:
+                alarm.cancel()
+                alarm.join()  # It must not report to workers that have closed.
             self.order.close()
         del self._workers  # They may refer to us, and a cycle would keep the items alive.
         if journal.is_stopping:
             raise Abandoned
-        if self.next_branch or self._parked:
+        if self.next_branch or self._parked or self.resting_awaits():
             for branch in self._ready:
                 for updates in branch.record_deaths():
                     journal.post(*updates)
             awaits = {id: seen for _, each in self._parked.values() for id, seen in each.items()}
+            awaits.update(self.resting_awaits())
             awaits.update(self.order.prepare_to_suspend(journal))
             if self._winding_up:
                 awaits.update(self._winding_up.or_request({}))
@@ -261,6 +306,7 @@ class Scheduler:
 
     def _leave_out_new_work(self) -> None:
         """Drop the branches that may not run, now that the run is cancelled."""
+        self._wake_resting()
         if self._running:
             self._workers.withdraw()
         if self._limiter:
@@ -356,6 +402,8 @@ class Scheduler:
 
     def _take(self, report: Report) -> None:
         if isinstance(report, Woken):
+            if report == _WAKE_RESTING:
+                self._wake_resting()
             if parked := self._parked.pop(report.key, None):
                 self._ready.append(parked[0])
                 self.order.note_woken(report.key)
@@ -439,6 +487,8 @@ class Scheduler:
         if updates:
             self._journal.post(*updates)
         self._capacity += 1
+        if self._resting is not None and len(self._waiting) < self._capacity:
+            self._waiting += self._resting.take_unbegun()
         self._settle(branch, outcome, has_unstored)
 
 

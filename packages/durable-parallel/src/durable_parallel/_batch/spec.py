@@ -48,6 +48,8 @@ class Layout(NamedTuple):
     rebuild_error: Callable[[ErrorObject, str], DurableError]
     branch_size: int = 1
     """The most items that one branch holds."""
+    record_type: str | None = None
+    """The type of a branch's record, if each has one whose position is the branch's first index."""
 
     def operations(self, items: int) -> int:
         """How many the items need at least. A flat branch may record nothing."""
@@ -135,7 +137,8 @@ class MapPlan:
     def layout(self) -> Layout:
         if self.steps:
             size = BATCH_ITEMS if self.batch_size == "auto" else self.batch_size
-            return Layout(f"steps of {self.batch_size}", StepError.as_raised, size)
+            record_type = Kinds.STEP.type if size == 1 else None
+            return Layout(f"steps of {self.batch_size}", StepError.as_raised, size, record_type)
         return context_layout(self.flat)
 
     def job(self, workers: Settings, items: Sequence[Any], count: int, first_index: int = 0) -> Job:
@@ -261,7 +264,9 @@ def check_batch_size(size: object, what: str = "batch_size") -> None:
 
 
 def context_layout(flat: bool) -> Layout:
-    return Layout("flat" if flat else "nested", ContextSlot.error)
+    if flat:
+        return Layout("flat", ContextSlot.error)
+    return Layout("nested", ContextSlot.error, record_type=Kinds.MAP_ITEM.type)
 
 
 def list_items(items: Iterable[X], most: int) -> tuple[list[X], int]:
