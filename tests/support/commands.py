@@ -8,7 +8,18 @@ from click.testing import CliRunner
 from durable_local._cli import main
 from support.processes import python
 
-_RUN_NO_HANDLER = ("list", "show", "history", "callback", "send", "stop", "rm", "prune", "cache")
+_RUN_NO_HANDLER = (
+    "list",
+    "show",
+    "history",
+    "callback",
+    "send",
+    "cancel",
+    "stop",
+    "rm",
+    "prune",
+    "cache",
+)
 
 HEADER = """
     import os, sys, time

@@ -33,6 +33,7 @@ class _Commands(click.Group):
         inspecting.history,
         steering.callback,
         steering.send,
+        steering.cancel,
         steering.stop,
         pruning.rm,
         pruning.prune,

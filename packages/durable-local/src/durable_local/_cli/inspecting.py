@@ -16,6 +16,7 @@ from durable_local._cli.shared import (
     aws_option,
     blocked_reason,
     existing_store,
+    find_earlier_execution,
     json_option,
     look_at,
     place_of,
@@ -128,6 +129,7 @@ def show(
 
     place = place_of(store, aws)
     saved = _saved_run(store, name) if aws is None else None
+    saved = saved or find_earlier_execution(place, name)
     run = saved or look_at(place, name, is_glance=True)
     source = run.__durable__
     root = source.read_with_messages() if path is None else source.read(path)
@@ -163,6 +165,9 @@ def show(
                 "state": state,
                 "blocked": blocked_reason(run),
                 "custom_state": root.custom_state,
+                "execution": root.name,
+                "continued_as": root.successor_name,
+                "asked_to_cancel": root.is_asked_to_cancel,
                 "result": run.result,
                 "error": _error_facts(run.error),
                 "invocations": run.invocations,
@@ -183,7 +188,11 @@ def show(
 @aws_option
 def history(name: str, wants_json: bool, store: str, aws: str | None) -> None:
     """Print a run's events. With --json they are in the service's shape, for durable replay."""
-    execution = look_at(place_of(store, aws), name).__durable__.read()
+    place = place_of(store, aws)
+    run = find_earlier_execution(place, name) or look_at(place, name)
+    execution = run.__durable__.read()
+    if execution.succession is not None and execution.name != name:
+        say(f"These are the events of its last execution, {execution.name}.")
     events = history_of(execution, has_facts=True)
     if wants_json:
         return print_json(events)

@@ -59,10 +59,21 @@ def prune(older_than: str | None, cache: bool, max_size: str | None, store: str)
 def _prune_runs(store: str, before: float) -> None:
     opened = existing_store(store)
     removed = 0
+    dropped = 0
     for row in opened.runs() if opened else ():
-        if opened and row.state in set(RunStatus) - {RunStatus.RUNNING}:
+        assert opened is not None
+        log = RunLog(opened, row)
+        is_removed = False
+        if row.state in set(RunStatus) - {RunStatus.RUNNING}:
             try:
-                removed += RunLog(opened, row).remove(if_ended_before=before)
+                is_removed = log.remove(if_ended_before=before)
             except RunnerError as error:
                 say(f"Kept {row.name}: {error}")
+        if not is_removed:
+            dropped += log.drop_links(ended_before=before)
+        elif row.chain is None:
+            removed += 1
     say("Removed 1 run." if removed == 1 else f"Removed {removed:,} runs.")
+    if dropped:
+        executions = "1 earlier execution" if dropped == 1 else f"{dropped:,} earlier executions"
+        say(f"Removed {executions} of runs that have continued as new.")

@@ -121,7 +121,7 @@ keep_option = click.option(
     "functions",
     multiple=True,
     metavar="NAME=FILE.py[:HANDLER]",
-    help="A function that the handler invokes.",
+    help="A function that the handler invokes or spawns.",
 )
 @click.option(
     "--invocation-timeout",
@@ -245,8 +245,11 @@ def replay(history: str, target: str, store: str | None) -> None:
     """Check today's code against a saved history. No step runs."""
     execution = read_history(read_json_file(history))
     folder = None  # of the run's large values, if it is a local one
-    if (opened := existing_store(store or DEFAULT_STORE)) and (row := opened.find(execution.name)):
-        folder = RunLog(opened, row).blobs
+    opened = existing_store(store or DEFAULT_STORE)
+    if opened and (link := opened.find_link(execution.name)):
+        folder = RunLog(opened, link.run).blobs_of_link(link.number)
+    elif opened and (row := opened.find(execution.name)):
+        folder = RunLog(opened, row).blobs_of_link(0)
     with _stdout_to_stderr():
         difference = find_difference(execution, load_handler(target), folder)
     if difference:
@@ -316,6 +319,7 @@ def _drive(
         except StoreError as error:
             say(f"Error: {error}\nThen, to go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(BadUsage.exit_code)
+        job.say_what_became_of_spawned(store)
     conclude(run, store)
 
 

@@ -59,17 +59,39 @@ def existing_store(path: str) -> Store | None:
 
 
 def find_run(store: str, name: str) -> tuple[StoredRun, RunLog]:
+    """Find a run by its name, or by that of its last execution."""
     opened = existing_store(store)
-    if opened is None or (row := opened.find(name)) is None:
-        raise BadUsage(f"There is no run named {name!r} in {store}. Try: {command(store, 'list')}")
-    return row, RunLog(opened, row)
+    if opened is not None:
+        row = opened.find(name)
+        if row is not None:
+            return row, RunLog(opened, row)
+        link = opened.find_link(name)
+        if link is not None and link.ends is None:
+            return link.run, RunLog(opened, link.run)
+        if link is not None:
+            raise BadUsage(
+                f"{name!r} is an earlier execution of the run {link.run.name!r}, and can only be "
+                "looked at. Give the run's name."
+            )
+    raise BadUsage(f"There is no run named {name!r} in {store}. Try: {command(store, 'list')}")
+
+
+def find_earlier_execution(place: "Place", name: str) -> Run | None:
+    """Return the execution of a local chain that has this name, if it has handed over."""
+    opened = existing_store(place) if isinstance(place, str) else None
+    if opened is None or opened.find(name) is not None:
+        return None
+    link = opened.find_link(name)
+    if link is None or link.ends is None:
+        return None
+    return Run(name, LocalSource(LocalService(RunLog(opened, link.run).read_link(link))))
 
 
 def open_run(store: str, name: str) -> Opened:
     """Open a stored run without its handler."""
     row, log = find_run(store, name)
     service = LocalService(log)
-    return Opened(row, log, service, Run(name, LocalSource(service)))
+    return Opened(row, log, service, Run(row.name, LocalSource(service)))
 
 
 Place: TypeAlias = "str | Deployment"

@@ -1,4 +1,4 @@
-"""The commands that change a run without running its code: callback, send and stop."""
+"""The commands that change a run without running its code: callback, send, cancel and stop."""
 
 import click
 
@@ -63,6 +63,20 @@ def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
     except (TypeError, ValueError) as error:
         raise BadUsage(str(error)) from None
     say(f"Sent to {inbox}.")
+    if aws is None:
+        say_what_next(place, run)
+
+
+@click.command()
+@click.argument("name")
+@store_option
+@aws_option
+def cancel(name: str, store: str, aws: str | None) -> None:
+    """Ask a run to wind up, with its undo steps."""
+    place = place_of(store, aws)
+    run = look_at(place, name)
+    run.cancel()
+    say(f"Asked {name} to cancel.")
     if aws is None:
         say_what_next(place, run)
 

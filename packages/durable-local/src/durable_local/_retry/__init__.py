@@ -15,6 +15,7 @@
 
 plan.py runs these stages in order. nodes.py and request.py define what they pass on. blocks.py
 indexes the compensating blocks, and format1.py guesses the facts that the oldest runs lack.
+cancelled.py has the rules for a run that was asked to cancel.
 
 A *plain* retry is one with no options. *Facts* are what the SDK stored beside each record, such as
 `After` and `Causes`. The class `Facts` in durable_core's _history/records.py lists them.

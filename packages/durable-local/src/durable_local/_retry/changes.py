@@ -214,6 +214,9 @@ def _needs_new_key(node: HistoryNode) -> bool:
     """Return whether a removed node is a step that succeeded, or an invoke with one inside."""
     if node.type == "CONTEXT":
         return False
+    if node.subtype == Kinds.SPAWN.subtype:
+        # Even one that never ended may have started its run, with the input that it had then.
+        return not node.has_failed
     if node.type == "STEP" and node.role == "chunk":
         # A chunk's id is also an item's, and each item is judged by its own node.
         return False

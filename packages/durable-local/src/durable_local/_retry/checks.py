@@ -87,8 +87,8 @@ def _check_at_most_once(search: RetrySearch, removed: list[HistoryNode]) -> None
 
 def _had_effect(node: HistoryNode) -> bool:
     """Return whether running a node again would repeat something that the outside has seen."""
-    if node.subtype == Kinds.INVOKE.subtype:
-        # An invoke that is still running may have had effects already.
+    if node.subtype in (Kinds.INVOKE.subtype, Kinds.SPAWN.subtype):
+        # One that has not ended may have had effects already.
         return not node.has_failed
     if node.role in ("pure", "internal", "chunk"):
         # A chunk has no effect of its own, and its items are judged one by one.

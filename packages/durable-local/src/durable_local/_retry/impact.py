@@ -44,6 +44,11 @@ class Impact:
         self.changed: dict[HistoryNode, int] = {}
         """The nodes whose outcomes may change, each with the index of the first item that may."""
         self._removed_followers: set[HistoryNode] = set()
+        self._without_followers: set[HistoryNode] = set()
+
+    def spare_followers_of(self, nodes: set[HistoryNode]) -> None:
+        """Leave out rule 2 for these nodes, since what came after them cannot depend on them."""
+        self._without_followers |= nodes
 
     def remove(self, node: HistoryNode) -> list[HistoryNode]:
         """Take a node out of the history. Return the nodes that this newly changes."""
@@ -85,6 +90,8 @@ class Impact:
 
     def _take_followers(self, change: _Change) -> list[HistoryNode]:
         """Return all that saw what changes, directly or not, and that no earlier call returned."""
+        if change.node in self._without_followers:
+            return []
         amount_unchanged = 0
         if change.node.role == "window":
             amount_unchanged = max(0, change.from_index - change.node.first_index)

@@ -1,7 +1,13 @@
 """The planner's entry points, which run its stages in order."""
 
+from durable_core.extend.clients import CLOSING_ID
 from durable_local._errors import RunnerError
 from durable_local._retry.advice import suggest_request
+from durable_local._retry.cancelled import (
+    check_cancellation_stays,
+    has_ended_as_cancelled,
+    search_failed_undo_steps,
+)
 from durable_local._retry.changes import Plan, write_plan
 from durable_local._retry.checks import (
     check_repeats,
@@ -23,17 +29,32 @@ def plan_retry(execution: Execution, request: RetryRequest, get_text: GetText) -
     """
     if execution.status == RunStatus.RUNNING:
         raise RunnerError("Only a run that has ended can be retried. Resume this one.")
+    if execution.successor_name is not None:
+        raise RunnerError(
+            f"This execution has continued as {execution.successor_name}. Retry that."
+        )
     history = HistoryTree(execution, get_text)
+    if has_ended_as_cancelled(execution):
+        search = search_failed_undo_steps(history, request)
+        if request.path is None:
+            check_repeats(search, request)
+        return write_plan(history, search.impact)
+
     if request.path is None:
         search = _search_whole_run(history, request.failed)
     else:
         search = _search_at(history, request.path, request.failed)
+    _take_back_closing(search)
     check_something_to_retry(search, request)
+    if execution.is_asked_to_cancel:
+        check_cancellation_stays(search, request)
 
     # `--from PATH` accepts that everything from there on runs again. With `--failed`, the path only
     # limits the search for failures, so the user must also pass `--repeat` to accept that.
     accepts_repeats = request.path is not None and (request.repeat or not request.failed)
     restart_undone_blocks(search, accepts_repeats)
+    if execution.is_asked_to_cancel:  # Those blocks may have begun before the cancellation.
+        check_cancellation_stays(search, request)
     if not accepts_repeats:
         check_repeats(search, request)
     return write_plan(history, search.impact)
@@ -63,6 +84,17 @@ def path_to_run_again(root: Execution, ids: dict[Execution, set[str]], get_text:
             if search.impact.removed.issuperset(nodes):
                 return suggest_request(search).path or first.path
     return suggest_request(_search_from(history, first)).path or first.path
+
+
+def _take_back_closing(search: RetrySearch) -> None:
+    """Open an execution that had closed for its successor, or else no handler would run.
+
+    A handover that was only stopped goes on as it was.
+    """
+    root = search.history.root
+    closing = search.history.get(root.execution, CLOSING_ID)
+    if closing is not None and (search.chosen or root.status == "FAILED"):
+        search.restart(closing)
 
 
 def _search_from(history: HistoryTree, start: HistoryNode) -> RetrySearch:

@@ -92,6 +92,15 @@ class RetrySearch:
                 self._choose_failure(node)
         self._search_until_done()
 
+    def choose_failures(self, nodes: Iterable[HistoryNode]) -> None:
+        """Choose these failures, and what made them fail, but nothing outside them."""
+        inside: set[HistoryNode] = set()
+        for node in nodes:
+            inside.update(node.walk())
+            self._choose_failure(node)
+        self._within = inside
+        self._search_until_done()
+
     def restart(self, node: HistoryNode) -> None:
         """Choose a node to run again from its start, whether or not it failed."""
         self.chosen[node] = None

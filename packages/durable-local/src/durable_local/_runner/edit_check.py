@@ -43,7 +43,7 @@ def refuse_edited_steps(
         variables += comparison.differing_variables
         unread_variables += comparison.unread_variables
         if is_strict:
-            invoker.uncompared_steps[execution.index] = comparison.unreached()
+            invoker.uncompared_steps[execution.arn] = comparison.unreached()
         if is_retry:
             ids |= comparison.shifted_without_digests(changes.code)
         edited_ids[execution] = ids

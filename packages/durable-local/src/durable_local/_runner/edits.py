@@ -178,7 +178,7 @@ class StepComparison:
             return True
         if self._is_unnamed(id):
             return False
-        if operation["Type"] == "CHAINED_INVOKE":
+        if operation["Type"] == "CHAINED_INVOKE" or operation.get("SubType") == Kinds.SPAWN.subtype:
             return not is_strict
         return True
 
@@ -347,7 +347,7 @@ def _is_kept(operation: Operation) -> bool:
     subtype = operation.get("SubType")
     if subtype in (Kinds.STEP.subtype, Kinds.CONDITION.subtype, Kinds.CHILD.subtype):
         return operation["Status"] == "SUCCEEDED"
-    if subtype in (Kinds.INVOKE.subtype, Kinds.CALLBACK.subtype):
+    if subtype in (Kinds.INVOKE.subtype, Kinds.SPAWN.subtype, Kinds.CALLBACK.subtype):
         return operation["Status"] in ("STARTED", "SUCCEEDED")
     return subtype == Kinds.MAP.subtype and not operation.get("Name")
 

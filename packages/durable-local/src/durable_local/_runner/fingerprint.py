@@ -27,7 +27,8 @@ class Fingerprint:
     def __init__(self, service: LocalService, handler: Handler, others: Iterable[Handler]) -> None:
         self._service, self._handler, self._others = service, handler, list(others)
         self._buffers: Buffers = {}
-        self._noted: set[str] = set()
+        self._noted: set[tuple[int, str]] = set()
+        """The maps that have been stored, by the number of their link and their id."""
         self._kind = RunDescription
         self._own = self._describe()
         self._unpredicted: UnpredictedCode | None = None
@@ -57,7 +58,9 @@ class Fingerprint:
                 what = f"in {path}, {now.shorten(changed)} changed"
 
         has_succeeded = root.status == RunStatus.SUCCEEDED
-        if not changed and (has_succeeded or stored.keys() - {"before", "after", _UNPREDICTED}):
+        has_maps = bool(stored.keys() - {"before", "after", _UNPREDICTED})
+        is_own_history = root.function == self._service.first_function
+        if not changed and is_own_history and (has_succeeded or has_maps):
             difference = find_difference(root, self._handler, self._service.log.blobs, compare)
             if difference and has_succeeded and not changed:
                 changed, what = [difference], difference.rstrip(".")
@@ -116,8 +119,9 @@ class Fingerprint:
         self._store("after", self._describe().parts)
 
     def note_map(self, id: str, path: str, fn: Any) -> None:
-        if id not in self._noted:
-            self._noted.add(id)
+        key = self._service.link_number, id
+        if key not in self._noted:
+            self._noted.add(key)
             description = self._kind(fn, self._buffers)
             if self._unpredicted is not None:
                 self._unpredicted.prediction.add(description.codes)

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from durable_core import Blobs, DirectoryBlobs, Observer
 from durable_core.extend.hosts import (
@@ -27,6 +27,8 @@ from durable_core.limits import CONTEXT_BYTES, EXECUTION_BYTES
 from durable_core.service import ErrorObject, Event
 from durable_local._errors import OutageError, RunnerError, StoreError
 from durable_local._runner.cautions import check_invoke, check_result
+from durable_local._runner.new_runs import NewRuns
+from durable_local._runner.registry import Runs
 from durable_local._runner.stand_ins import StandIns
 from durable_local._runner.waiting import ShowWait, time_to_wait_in_place
 from durable_local._service.connection import Connection, Faults
@@ -37,6 +39,10 @@ from durable_local._service.service import ARN_PREFIX, LocalService
 from durable_runtime import DurableHandler
 
 
+class _NotCancellable(BaseException):
+    """A run was cancelled before it began, and its handler turns out not to allow that."""
+
+
 @dataclass(frozen=True)
 class LocalHost(Host):
     folder: Blobs | None = None
@@ -45,6 +51,18 @@ class LocalHost(Host):
     awaited: list[str] = field(default_factory=list)
     failure: Facts = field(default_factory=Facts)
     answer_times: list[float] = field(default_factory=list)
+    is_cancelled_at_start: bool = False
+
+    def with_options(
+        self,
+        announce_steps: bool,
+        observers: Sequence[Observer],
+        storage: Storage,
+        is_cancellable: bool = False,
+    ) -> Self:
+        if self.is_cancelled_at_start and not is_cancellable:
+            raise _NotCancellable
+        return super().with_options(announce_steps, observers, storage, is_cancellable)
 
     def note_last_answer(self, arrived_at: float) -> None:
         self.answer_times.append(arrived_at)
@@ -92,6 +110,10 @@ class LambdaContext:
 Handler = Callable[[Any, Any], Any]
 
 _MOST_CRASHES = 5
+_CANCELLED_AT_START: ErrorObject = {
+    "ErrorType": "Cancelled",
+    "ErrorMessage": "The run was cancelled before its handler was called.",
+}
 _AWAITABLE = {
     ("STEP", "PENDING"),
     ("WAIT", "STARTED"),
@@ -120,6 +142,8 @@ class Settings:
     announce_steps: bool
     observers: Sequence[Observer]
     steps: StandIns
+    runs: Runs
+    """Where the runs that it spawns go."""
     limits: str | None = None
     show_wait: ShowWait | None = None
     """If it is given, short waits are sat out, and no wait is skipped."""
@@ -135,16 +159,23 @@ class Settings:
 class Invoker:
     def __init__(self, service: LocalService, settings: Settings) -> None:
         self.calls = 0
-        self.uncompared_steps: dict[int, frozenset[str]] = {}
-        """By the index of an execution, the stored steps that its replay must check for edits."""
+        self.uncompared_steps: dict[str, frozenset[str]] = {}
+        """By the ARN of an execution, the stored steps that its replay must check for edits."""
+        self.is_alone: Callable[[], bool] = lambda: True
+        """Whether no other run needs this process, so that an invocation may sit out a wait."""
         self._service = service
         self._settings = settings
         # The run may have been stored by a runner that knew the handler by another name.
-        own = dict.fromkeys((settings.function_name, service.root.function), settings.handler)
+        own = dict.fromkeys((settings.function_name, service.first_function), settings.handler)
         self._functions = {**own, **settings.functions}
+        self.new_runs = NewRuns(service, settings.runs, self._functions, self._is_durable)
+
+    def _is_durable(self, function: str) -> bool:
+        handler = self._functions[function]
+        return handler is self._settings.handler or is_durable(handler)
 
     def handler_of(self, execution: Execution) -> Handler:
-        if execution.caller is None:
+        if execution.caller is None and execution.function == self._service.first_function:
             return self._settings.handler
         if execution.function not in self._functions:
             raise RunnerError(f"This run needs the function {execution.function!r} to go on.")
@@ -158,12 +189,14 @@ class Invoker:
         service, settings = self._service, self._settings
         handler = self.handler_of(execution)
         limits = settings.faults, self._number_call, settings.invocation_timeout
-        connection = Connection(service, execution, self._functions, *limits, settings.should_pause)
+        connection = Connection(
+            service, execution, self._functions, *limits, settings.should_pause, self.new_runs.start
+        )
         observers: list[Any] = [connection, *settings.observers]
         wait_in_place = None
         if show := settings.show_wait:
             wait_in_place = partial(
-                time_to_wait_in_place, service, execution, connection.deadline, show
+                time_to_wait_in_place, service, execution, connection.deadline, show, self.is_alone
             )
         runner = RunnerSettings(
             is_local=True,
@@ -179,7 +212,7 @@ class Invoker:
             stand_ins=settings.steps,
             time_to_sleep=wait_in_place,
             note_map=settings.note_map,
-            uncompared_steps=self.uncompared_steps.get(execution.index, frozenset()),
+            uncompared_steps=self.uncompared_steps.get(execution.arn, frozenset()),
             last_attempt_of_other_parts=partial(service.last_attempt_of_other_parts, execution),
         )
         host = LocalHost(
@@ -191,13 +224,18 @@ class Invoker:
             folder=service.log.blobs,
             limits=service.limits,
             trace_header=execution.trace_header,
+            is_cancelled_at_start=execution.has_queued_cancellation
+            and len(execution.operations) == 1,
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
 
         def begin() -> Event:
             wire_event = connection.event()
             local = {"RequestId": context.aws_request_id}
-            service.record(execution, event("InvocationStarted", {}, service.now(), local))
+            started = event("InvocationStarted", {}, service.now(), local)
+            if is_cancellable(handler):
+                started["IsCancellable"] = True
+            service.record(execution, started)
             return wire_event
 
         wire_event = service.transact(begin)
@@ -210,6 +248,8 @@ class Invoker:
                 response = _call_plain(handler, execution, context)
             else:
                 response = handler(wire_event, context)
+        except _NotCancellable:
+            response = {"Status": "FAILED", "Error": _CANCELLED_AT_START}
         except BaseException as error:
             crash = _crash_of(error, service.log.is_served)
         finally:
@@ -370,8 +410,19 @@ def _is_service_change(record: Record) -> bool:
 
 def storage_of(handler: Handler) -> Storage | None:
     """None if it is no durable handler."""
+    inner = _durable_handler_in(handler)
+    return None if inner is None else inner.__durable__
+
+
+def is_cancellable(handler: Handler) -> bool | None:
+    """Return whether a handler allows `run.cancel()`, or None if a decorator hides that."""
+    inner = _durable_handler_in(handler)
+    return None if inner is None else inner.cancellable
+
+
+def _durable_handler_in(handler: Handler) -> DurableHandler | None:
     inner = inspect.unwrap(handler, stop=lambda each: isinstance(each, DurableHandler))
-    return inner.__durable__ if isinstance(inner, DurableHandler) else None
+    return inner if isinstance(inner, DurableHandler) else None
 
 
 def is_durable(handler: Handler) -> bool:

@@ -15,11 +15,13 @@ from durable_core import Observer
 from durable_core.limits import INVOCATION_SECONDS
 from durable_local._errors import RunnerError, StoreError
 from durable_local._runner.fingerprint import Fingerprint
-from durable_local._runner.invoker import Changes, Handler
+from durable_local._runner.invoker import Changes, Handler, Settings
 from durable_local._runner.runner import LocalRunner, encode_input
+from durable_local._runs.hints import describe_spawned
 from durable_local._runs.run import Run
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.removing import remove_run
+from durable_local._service.service import LocalService
 from durable_local._views.operations import failed_items
 from durable_local._views.outline import progress_around
 from durable_local._views.progress import ProgressDisplay
@@ -84,6 +86,8 @@ class Job(LocalRunner):
         skip_waits: bool = False,
     ) -> None:
         self._display = ProgressDisplay()
+        self.spawned: dict[str, LocalService] = {}
+        """The runs that it has driven beside its own, by their names."""
         if not is_strict and invocation_timeout == INVOCATION_SECONDS:
             invocation_timeout = math.inf  # or cores would idle before each pause
         super().__init__(
@@ -103,6 +107,11 @@ class Job(LocalRunner):
             note_map=self._note_map,
             find_changes=self._find_changes,
         )
+
+    def _settings_for(self, service: LocalService) -> Settings:
+        self.spawned[service.run_name] = service
+        # The fingerprint is that of the job's own run.
+        return replace(super()._settings_for(service), note_map=None, find_changes=None)
 
     def _find_changes(self) -> Changes:
         return self._fingerprint.find_changes()
@@ -134,11 +143,19 @@ class Job(LocalRunner):
 
     def carry_on(self, run: Run, move: Callable[[Run], object]) -> None:
         self.say(f"Run {run.name}")
-        invocations = run.invocations
+        before = run.arn, run.invocations
         with self._display.showing():
             move_until_stopped(run, partial(self._move, move))
-        if run.status != RunStatus.RUNNING and run.invocations == invocations:
+        if (
+            run.status != RunStatus.RUNNING
+            and (run.arn, run.invocations) == before
+            and not self.spawned
+        ):
             self.say(why_nothing_ran(self.service.root))
+
+    def say_what_became_of_spawned(self, store: str) -> None:
+        for line in describe_spawned(store, self.spawned.values()):
+            self.say(line)
 
     def _move(self, move: Callable[[Run], object], run: Run) -> None:
         """The fingerprint is stored only once the run is ours: a refusal changes nothing."""

@@ -60,6 +60,7 @@ def run(
     except StoreError as fault:
         fault.add_note(f"Then call run again with name={current.name!r}.")
         raise fault.with_traceback(None) from None
+    job.say_what_became_of_spawned(where)
     if current.status == RunStatus.RUNNING and (wait := describe_wait(job.service)):
         raise RunnerError(
             f"{wait} Call run again then with name={current.name!r}, or now with skip_waits=True."

@@ -1,6 +1,6 @@
 """`LocalRunner(steps=)`: checks what it is given, and that each entry has stood in for a step."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from durable_core.extend.hosts import Kinds, item_path, require_callable
@@ -20,11 +20,16 @@ def read_steps(steps: StandIns | None) -> StandIns:
     return dict(steps or {})
 
 
-def check_matched(steps: StandIns, executions: Iterable[Execution]) -> None:
-    """From the history, which also holds what ran in workers, and under earlier runners."""
-    if not steps:
-        return
-    known = dict.fromkeys(key for each in executions for key in _keys_in(each) if key)
+def step_keys(executions: Iterable[Execution]) -> dict[str, None]:
+    """Return the names and paths of the steps in these histories, as an ordered set.
+
+    A history also holds what ran in workers, and under earlier runners.
+    """
+    return dict.fromkeys(key for each in executions for key in _keys_in(each) if key)
+
+
+def check_matched(steps: StandIns, known: Collection[str]) -> None:
+    """Raise `RunnerError` unless each stand-in has one of the `step_keys` in `known`."""
     if unmatched := [repr(key) for key in steps if key not in known]:
         some = ", ".join(repr(key) for key in list(known)[:_MOST_NAMES]) or "none"
         raise RunnerError(

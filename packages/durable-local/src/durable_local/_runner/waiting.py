@@ -9,6 +9,7 @@ from durable_local._service.service import LocalService
 
 LONGEST_SECONDS = 15 * 60
 _LOOK_EVERY = 1.0  # for an answer from another terminal, and to show the time left
+_LOOK_FOR_CANCELLATION_EVERY = 0.1
 _SOON = 0.01
 _DEADLINE_MARGIN = 1.5
 
@@ -21,6 +22,7 @@ def time_to_wait_in_place(
     execution: Execution,
     deadline: float,
     show: ShowWait,
+    is_alone: Callable[[], bool],
     awaits: Mapping[str, str],
 ) -> float | None:
     """How long an invocation should sleep before it asks again, or None if it should suspend."""
@@ -29,10 +31,12 @@ def time_to_wait_in_place(
         return _SOON  # the change is on its way to the handler
     if any(each.is_due and each is not execution for each in service.executions):
         return None  # only one invocation runs at a time
+    if not is_alone():
+        return None
     # A timeout is sat out only if no answer from outside could come first.
     answers = [id for id in awaits if id in operations and id != CANCEL_REQUEST_ID]
-    is_alone = all(operations[id]["Type"] == "WAIT" for id in answers)
-    if (timer := min(execution.awaited_timers(awaits, is_alone), default=None)) is None:
+    are_all_waits = all(operations[id]["Type"] == "WAIT" for id in answers)
+    if (timer := min(execution.awaited_timers(awaits, are_all_waits), default=None)) is None:
         return None
     if time.monotonic() + (timer[0] - service.now()) / 1000 + _DEADLINE_MARGIN > deadline:
         return None
@@ -46,4 +50,5 @@ def pause_for(
     if (left := (due - service.now()) / 1000) > LONGEST_SECONDS:
         return None
     show(execution.path(id), max(0, left))
-    return min(max(0, left) + _SOON, _LOOK_EVERY)
+    longest = _LOOK_FOR_CANCELLATION_EVERY if service.root.is_cancellable else _LOOK_EVERY
+    return min(max(0, left) + _SOON, longest)

@@ -14,7 +14,6 @@ from durable_core.extend.clients import (
     RunBackend,
     RunOutcome,
     RunStatus,
-    is_same_input,
 )
 from durable_local._runs.local import LocalSource
 from durable_local._service.database import DEFAULT_STORE
@@ -66,7 +65,7 @@ class _StoreBackend(ClientBackend):
                 f"The run {name!r} in {self._store.path} was not started by a client of "
                 f"{self._function!r}. A store's runs share their names, so choose another."
             )
-        if not is_same_input(LocalService(log).root.input_text, payload):
+        if not LocalService(log).was_started_with(payload):
             raise RunExistsError(
                 f"The run {name!r} was started with a different input. "
                 "Give it the same input, or choose another name."
@@ -74,7 +73,8 @@ class _StoreBackend(ClientBackend):
         return _StoredRunBackend(self._store, log.run)
 
     def find(self, name: str) -> RunBackend:
-        run = self._store.find(name)
+        link = self._store.find_link(name)
+        run = self._store.find(name) if link is None else link.run
         if run is None or run.function != self._function:
             raise RunNotFoundError(
                 f"{self._function!r} has no run named {name!r} in {self._store.path}."
@@ -135,6 +135,9 @@ class _StoredRunBackend(RunBackend):
 
     def find_callback(self, name: str) -> AnswerableCallback:
         return self._source().find_callback(name)
+
+    def cancel(self) -> None:
+        self._source().cancel()
 
     def stop(self) -> None:
         self._source().stop()

@@ -1,15 +1,18 @@
 """The commands that we suggest to people. Each must work as it is printed."""
 
 import shlex
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from durable_local._errors import RunnerError
 from durable_local._retry.plan import path_of_mismatch, plan_retry
 from durable_local._retry.request import Refusal, RetryRequest
 from durable_local._service.database import DEFAULT_STORE
-from durable_local._service.execution import Execution
+from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline
+
+_MAX_SPAWNED_SHOWN = 10
 
 
 class RemotePlace(Protocol):
@@ -36,7 +39,7 @@ def advise_retry(store: str, execution: Execution) -> str:
     """How a local run that has failed can go on."""
 
     def retry(request: RetryRequest) -> str:
-        return "\n  " + command(store, "retry", execution.name, options=request.options)
+        return "\n  " + command(store, "retry", execution.run_name, options=request.options)
 
     get_text = execution.reader.get_text
     try:
@@ -52,6 +55,25 @@ def advise_retry(store: str, execution: Execution) -> str:
     except RunnerError as error:
         return str(error)
     return f"To run again only what failed:{retry(RetryRequest())}"
+
+
+def describe_spawned(store: str, services: Collection[LocalService]) -> Iterator[str]:
+    """Yield what has become of the runs that a job has spawned, and how those go on."""
+    others = [service for service in services if service.root.status != RunStatus.SUCCEEDED]
+    successes = len(services) - len(others)
+    if successes:
+        yield f"{successes:,} spawned run{' has' if successes == 1 else 's have'} succeeded."
+    for service in others[:_MAX_SPAWNED_SHOWN]:
+        name, status = service.run_name, service.root.status
+        if status == RunStatus.RUNNING:
+            news = "has not ended"
+        else:
+            news = status.lower().replace("_", " ")
+        show = command(store, "show", name)
+        yield f"The spawned run {name} {news}. To see how it can go on:\n  {show}"
+    if len(others) > _MAX_SPAWNED_SHOWN:
+        more = len(others) - _MAX_SPAWNED_SHOWN
+        yield f"Nor have {more:,} more succeeded. To list them:\n  {command(store, 'list')}"
 
 
 def describe_wait(service: LocalService) -> str | None:

@@ -66,7 +66,7 @@ class LocalSource(RunSource):
             service.fire_timers()
             check_running(service.root)
             if not self._may_be_cancellable():
-                raise not_cancellable(service.root.name)
+                raise not_cancellable(service.run_name)
             if service.cancel_requested_at is None:
                 entry = {"EventType": "CancelRequested", "SentAt": service.next_moment()}
                 service.record(None, entry)
@@ -75,8 +75,13 @@ class LocalSource(RunSource):
         service.transact(request)
 
     def _may_be_cancellable(self) -> bool:
-        root = self.service.root
-        return CANCEL_REQUEST_ID in root.operations or not root.invocations
+        """Return False if the run's handler is known not to allow a cancellation."""
+        root, chain = self.service.root, self.service.chain
+        if CANCEL_REQUEST_ID in root.operations:
+            return True
+        if root.is_cancellable is not None:
+            return root.is_cancellable
+        return chain is None or chain.is_cancellable is not False
 
     def send(self, inbox: str, sealed: str) -> None:
         service = self.service
@@ -100,18 +105,19 @@ class LocalSource(RunSource):
         return open_in(self.service.executions)
 
     def _callback(self, execution: Execution, id: str) -> OpenCallback:
-        return OpenCallback(execution, id, partial(self._send, execution.index, id))
+        return OpenCallback(execution, id, partial(self._send, execution.arn, id))
 
-    def _send(self, index: int, id: str, callback: OpenCallback, name: str, **details: Any) -> None:
+    def _send(self, arn: str, id: str, callback: OpenCallback, name: str, **details: Any) -> None:
         service = self.service
 
         def answer() -> None:
             service.fire_timers()
-            execution = service.executions[index]
-            operation: Any = execution.operations.get(id, {"Status": "a retry has taken it out"})
+            # A successor may have a callback with the same operation id.
+            execution = next((each for each in service.executions if each.arn == arn), None)
             closed = f"The callback {callback.path!r} is closed"
-            if execution.status != RunStatus.RUNNING:
+            if execution is None or execution.status != RunStatus.RUNNING:
                 raise RunEndedError(f"{closed}: its execution has ended.")
+            operation: Any = execution.operations.get(id, {"Status": "a retry has taken it out"})
             if operation["Status"] != "STARTED":
                 raise RunEndedError(f"{closed}: {operation['Status']}.")
             service.record(execution, event(name, operation, service.next_moment(), **details))

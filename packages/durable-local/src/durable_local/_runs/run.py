@@ -126,11 +126,14 @@ class RunSource(ABC):
 
 
 def check_running(execution: Execution) -> None:
-    check_not_ended(execution.name, execution.status)
+    check_not_ended(execution.run_name, execution.status)
 
 
 class Run:
-    """One execution. Its attributes are always current, also if another process adds to it."""
+    """A run. Its attributes are always current, also if another process adds to it.
+
+    After `continue_as_new` they are those of the run's last execution.
+    """
 
     def __init__(self, name: str, source: RunSource) -> None:
         self.name = name
@@ -219,7 +222,10 @@ class Run:
     @property
     def result(self) -> Any:
         """The handler's result as its caller would get it: decoded from plain JSON."""
-        return json.loads(self._source.read().result or "null")
+        execution = self._source.read()
+        if execution.successor_name is not None:  # It is an earlier execution of a chain.
+            return None
+        return json.loads(execution.result or "null")
 
     @property
     def error(self) -> DurableError | None:

@@ -20,6 +20,7 @@ from durable_local._changes.named_runs import RunDescription
 from durable_local._changes.names import digest_of
 from durable_local._errors import OutageError, RunInUse, RunnerError, StoreError
 from durable_local._runner.invoker import Handler, Settings, is_durable
+from durable_local._runner.registry import StoredRuns
 from durable_local._server.driver import NotDue, RetryRefused, ServerDriver
 from durable_local._server.reports import (
     BLOCKED,
@@ -127,6 +128,7 @@ class _Worker:
             announce_steps=True,
             observers=(),
             steps={},
+            runs=StoredRuns(self._store),
             limits="strict" if options.is_strict else "lifted",
             # While a run is being driven, the supervisor writes only to ask the worker to exit.
             should_pause=partial(_is_readable, channel),

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from durable_core import Progress, ServiceError
 from durable_core.extend.hosts import Facts, Kinds, Record, Update
 from durable_core.limits import MIB
-from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
+from durable_core.service import CheckpointReply, Event, NewRun, Operation, OperationUpdate, Page
 from durable_local._service.execution import Execution, RunStatus, event
 from durable_local._service.service import LocalService
 from durable_local._service.updates import Refused, check_batch, record_update
@@ -17,7 +17,10 @@ from durable_local._service.updates import Refused, check_batch, record_update
 
 @dataclass(frozen=True, kw_only=True)
 class Faults:
-    """Checkpoint calls are numbered from 1, across all the invocations of a run."""
+    """Calls are numbered from 1, across all the invocations of a run and of its successors.
+
+    Checkpoints count, and so do the calls by which `spawn` and `continue_as_new` start a run.
+    """
 
     fail_before_write: int | None = None
     """This call gets an HTTP 500, and stores nothing."""
@@ -51,7 +54,8 @@ class Connection:
         faults: Faults,
         number_call: Callable[[], int],
         seconds: float,
-        should_pause: Callable[[], bool] = lambda: False,
+        should_pause: Callable[[], bool],
+        start_run: Callable[[Execution, NewRun], None],
     ) -> None:
         self.deadline = time.monotonic() + seconds
         self.has_stored = False
@@ -62,6 +66,7 @@ class Connection:
         self._faults = faults
         self._number_call = number_call
         self._should_pause = should_pause
+        self._start_run = start_run
         self._token = _new_token()
         self._listing: list[Operation] = []
         self._progress: dict[str, Progress] = {}
@@ -121,6 +126,18 @@ class Connection:
             return {"NewExecutionState": {"Operations": self._listing}}
         execution.unseen = {}
         return {"CheckpointToken": self._token, "NewExecutionState": self._page(0)}
+
+    def start_run(self, arn: str, new_run: NewRun) -> None:
+        self._service.transact(self._service.fire_timers)  # It may have been stopped or timed out.
+        self._admit(arn, self._token)
+        number = self._number_call()
+        if number == self._faults.fail_before_write:
+            raise ServiceError(f"Injected fault: call {number}, to start a run, got HTTP 500.")
+        self._start_run(self._execution, new_run)
+        if number == self._faults.fail_after_write:
+            raise ServiceError(
+                f"Injected fault: the reply to call {number}, which started a run, was lost."
+            )
 
     def get_state(self, arn: str, token: str, marker: str) -> Page:
         self._admit(arn, token)

@@ -11,7 +11,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from durable_core.extend.clients import EVENT_MEANINGS, INHERITED_STATE_ID, Succession
+from durable_core.extend.clients import (
+    CANCEL_REQUEST_ID,
+    EVENT_MEANINGS,
+    INHERITED_STATE_ID,
+    Succession,
+    continued_as,
+)
 from durable_core.extend.clients import EVENT_PREFIXES as EVENT_PREFIXES
 from durable_core.extend.clients import RunStatus as RunStatus
 from durable_core.extend.hosts import (
@@ -76,6 +82,10 @@ class Execution:
         """Whether it runs some items of its caller's map."""
         self.has_input_messages = False
         """Whether its caller is a `recurse` that put messages into its input."""
+        self.is_cancellable: bool | None = None
+        """What its last invocation has recorded of its handler, or None if there was none."""
+        self.has_queued_cancellation = False
+        """Whether the service holds a request to cancel, which no handler may have seen yet."""
         self.status = RunStatus.RUNNING
         self.result: str | None = None
         self.error: ErrorObject | None = None
@@ -108,6 +118,8 @@ class Execution:
         self.earlier_errors: list[ErrorObject] = []
         """What it had ended with before each retry."""
         self.reruns: Counter[str] = Counter()
+        self._local: dict[str, Any] = {}
+        """What the local service noted as it started the execution."""
         self._needs_invocation = True
         self._is_held = False  # a part that was retried waits for its new event
         self._stopped_timers: dict[tuple[str, str], int] = {}
@@ -133,11 +145,38 @@ class Execution:
         """The latest value of `ctx.set_state`, or None."""
         if INHERITED_STATE_ID not in self.operations:
             # A successor has the state in its input alone, until its first invocation stores it.
-            succession = Succession.read(self.input_text, self.name)
+            succession = self.succession
             if succession is not None and succession.state is not None:
                 return succession.state
         # The list is a copy, since another thread may be adding operations.
         return latest_state(list(self.operations.values()))
+
+    @property
+    def succession(self) -> Succession | None:
+        """What it was told of its chain, if `continue_as_new` has started it."""
+        return Succession.read(self.input_text, self.name)
+
+    @property
+    def run_name(self) -> str:
+        """The name by which users know its run. In a chain, that is the first execution's."""
+        if "Chain" in self._local:
+            return str(self._local["Chain"]["run_name"])
+        succession = self.succession
+        if succession is None or self._local:
+            return self.name
+        return succession.first_name
+
+    @property
+    def successor_name(self) -> str | None:
+        """The name of the execution that it has handed over to, if it has ended so."""
+        return continued_as(self.result)
+
+    @property
+    def is_asked_to_cancel(self) -> bool:
+        request = self.operations.get(CANCEL_REQUEST_ID)
+        return self.has_queued_cancellation or (
+            request is not None and request["Status"] in FINISHED
+        )
 
     def facts_of(self, id: str) -> Facts:
         stored = self.facts.get(id, {})
@@ -162,6 +201,7 @@ class Execution:
             case "InvocationStarted":
                 self.invocation, self.unseen, self._awaited_timers = entry, {}, None
                 self.invocations += 1
+                self.is_cancellable = entry.get("IsCancellable", False)
             case "InvocationCompleted":
                 self.invocation = None
                 self.unseen = dict.fromkeys(local.get("Unseen", ()))
@@ -412,6 +452,8 @@ class Execution:
                 self.id, self.arn = id, local.get("Arn", id)
                 self.function, self.tenant_id = local.get("Function", ""), local.get("TenantId")
                 self.trace_header = local.get("TraceHeader")
+                if local:
+                    self._local = local
                 self.caller = tuple(local["Caller"]) if "Caller" in local else None
                 return {"InputPayload": text}, {"timeout": given.get("ExecutionTimeout")}
         return {}, {}

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
-from durable_core import Blobs
+from durable_core import Blobs, RunExistsError
 from durable_local._errors import StoreError
+from durable_local._service.chains import LinkChange
 from durable_local._service.execution import Entry
 
 
@@ -27,6 +28,17 @@ class Log(Protocol):
     def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
         """Add entries, after which the run has this `LocalService.state` and `due`."""
 
+    def begin_link(
+        self, change: LinkChange, entries: list[Entry], state: str, due: int | None
+    ) -> None:
+        """End the link of one execution, and append the first entries of its successor's."""
+
+    def enter_link(self, number: int) -> None:
+        """Note that the reader has come to this link, whose folder `blobs` is from now on."""
+
+    def blobs_of_link(self, number: int) -> Blobs | None:
+        """Return the folder for the large values of one execution of a chain."""
+
     def claimed(self) -> AbstractContextManager[object]:
         """Be the run's only runner, or raise `RunnerError`."""
 
@@ -44,12 +56,13 @@ class Log(Protocol):
 
 
 class MemoryLog:
-    blobs = None
     is_served = False
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[Entry], blobs: Blobs | None = None) -> None:
+        self.blobs = blobs
         self._entries = list(entries)
         self._read = 0
+        self._earlier_links: dict[str, list[Entry]] = {}
 
     def news(self) -> list[Entry]:
         found, self._read = self._entries[self._read :], len(self._entries)
@@ -65,6 +78,25 @@ class MemoryLog:
         self._entries += entries
         self._read = len(self._entries)
 
+    def begin_link(
+        self, change: LinkChange, entries: list[Entry], state: str, due: int | None
+    ) -> None:
+        self._earlier_links[change.ended_name] = self._entries + change.last_entries
+        self._entries = list(entries)
+        self._read = len(entries)
+
+    def enter_link(self, number: int) -> None:
+        pass
+
+    def blobs_of_link(self, number: int) -> Blobs | None:
+        return None
+
+    def earlier_link(self, name: str) -> "MemoryLog | None":
+        """Return a copy of the link of an execution that has handed over."""
+        if name not in self._earlier_links:
+            return None
+        return MemoryLog(self._earlier_links[name])
+
     def claimed(self) -> AbstractContextManager[object]:
         return nullcontext()
 
@@ -76,6 +108,13 @@ class MemoryLog:
 
     def damaged(self, error: Exception) -> StoreError:
         return StoreError(f"This is not an execution's history ({error!r}).")
+
+
+def name_of_a_link(name: str) -> RunExistsError:
+    """Return the error for a new run that would have the name of an execution in a chain."""
+    return RunExistsError(
+        f"{name!r} is the name of an execution that continue_as_new has started. Choose another."
+    )
 
 
 def state_of(stored_state: str, log: Log) -> str:

@@ -1,14 +1,16 @@
 """The messages of a run. The local service invokes nothing by itself, so it has to queue them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Entry, Execution, RunStatus
 
 
 class Mail:
-    def __init__(self) -> None:
+    def __init__(self, earlier_ids: Iterable[str] = ()) -> None:
+        """`earlier_ids` are the envelopes of the messages that a chain has recently taken."""
+        self._earlier_ids = frozenset(earlier_ids)
         self.queued: defaultdict[str, dict[int, str]] = defaultdict(dict)
         """By the inbox's name on the wire, and the message's number."""
         self._sent: list[Entry] = []
@@ -26,7 +28,20 @@ class Mail:
 
     def has_been_sent(self, envelope: str) -> bool:
         """Return whether the run has been sent a message in this envelope."""
+        if envelope in self._earlier_ids:
+            return True
         return any(entry["Text"].startswith(envelope) for entry in self._sent)
+
+    def still_to_deliver(self, without_receipt: Container[str]) -> list[Entry]:
+        """Return the entries of the messages that no inbox has accepted, oldest first.
+
+        `without_receipt` holds the texts that were given to an inbox just as it closed.
+        """
+        return [
+            entry
+            for number, entry in enumerate(self._sent)
+            if number in self.queued[entry["Inbox"]] or entry["Text"] in without_receipt
+        ]
 
     def sent_at(self, number: int) -> int | None:
         """Return when a message was sent, or None if format 2 stored it. Races go by this time."""

@@ -17,5 +17,7 @@ def remove_run(log: RunLog) -> None:
     else:
         if root.status == RunStatus.RUNNING:  # One that has ended has reported its messages.
             unreceived = find_unreceived(root)
+    for survivors in log.rows_of_survivors():
+        survivors.remove()
     log.remove()
     log_removed(unreceived)

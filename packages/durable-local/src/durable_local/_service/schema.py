@@ -26,6 +26,17 @@ _FORMAT_3 = (
     "ALTER TABLE runs ADD COLUMN function TEXT",
     "ALTER TABLE runs ADD COLUMN due INTEGER",
     "ALTER TABLE runs ADD COLUMN blocked TEXT",
+    "ALTER TABLE runs ADD COLUMN begins INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE runs ADD COLUMN parent INTEGER",
+    "ALTER TABLE runs ADD COLUMN chain INTEGER",
+    "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
+    "CREATE INDEX runs_by_chain ON runs (chain) WHERE chain IS NOT NULL",
+    # This has a row for each execution of a chain. `Link` in store.py explains the columns.
+    """CREATE TABLE links (
+        run INTEGER NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL,
+        begins INTEGER NOT NULL, ends INTEGER, ended INTEGER,
+        PRIMARY KEY (run, number)) WITHOUT ROWID""",
+    "CREATE INDEX links_by_name ON links (name)",
     "CREATE INDEX runs_by_start ON runs (function, started) WHERE function IS NOT NULL",
     "CREATE INDEX runs_by_state ON runs (function, state, started) WHERE function IS NOT NULL",
     """CREATE INDEX runs_by_due ON runs (function, due)
@@ -36,6 +47,7 @@ _FORMAT_3 = (
     f"INSERT INTO removed {_ORPHANS}",
     """CREATE TRIGGER removal AFTER DELETE ON runs BEGIN
         INSERT OR IGNORE INTO removed VALUES (old.id);
+        DELETE FROM links WHERE run = old.id;
     END""",
     "PRAGMA user_version = 3",
 )

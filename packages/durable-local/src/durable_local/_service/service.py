@@ -9,12 +9,20 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from durable_core.extend.clients import CLOSING_ID, SUCCESSOR_ID, Succession, is_same_input
 from durable_core.extend.hosts import Facts, Kinds, Storage, size_in_bytes
-from durable_core.extend.inboxes import is_inbox_closed
+from durable_core.extend.inboxes import InboxIndex, is_inbox_closed
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
 from durable_local._service.cancelling import answers_to_request
+from durable_local._service.chains import (
+    RUN_WIDE_FINGERPRINTS,
+    Chain,
+    LinkChange,
+    digest_of_input,
+    first_link_name,
+)
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
 from durable_local._service.late_callees import held_until
 from durable_local._service.late_ends import LateEnd
@@ -51,8 +59,8 @@ class LocalService:
         self.skipped = 0
         """Milliseconds. The clock is the wall clock plus this."""
         self.is_attached = False
-        self._has_late_callee = False
         """Whether a runner has taken the run up, and not put it down again."""
+        self._has_late_callee = False
         self.limits: str | None = None
         """Either "lifted" or "strict", if `durable run` or `run()` has driven it."""
         self.retry_request: Entry | None = None
@@ -64,6 +72,12 @@ class LocalService:
         """Reads payloads for those who look at the run."""
         self.mail = Mail()
         self.cancel_requested_at: int | None = None
+        self.chain: Chain | None = None
+        """What is known of the earlier executions, if the run has continued as new."""
+        self.successor: Entry | None = None
+        """The request for the execution that takes over as soon as this one ends."""
+        self._was_cancelled_after_closing = False
+        self._link_change: LinkChange | None = None
         self._timers: list[tuple[int, int, int, tuple[str, str]]] = []
         self._last_answer = 0
         self._order = itertools.count()
@@ -77,6 +91,29 @@ class LocalService:
     @property
     def root(self) -> Execution:
         return self.executions[0]
+
+    @property
+    def run_name(self) -> str:
+        return self.root.name if self.chain is None else self.chain.run_name
+
+    @property
+    def first_function(self) -> str:
+        return self.root.function if self.chain is None else self.chain.first_function
+
+    @property
+    def link_number(self) -> int:
+        return 0 if self.chain is None else self.chain.number
+
+    @property
+    def execution_timeout(self) -> int:
+        """In seconds. Every execution that the run starts gets as long."""
+        return int(self.root.starts[self.root.id]["ExecutionTimeout"])
+
+    def was_started_with(self, input_text: str) -> bool:
+        """Return whether this is the input of the run's first execution, or of its current one."""
+        if self.chain is not None and self.chain.first_input == digest_of_input(input_text):
+            return True
+        return is_same_input(self.root.input_text, input_text)
 
     @property
     def state(self) -> str:
@@ -191,11 +228,14 @@ class LocalService:
         def make_change() -> None:
             self._catch_up()
             self._unsaved = []
+            self._link_change = None
             try:
                 results.append(change())
             except Exception as error:  # timers that fired before it still count
                 refusals.append(error)
-            if self._unsaved:
+            if self._link_change is not None:
+                self.log.begin_link(self._link_change, self._unsaved, self.state, self.due)
+            elif self._unsaved:
                 self.log.append(self._unsaved, self.state, self.due)
 
         with self._lock:
@@ -219,6 +259,8 @@ class LocalService:
             self.log.rewind()
             self.executions, self.mail = [], Mail()
             self.cancel_requested_at = None
+            self.successor = None
+            self._enter_link(None)
             self.skipped, self.is_attached, self._timers = 0, False, []
         self._matches_log = False
         try:
@@ -246,6 +288,12 @@ class LocalService:
     def skip(self, milliseconds: int) -> None:
         if milliseconds > 0:
             self.record(None, {"EventType": "ClockSkipped", "Milliseconds": milliseconds})
+
+    def clock_entries(self) -> list[Entry]:
+        """Return the entries that set a new execution's clock to this run's."""
+        if not self.skipped:
+            return []
+        return [{"EventType": "ClockSkipped", "Milliseconds": self.skipped}]
 
     def fire_timers(self) -> None:
         """Fire those that are due, by due time and then in the order in which they were set."""
@@ -313,8 +361,102 @@ class LocalService:
         now, own = self.now(), execution.operations[execution.id]
         self.record(execution, event(f"Execution{change}", own, now, None, facts, **details))
         self.tell_caller(execution, late_end)
-        if execution is self.root and self.mail.has_messages:
+        if execution is not self.root:
+            return
+        has_messages = self.mail.has_messages
+        if self.successor is not None and change != "Stopped":
+            self._hand_over(self.successor)
+        if has_messages:
             log_unreceived(execution)
+
+    def _hand_over(self, request: Entry) -> None:
+        """End the link of the execution that has just ended, and begin its successor's."""
+        entries = self._first_entries_of(request)
+        self.record(None, {"EventType": "HandedOver"})
+        self._link_change = LinkChange(
+            last_entries=self._unsaved,
+            ended_name=self.root.name if self.chain else first_link_name(self.run_name),
+            survivors_due=self.due,
+            next_name=request["Name"],
+            next_number=self.link_number + 1,
+        )
+        self._unsaved = []
+        self.record(None, *entries)
+
+    def _first_entries_of(self, request: Entry) -> list[Entry]:
+        """Return the entries that start a successor, and give it all that it inherits."""
+        root = self.root
+        is_same_function = request["Function"] == root.function
+        chain = Chain(
+            run_name=self.run_name,
+            number=self.link_number + 1,
+            first_function=self.first_function,
+            first_input=self.chain.first_input if self.chain else digest_of_input(root.input_text),
+            is_cancellable=root.is_cancellable if is_same_function else None,
+        )
+        started = execution_started(
+            request["Name"],
+            request["Function"],
+            request["Input"],
+            self.execution_timeout,
+            self.now(),
+            Chain=chain._asdict(),
+            TenantId=root.tenant_id,
+        )
+        entries = [started, *self.clock_entries()]
+        entries.append(
+            {
+                "EventType": "RunnerAttached" if self.is_attached else "RunnerDetached",
+                "Limits": self.limits,
+            }
+        )
+        for key, parts in self.fingerprints.items():
+            if key in RUN_WIDE_FINGERPRINTS:
+                entries.append(
+                    {"EventType": "Fingerprinted", "Key": key, "Parts": parts, "Anew": False}
+                )
+
+        if self.mail.has_messages:
+            index = InboxIndex(root.operations)
+            index.note(root.operations.values())
+            entries += self.mail.still_to_deliver({text for _, text in index.without_receipt()})
+
+        # A request that came before the closing has been passed on by the SDK, or been dealt with.
+        if self.cancel_requested_at is not None:
+            succession = Succession.read(request["Input"], request["Name"])
+            if self._was_cancelled_after_closing or (succession and succession.is_cancelled):
+                entries.append({"EventType": "CancelRequested", "SentAt": self.cancel_requested_at})
+        return entries
+
+    def _begin_successor(self, started: Entry) -> None:
+        """Forget the execution that has handed over. The next entries repeat what is inherited."""
+        self._enter_link(Chain(**started["Local"]["Chain"]))
+        root = Execution(0, self.reader)
+        timer_keys = root.apply(started)
+        succession = root.succession
+        self.mail = Mail(succession.message_ids if succession else ())
+        self.skipped = 0
+        self.fingerprints = {}
+        self.cancel_requested_at = None
+        self.successor = None
+        self.retry_request = None
+        self.retry_refusal = None
+        self._has_late_callee = False
+        self._timers = [(root.timers[key], next(self._order), 0, key) for key in timer_keys]
+        self.executions = [root]  # Another thread may look at any time, so it is never empty.
+
+    def _enter_link(self, chain: Chain | None) -> None:
+        self.chain = chain
+        self.log.enter_link(self.link_number)
+        self.reader = Storage(also_read=(self.log.blobs,) if self.log.blobs else ())
+
+    def _note_retry(self) -> None:
+        """Take back as much of a handover as a retry has taken out of the history."""
+        operations = self.root.operations
+        if CLOSING_ID not in operations:
+            self._was_cancelled_after_closing = False
+        if SUCCESSOR_ID not in operations or operations[SUCCESSOR_ID]["Status"] != "SUCCEEDED":
+            self.successor = None
 
     def tell_caller(self, callee: Execution, late_end: LateEnd | None = None) -> None:
         """End the invoke that started it, unless the caller has ended first."""
@@ -380,6 +522,18 @@ class LocalService:
                 case "CancelRequested":
                     self.cancel_requested_at = entry["SentAt"]
                     self._last_answer = max(self._last_answer, entry["SentAt"])
+                    self._was_cancelled_after_closing = CLOSING_ID in self.root.operations
+                    self.root.has_queued_cancellation = True
+                case "SuccessorRequested":
+                    self.successor = entry
+                    # On Lambda the successor would be running now, whatever became of this one.
+                    self.root.timers.pop((self.root.id, "timeout"), None)
+                case "HandedOver":
+                    self.successor = None
+                    self.is_attached = False
+                    self.mail.queued.clear()
+                case "ExecutionStarted" if "Chain" in entry.get("Local", ()):
+                    self._begin_successor(entry)
                 case "RetryRequested":
                     self.retry_request = entry
                     self.retry_refusal = None
@@ -399,5 +553,7 @@ class LocalService:
                         timer = execution.timers[key], next(self._order), index, key
                         heapq.heappush(self._timers, timer)
                     self.mail.apply(entry, execution, self.executions)
+                    if name == "ExecutionRetried":
+                        self._note_retry()
                     if execution.caller and not execution.depth:
                         self.executions[execution.caller[0]].adopt(execution.caller[1], execution)

@@ -12,15 +12,16 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from durable_local._errors import RunInUse, RunnerError, StoreError
 from durable_local._service import format1, schema
 from durable_local._service.blobs import RunBlobs
+from durable_local._service.chains import LinkChange
 from durable_local._service.database import USE_LOCAL_DISK, Database
 from durable_local._service.execution import Entry
+from durable_local._service.log import MemoryLog, name_of_a_link
 
 UNFINISHED_STATES = ("ATTACHED", "READY", "WAITING")
 
@@ -44,6 +45,23 @@ class StoredRun(NamedTuple):
     """When a server should next take the run up, in epoch milliseconds of the real clock."""
     blocked: str | None = None
     """Why a server's code could not go on with the run."""
+    begins: int = 0
+    """The position in the log at which the link of the run's last execution begins."""
+    parent: int | None = None
+    """The id of the run that spawned it."""
+    chain: int | None = None
+    """The id of a chain, if this row only holds what an earlier link of that has left running."""
+
+
+class Link(NamedTuple):
+    """One execution of a chain. See chains.py."""
+
+    run: StoredRun
+    number: int
+    begins: int
+    """No entry of the link has a lower position in the log."""
+    ends: int | None
+    """The position of its last entry, or None if it has no successor."""
 
 
 def status_in(state: str) -> str:
@@ -99,6 +117,30 @@ class Store(Database):
             return None
         return next(iter(self._select("WHERE name = ?", name)), None)
 
+    def find_link(self, name: str) -> Link | None:
+        """Return the execution of a chain that has this name of its own, such as `plan--2`."""
+        if "--" not in name or not name.isprintable() or not schema.is_current(self):
+            return None
+        sql = (
+            "SELECT number, links.begins, ends, runs.* FROM links JOIN runs ON runs.id = run "
+            "WHERE links.name = ?"
+        )
+        for number, begins, ends, *row in self.query(sql, name):
+            return Link(StoredRun(*row), number, begins, ends)
+        return None
+
+    def unfinished_descendants(self, ancestor: StoredRun) -> list[str]:
+        """Return the names of the running runs that one has spawned, directly or not."""
+        if not schema.is_current(self):
+            return []
+        sql = (
+            "SELECT name FROM (WITH RECURSIVE family(id, name, state) AS ("
+            "SELECT id, name, state FROM runs WHERE parent = ? UNION ALL "
+            "SELECT runs.id, runs.name, runs.state FROM runs JOIN family ON parent = family.id) "
+            "SELECT * FROM family) WHERE state IN (?, ?, ?) ORDER BY id"
+        )
+        return [name for (name,) in self.query(sql, ancestor.id, *UNFINISHED_STATES)]
+
     def newest_runs(
         self,
         function: str | None = None,
@@ -115,6 +157,8 @@ class Store(Database):
         values: list[object] = [since]
         if (function is not None or only_blocked) and not schema.is_current(self):
             return []
+        if schema.is_current(self):
+            conditions += " AND +chain IS NULL"  # The plus keeps SQLite off that column's index.
         if only_blocked:
             conditions += " AND blocked IS NOT NULL"
         if function is not None:
@@ -183,10 +227,21 @@ class Store(Database):
 
         self.atomically(update)
 
-    def find_or_add(self, name: str, first: Entry, function: str | None = None) -> "RunLog":
-        """Return the log of the run with this name. A new one begins with the entry `first`."""
+    def find_or_add(
+        self,
+        name: str,
+        first: Entry,
+        function: str | None = None,
+        finish_adding: Callable[["RunLog"], None] | None = None,
+    ) -> "RunLog":
+        """Return the log of the run with this name. A new one begins with the entry `first`.
+
+        `finish_adding` is given a new run's log, in the transaction that adds it.
+        """
 
         def add() -> None:
+            if self.find_link(name) is not None:
+                raise name_of_a_link(name)
             if self.find(name) is not None:
                 return
             schema.upgrade(self)
@@ -195,6 +250,8 @@ class Store(Database):
             self.query(sql, name, started, "READY", function, started)
             sql = "INSERT INTO log (run, entries) VALUES (last_insert_rowid(), ?)"
             self.query(sql, _encode([first]))
+            if finish_adding is not None:
+                finish_adding(self.log_of(name))
 
         self.atomically(add)
         log = self.log_of(name)
@@ -233,7 +290,9 @@ class RunLog:
         self._store = store
         self.run = run
         """Its row, as it was when this object was made."""
-        self._position = 0
+        self._position = run.begins - 1
+        self._link_number = 0
+        self._blobs: RunBlobs | None = None
         self.is_served = run.function is not None
         self._position_to_sync = 0
         self._is_in_transaction = False
@@ -241,9 +300,22 @@ class RunLog:
         self._is_row_attached = False
         """Whether the row is known to say ATTACHED, so that a step need not look at it."""
 
-    @cached_property
+    @property
     def blobs(self) -> RunBlobs:
-        return RunBlobs(self._blobs_path)
+        if self._blobs is None:
+            self._blobs = self.blobs_of_link(self._link_number)
+        return self._blobs
+
+    def blobs_of_link(self, number: int) -> RunBlobs:
+        return RunBlobs(self._folder_of_link(number))
+
+    def enter_link(self, number: int) -> None:
+        self._link_number = number
+        self._blobs = None
+
+    def _folder_of_link(self, number: int) -> str:
+        """Each successor has a folder inside the run's, so that it can be pruned by itself."""
+        return f"{self._blobs_path}/{number}" if number else self._blobs_path
 
     @property
     def _blobs_path(self) -> str:
@@ -271,7 +343,21 @@ class RunLog:
         return entries
 
     def rewind(self) -> None:
-        self._position = 0
+        self._position = self.run.begins - 1
+
+    def read_link(self, link: Link) -> MemoryLog:
+        """Return a copy of the link of an execution that has handed over."""
+        sql = (
+            "SELECT CAST(entries AS BLOB) FROM log "
+            "WHERE run = ? AND position BETWEEN ? AND ? ORDER BY position"
+        )
+        entries = []
+        for (data,) in self._store.query(sql, self.run.id, link.begins, link.ends):
+            try:
+                entries += json.loads(data)
+            except ValueError as error:
+                raise self.damaged(error) from error
+        return MemoryLog(entries, self.blobs_of_link(link.number))
 
     def atomically(self, action: Callable[[], None]) -> None:
         position_before = self._position_to_sync
@@ -301,6 +387,86 @@ class RunLog:
         ((self._position,),) = self._store.query("SELECT last_insert_rowid()")
         if self._store.defers_syncs and not all(map(_can_skip_sync, entries)):
             self._position_to_sync = self._position
+
+    def begin_link(
+        self, change: LinkChange, entries: list[Entry], state: str, due: int | None
+    ) -> None:
+        query = self._store.query
+        self.append(change.last_entries, state, due)
+        ends = self._position
+        ((begins,),) = query("SELECT begins FROM runs WHERE id = ?", self.run.id)
+        ended = Link(self.run, change.next_number - 1, begins, ends)
+        sql = "INSERT OR REPLACE INTO links VALUES (?, ?, ?, ?, ?, ?)"
+        now = int(1000 * time.time())
+        query(sql, self.run.id, ended.number, change.ended_name, begins, ends, now)
+        query(sql, self.run.id, change.next_number, change.next_name, ends + 1, None, None)
+        query("UPDATE runs SET begins = ? WHERE id = ?", ends + 1, self.run.id)
+        self.append(entries, state, due)
+        if change.survivors_due is not None:
+            self._keep_survivors(ended, change.ended_name, change.survivors_due)
+
+    def _keep_survivors(self, link: Link, name: str, due: int) -> None:
+        """Copy a link to a row of its own, where servers go on with the functions it invoked."""
+        query = self._store.query
+        while self._store.find(name) is not None:
+            name += "-"
+        sql = (
+            "INSERT INTO runs (name, started, state, function, due, chain) "
+            "VALUES (?, ?, 'SUCCEEDED', ?, ?, ?)"
+        )
+        query(sql, name, self.run.started, self.run.function, due, self.run.id)
+        copy = self._store.log_of(name)
+        sql = (
+            "INSERT INTO log (run, entries) SELECT ?, entries FROM log "
+            "WHERE run = ? AND position BETWEEN ? AND ? ORDER BY position"
+        )
+        query(sql, copy.run.id, self.run.id, link.begins, link.ends)
+        own_blobs = self.blobs_of_link(link.number)
+        copied_blobs = copy.blobs_of_link(link.number)
+        for file in _files_in(self._folder_of_link(link.number)):
+            copied_blobs.put(file.name, own_blobs.get(file.name) or b"")
+
+    def rows_of_survivors(self) -> list["RunLog"]:
+        """Return the logs in which functions went on after a link of this chain had ended."""
+        if not self.run.begins:
+            return []
+        rows = self._store.query("SELECT * FROM runs WHERE chain = ?", self.run.id)
+        return [RunLog(self._store, StoredRun(*row)) for row in rows]
+
+    def drop_links(self, ended_before: float) -> int:
+        """Delete the executions that handed over before then, in epoch seconds. Return how many."""
+        if not self.run.begins:
+            return 0
+        query = self._store.query
+        sql = "SELECT number, ends FROM links WHERE run = ? AND ended <= ? ORDER BY number"
+        links = query(sql, self.run.id, 1000 * ended_before)
+        if not links:
+            return 0
+        last_number, last_position = links[-1]
+
+        def delete() -> None:
+            query("DELETE FROM log WHERE run = ? AND position <= ?", self.run.id, last_position)
+            query("DELETE FROM links WHERE run = ? AND number <= ?", self.run.id, last_number)
+
+        self._store.atomically(delete)
+        # This goes by what is on the disk, since an earlier call may have been killed here.
+        with self._store.errors():
+            for file in _files_in(self._blobs_path):
+                file.unlink(missing_ok=True)
+            for folder in Path(self._blobs_path).glob("*"):
+                if folder.name.isdecimal() and int(folder.name) <= last_number:
+                    shutil.rmtree(folder, ignore_errors=True)
+        self._store.shrink()
+        return len(links)
+
+    def join_family(self, parent: StoredRun, entries: list[Entry]) -> None:
+        """Make a new run one that `parent` has spawned, with the entries that it inherits."""
+        # It is due by the real clock, whatever its parent has skipped.
+        sql = "UPDATE runs SET parent = ?, due = ? WHERE id = ?"
+        self._store.query(sql, parent.id, int(1000 * time.time()), self.run.id)
+        if entries:
+            sql = "INSERT INTO log (run, entries) VALUES (?, ?)"
+            self._store.query(sql, self.run.id, _encode(entries))
 
     def _update_row(self, entries: list[Entry], state: str, due: int | None) -> None:
         """Make the run's row agree with its log. Most steps change nothing here."""
@@ -351,8 +517,10 @@ class RunLog:
             raise RunnerError("a retry of it has been requested. durable rm removes it.")
         if self.is_served and row is not None and row.due is not None:
             raise RunnerError("a function that it invoked is still running. durable stop ends it.")
-        skipped = sum(each.get("Milliseconds", 0) for each in entries)
-        last = max(each.get("EventTimestamp", 0) for each in entries)
+        # The clock of a run that has ended goes on skipping for the runs that it has spawned.
+        stamped = [index for index, entry in enumerate(entries) if "EventTimestamp" in entry]
+        skipped = sum(entry.get("Milliseconds", 0) for entry in entries[: stamped[-1]])
+        last = max(entries[index]["EventTimestamp"] for index in stamped)
         return (
             row is not None
             and row.state == self.run.state
@@ -376,8 +544,9 @@ class RunLog:
             else:
                 raise RunInUse(f"The run {self.run.name!r} is in use: it is already running.")
             try:
-                if os.path.isdir(self._blobs_path):
-                    for partial in Path(self._blobs_path).glob("*.part"):  # Its writer was killed.
+                folder = self._folder_of_link(self._link_number)
+                if os.path.isdir(folder):
+                    for partial in Path(folder).glob("*.part"):  # Its writer was killed.
                         partial.unlink(missing_ok=True)
                 self._has_claim = True
                 yield
@@ -398,6 +567,11 @@ class RunLog:
 
 def _encode(entries: list[Entry]) -> str:
     return _ENCODER.encode(entries)
+
+
+def _files_in(folder: str) -> list[Path]:
+    """Return the files that lie directly in a folder, which need not exist."""
+    return [path for path in Path(folder).glob("*") if path.is_file()]
 
 
 def _can_skip_sync(entry: Entry) -> bool:

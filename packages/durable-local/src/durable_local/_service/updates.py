@@ -53,12 +53,14 @@ def _start(
         if part := execution.callees.get(id):  # a retry has kept what it had stored
             service.record(part, event("PartRestarted", {}, now, Input=update["Payload"]))
             details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": part.arn}
-        elif function := _resolve(details["FunctionName"], known):
-            timeout = service.root.starts[service.root.id]["ExecutionTimeout"]
+        elif function := resolve_function(details["FunctionName"], known):
+            timeout = service.execution_timeout
             origin = {"Caller": [execution.index, id], "TenantId": details.get("TenantId")}
             origin |= {"TraceHeader": header} if header else {}
             text = update.get("Payload", "")
-            callee = execution_started(id[:12], function, text, timeout, now, **origin)
+            # Its successors are named after it, so no other run's callee may have this name.
+            name = uuid.uuid4().hex[:16]
+            callee = execution_started(name, function, text, timeout, now, **origin)
             details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": callee["Local"]["Arn"]}
     service.record(
         execution, event(f"{EVENT_PREFIXES[kind]}Started", update, now, None, facts, **details)
@@ -66,14 +68,7 @@ def _start(
     if callee:
         service.record(len(service.executions), callee)
     elif kind == "CHAINED_INVOKE" and id not in execution.callees:
-        if service.log.is_served:
-            remedy = "Name both functions in the same durable serve command."
-        else:
-            remedy = (
-                "Give it to the local runner, with LocalRunner(functions=...) or "
-                "durable run --function."
-            )
-        message = f"Function not found: {details['FunctionName']}. {remedy}"
+        message = function_not_found(details["FunctionName"], service)
         error = payload({"ErrorType": "ResourceNotFoundException", "ErrorMessage": message})
         service.record(execution, event("ChainedInvokeFailed", update, now, Error=error))
 
@@ -93,7 +88,19 @@ def _end(service: LocalService, execution: Execution, update: Any, facts: Facts)
     service.record(execution, event(name, update, service.now(), local, facts, **details))
 
 
-def _resolve(target: str, known: Container[str]) -> str | None:
+def function_not_found(target: str, service: LocalService) -> str:
+    """Return the message for a run that names a function which its runner does not have."""
+    if service.log.is_served:
+        remedy = "Name both functions in the same durable serve command."
+    else:
+        remedy = (
+            "Give it to the local runner, with LocalRunner(functions=...) or "
+            "durable run --function."
+        )
+    return f"Function not found: {target}. {remedy}"
+
+
+def resolve_function(target: str, known: Container[str]) -> str | None:
     """A function may be known by its whole ARN, by name and qualifier, or by name alone."""
     qualified = target.split(":function:", 1)[-1]
     names = (target, qualified, qualified.removesuffix(":$LATEST"), qualified.partition(":")[0])

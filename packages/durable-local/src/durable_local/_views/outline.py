@@ -69,7 +69,11 @@ class Outline:
         self._execution = execution
         self._paths: dict[str | None, str] = {None: ""}
         self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
+        self._interrupted_ids: set[str] = set()
+        """The operations whose wait a cancellation has ended."""
         for operation in operations_of(execution):
+            if operation.subtype == Kinds.CANCELLATION.subtype:
+                self._interrupted_ids.add(operation.result)
             self.children[operation.parent_id].append(operation)
             self._paths[operation.id] = operation.path
 
@@ -96,6 +100,8 @@ class Outline:
 
     def status(self, operation: Operation) -> str:
         status = operation.status.lower()
+        if not operation.ended and operation.id in self._interrupted_ids:
+            return "cancelled"
         if (operation.type, status) == ("WAIT", "started") and self._execution.is_abandoned(
             operation.id
         ):
@@ -104,6 +110,8 @@ class Outline:
 
     def deadlines(self, operation: Operation) -> list[str]:
         """Say when an open wait or retry delay ends, or when a callback times out."""
+        if operation.id in self._interrupted_ids:
+            return []
         phrases = (
             describe_deadline(self._execution, operation.id),
             describe_heartbeat(self._execution, operation.id),

@@ -21,6 +21,7 @@ _GOOD, _BAD, _OPEN = ("✓", "green"), ("✗", "red"), ("…", "yellow")
 _MIXED = "!", "yellow"
 _MARKS = {"SUCCEEDED": _GOOD, "STARTED": _OPEN, "PENDING": _OPEN, "READY": _OPEN}
 _KINDS = {"CHAINED_INVOKE": "invoke", "CONTEXT": ""}
+_STARTS_RUN = {Kinds.SPAWN.subtype: "spawn", Kinds.SUCCESSOR.subtype: ""}
 
 
 def state_style(state: str) -> str:
@@ -34,6 +35,15 @@ def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False)
     if "EndTimestamp" in own:
         facts.append(duration_text((own["EndTimestamp"] - own["StartTimestamp"]) / 1000))
     title.append("  " + ", ".join(facts), "dim")
+    succession = execution.succession
+    if succession is not None and succession.name != name:
+        title.append(
+            f"\nexecution: {printable(succession.name)}, after {succession.number:,} earlier"
+        )
+    if execution.successor_name is not None:
+        title.append(f"\ncontinued as: {printable(execution.successor_name)}")
+    if execution.is_asked_to_cancel:
+        title.append("\nasked to cancel", "yellow")
     if (custom_state := execution.custom_state) is not None:
         title.append("\nstate: " + brief(json.dumps(custom_state, ensure_ascii=False), 400))
     if execution.error:
@@ -88,6 +98,8 @@ def tree_text(name: str, execution: Execution) -> str:
 
 
 def _line(outline: Outline, operation: Operation) -> Text:
+    if operation.subtype == Kinds.CANCELLATION.subtype:
+        return Text.assemble(_MIXED, " ", ("Cancelled was raised here", "yellow"))
     mark, style = _MARKS.get(operation.status, _BAD)
     if (status := outline.status(operation)) != operation.status.lower():
         mark, style = _MIXED
@@ -98,6 +110,8 @@ def _line(outline: Outline, operation: Operation) -> Text:
     facts = [_KINDS.get(operation.type, operation.type.lower())]
     if operation.subtype == Kinds.PART.subtype:
         facts = ["part"]
+    elif operation.subtype in _STARTS_RUN:
+        facts = [_STARTS_RUN[operation.subtype]]
     if operation.attempts > 1 or (operation.attempts and not operation.ended):
         facts.append(f"{operation.attempts} attempt{'s' * (operation.attempts > 1)}")
     if operation.started and operation.ended:
@@ -106,6 +120,8 @@ def _line(outline: Outline, operation: Operation) -> Text:
     line.append("  " + ", ".join(filter(None, facts)), "dim")
     if operation.subtype == Kinds.RECEIVE.subtype and operation.payload:
         line.append(f"  {brief(operation.payload)}")
+    if operation.subtype in _STARTS_RUN and operation.payload:
+        line.append(f"  started {brief(str(operation.result))}")
     shown_below = any(each.error for each in outline.children[operation.id])
     if (error := operation.error) and not shown_below:
         line.append("  " + brief(f"{error.error_type}: {error.message}"), "red")
