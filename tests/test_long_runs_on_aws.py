@@ -414,6 +414,8 @@ def test_the_commands_follow_a_chain(aws, name, tmp_path):
     earlier = json.loads(command("show", f"{name}--1", "--json").stdout)
     assert earlier["status"] == "SUCCEEDED"
     assert earlier["result"] is None
+    assert earlier["continued_as"] == f"{name}--2"
+    assert "__durable" not in command("show", f"{name}--1").output
 
     saved = tmp_path / "history.json"
     saved.write_text(command("history", name, "--json").stdout)
@@ -543,6 +545,15 @@ def test_cancelling_twice_undoes_once(aws, client, name):
     is_released.set()
     assert_cancelled(run)
     assert effects[name] == ["waiting", "undone"]
+
+
+def test_the_cancel_command_reaches_the_last_execution(client, name):
+    run = client.start(chain({}, {}, {"wait": name}), name)
+    eventually(lambda: effects[name])
+    command("cancel", name)
+    assert_cancelled(run)
+    assert effects[name] == ["waiting", "undone"]
+    assert "already ended" in command("cancel", name, code=2).stderr
 
 
 def test_a_run_that_is_not_cancellable_is_refused(new_client, name):

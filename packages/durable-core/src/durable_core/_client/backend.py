@@ -66,9 +66,9 @@ class RunBackend(ABC):
     def find_callback(self, name: str) -> AnswerableCallback:
         """Return the open callback with this name, path or id, or raise `LookupError`."""
 
+    @abstractmethod
     def cancel(self) -> None:
         """Ask the run to wind up, or raise `RunEndedError` or `not_cancellable`."""
-        raise NotImplementedError
 
     @abstractmethod
     def stop(self) -> None:

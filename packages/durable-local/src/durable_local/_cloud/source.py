@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from durable_aws.extend.runs import AwsExecution, AwsRun, answer_callback, choose_callback
 from durable_core import RunNotFoundError
-from durable_core.extend.clients import SUCCESSOR_ID, continued_as
+from durable_core.extend.clients import SUCCESSOR_ID
 from durable_core.extend.hosts import Kinds
 from durable_local._cloud import history
 from durable_local._errors import RunnerError
@@ -86,8 +86,6 @@ class CloudSource(RunSource):
             execution = self._fetch_last()
         else:
             execution = self._fetch(self._shows_only)
-        if continued_as(execution.result) is not None:
-            execution.result = None
         if execution.status != RunStatus.RUNNING:
             self._snapshot = execution
         return execution
