@@ -1,13 +1,17 @@
 """Random programs with bugs are mended and retried, and compared with a plain sequential twin."""
 
+from contextlib import suppress
 from functools import partial
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from durable_core import RunnerError
+from durable_local import LocalRunner
 from durable_local._retry.request import Refusal
 from durable_local._runner.edit_refusal import EditRefusal
-from support import buggy, edited, run
+from durable_runtime import durable
+from support import NEVER, buggy, edited, run
 from support.buggy import world
 
 MOST_RETRIES = 20
@@ -15,7 +19,8 @@ MOST_RETRIES = 20
 
 def run_and_mend(program, is_async):
     world.is_broken, world.log = True, []
-    current = run(partial(buggy.run_async if is_async else buggy.run, program, 0, False))
+    body = partial(buggy.run_async if is_async else buggy.run, program, 0, False)
+    current = run(body, functions=buggy.FUNCTIONS)
     world.is_broken = False
     return current
 
@@ -89,6 +94,68 @@ def test_a_retry_from_any_operation_drops_all_that_saw_it(program, is_async, dat
         if current.status == "FAILED":
             retry(current)
     assert current.result == buggy.twin(program, 0, failing_steps(), is_async), current.tree()
+
+
+@given(buggy.programs, buggy.bugs)
+def test_retries_start_one_successor_with_the_right_input(program, is_handover_broken):
+    successors = []
+
+    @durable
+    def successor(seen, ctx):
+        successors.append(ctx.execution_arn)
+        return seen
+
+    def body(ctx):
+        seen = buggy.run(program, 0, False, ctx)
+        is_misspelt = is_handover_broken and len(attempts) < 2
+        ctx.continue_as_new(seen, function="nowhere" if is_misspelt else "successor")
+
+    attempts = []
+    world.is_broken, world.log = True, []
+    current = run(body, functions={**buggy.FUNCTIONS, "successor": successor})
+    world.is_broken = False
+    while current.status == "FAILED" and len(attempts) < MOST_RETRIES:
+        attempts.append(current.error)
+        before, length = last_runs(world.log), len(world.log)
+        if retry(current) is None and "ServiceError" in str(attempts[-1]):
+            repeated = last_runs(world.log[length:]).keys() & before.keys()
+            assert all(name.startswith("pure") or not before[name][1] for name in repeated)
+
+    assert current.result == buggy.twin(program, 0, failing_steps(), False), current.tree()
+    assert len(successors) == 1
+
+
+@given(buggy.programs, st.integers(0, 6), st.data())
+def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, data):
+    class CancellingLog(list):
+        def append(self, entry):
+            super().append(entry)
+            if len(self) == steps_before_cancelling + 1 and current.status == "RUNNING":
+                current.cancel()
+
+    @durable(cancellable=True)
+    def handler(event, ctx):
+        with ctx.compensating() as undo:
+            undo.add(partial(buggy.work, "undo first", False, 0), name="first")
+            undo.add(partial(buggy.work, "undo broken", True, 0), name="broken", retry=NEVER)
+            buggy.run(program, 0, False, ctx)
+            ctx.create_callback().result()
+
+    world.is_broken, world.log = True, CancellingLog()
+    current = LocalRunner(handler, functions=buggy.FUNCTIONS).open()
+    if current.resume().status == "RUNNING":
+        current.cancel()
+        current.resume()
+    assume(current.error.error_type == "Cancelled")
+    world.is_broken, world.log = False, []
+
+    path = data.draw(st.sampled_from([each.id for each in current.operations]))
+    for request in ({"path": path}, {"failed": True, "repeat": True}, {}):
+        with suppress(RunnerError):
+            current.retry(**request)
+
+    assert current.error.error_type == "Cancelled", current.tree()
+    assert world.log == [("undo broken", 0, True)]
 
 
 @given(edited.programs, edited.handlers, edited.names, st.data())

@@ -101,6 +101,10 @@ ONE_HIT = "One hit of a small `@cached` function, in a loop"
 SHORT_RUNS = "Short runs of three steps"
 IDLE_SERVER = "An idle server with 100,000 waiting runs"
 ANSWER_LATENCY = "From an answer to the next step, in that store"
+CHAIN_CALLS = {
+    "renew": "One renewal by `continue_as_new`, after 1,000 of them",
+    "find": "Finding the last execution of that chain, and its state",
+}
 GROWTH = {
     "Steps": {"shape": "steps"},
     "Replay of steps": {"shape": "steps", "replay": True},
@@ -330,6 +334,12 @@ def server(rounds, only):
         sample = measure("waiting")
         rows.append(shown([IDLE_SERVER, f"{sample['idle_share']:.1%} of a core"]))
         rows.append(shown([ANSWER_LATENCY, f"{duration(sample['latency'])} at the median"]))
+    if any(only in label for label in CHAIN_CALLS.values()):
+        sample = python("-m", "benchmarks.chains")
+        for call, label in CHAIN_CALLS.items():
+            long = sample[f"{call} long"]
+            growth = long / sample[f"{call} short"]
+            rows.append(shown([label, f"{duration(long)}, {growth:.2f} times as long as after 10"]))
     return table(["What", "Measured"], *rows)
 
 

@@ -8,6 +8,7 @@ another input.
 import asyncio
 import itertools
 import zlib
+from datetime import UTC, datetime
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 
 import durable_parallel as dp
 from durable_core import DurableError
+from durable_runtime import durable
 from support import ALL, NEVER
 
 world = SimpleNamespace(is_broken=True, log=[])
@@ -27,6 +29,7 @@ leaves = st.one_of(
     st.tuples(st.just("step"), st.sampled_from(["plain", "plain", "pure", "once"]), bugs),
     st.tuples(st.just("step"), st.just("plain"), bugs),
     st.just(("bug",)),
+    st.sampled_from([("spawn",), ("spawn",), ("until",)]),
     st.tuples(st.just("steps"), several_bugs, st.sampled_from([1, 2, "auto"]), st.booleans()),
     st.tuples(st.just("stream"), several_bugs, st.sampled_from([1, 2, "auto"]), st.booleans()),
 )
@@ -47,7 +50,7 @@ def composites(inner):
 def named(program, numbers):
     """Each node becomes (kind, name, ...)."""
     kind, *rest = program
-    if kind not in ("step", "bug", "steps", "stream"):
+    if kind not in ("step", "bug", "steps", "stream", "spawn", "until"):
         rest[0] = tuple(named(each, numbers) for each in rest[0])
     return kind, f"{kind}{next(numbers)}", *rest
 
@@ -78,6 +81,15 @@ def step(ctx, name, seen, is_buggy=False, kind="plain"):
     return ctx.step(partial(work, f"{kind} {name}", is_buggy, seen), name=name, **options)
 
 
+@durable
+def spawned(event, ctx):
+    name, seen = event
+    ctx.step(partial(work, f"spawned {name}", False, seen))
+
+
+FUNCTIONS = {"spawned": spawned}
+
+
 def ending(batch, is_strict):
     return batch.results() if is_strict else [each.result for each in batch.items]
 
@@ -95,6 +107,12 @@ def run(program, seen, is_caught, ctx):
         case "bug", _:
             if world.is_broken and not is_caught:
                 raise KeyError("a bug")
+            return seen
+        case "spawn", name:
+            ctx.spawn("spawned", [name, seen], name=name)
+            return seen
+        case "until", name:
+            ctx.wait_until(datetime(2020, 1, 1, tzinfo=UTC), name=name)
             return seen
         case "steps", name, flags, size, is_strict:
             options = {"batch_size": size, "retry": NEVER} | (
@@ -235,7 +253,7 @@ def twin(program, seen, failing, is_async):
     match program:
         case "step", name, kind, _:
             return value(f"{kind} {name}", seen)
-        case "bug", _:
+        case "bug" | "spawn" | "until", _:
             return seen
         case "steps", name, flags, _, is_strict:
             return mix([attempt(is_strict, value, f"{name}[{n}]", seen) for n in range(len(flags))])
