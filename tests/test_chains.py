@@ -320,6 +320,15 @@ def test_a_successor_whose_name_is_taken_is_refused(runner):
     assert local.run(1, name="plan").error.error_type == "RunExistsError"
 
 
+def test_a_run_keeps_a_name_that_a_first_execution_would_go_by(runner):
+    local = runner(monthly)
+    local.run(7, name="plan--0")
+    local.run(1, name="plan")
+
+    assert local.get("plan--0").result == "7 months"
+    assert local.run(7, name="plan--0").result == "7 months"
+
+
 def test_a_retry_is_of_the_last_execution(runner):
     effects = []
     is_broken = True

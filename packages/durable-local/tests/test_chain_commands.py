@@ -79,6 +79,7 @@ def test_the_commands_follow_a_chain():
     first = shown("p1--0")
     assert first["continued_as"] == "p1--1"
     assert first["result"] is None
+    assert durable_local.load("p1--1", "continue_as_new") == "p1--2"
     assert "started p1--2" in cli("show", "p1--1").stdout
     assert "earlier execution of the run 'p1'" in cli("stop", "p1--1", code=2).stderr
     for name in ("p1--1", "p1"):

@@ -5,7 +5,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -224,8 +224,6 @@ class Invoker:
             folder=service.log.blobs,
             limits=service.limits,
             trace_header=execution.trace_header,
-            is_cancelled_at_start=execution.has_queued_cancellation
-            and len(execution.operations) == 1,
         )
         context = LambdaContext(execution.function, host, connection.deadline, execution.tenant_id)
 
@@ -239,6 +237,9 @@ class Invoker:
             return wire_event
 
         wire_event = service.transact(begin)
+        # This is asked only now, since a request is accepted unseen until the invocation is stored.
+        if execution.has_queued_cancellation and len(execution.operations) == 1:
+            context.durable_host = replace(host, is_cancelled_at_start=True)
         response, crash = None, None
         is_plain = execution.caller is not None and not is_durable(handler)
         if execution.invocations == 1 and runner.has_quota:

@@ -28,7 +28,7 @@ class MemoryRuns:
         """Return an earlier execution's log or, for a chain's last execution, the run's name."""
         first_name, _ = split_successor_name(name) or (name.removesuffix("--0"), 0)
         service = self._by_name.get(first_name)
-        if service is None or service.chain is None or name == first_name:
+        if service is None or service.chain is None or name in self._by_name:
             return None
         if service.root.name == name:
             return first_name

@@ -14,7 +14,7 @@ from durable_local._runs.run import Run
 from durable_local._service.database import DEFAULT_STORE
 from durable_local._service.execution import RunStatus
 from durable_local._service.service import LocalService
-from durable_local._service.store import Store
+from durable_local._service.store import RunLog, Store
 from durable_local._views.operations import load_value
 from durable_runtime import durable
 
@@ -82,6 +82,10 @@ def load(name: str, path: str, *, store: str | os.PathLike[str] = DEFAULT_STORE)
     It loads pickles too, so use it only on a store that you trust.
     """
     opened = Store(store) if os.path.exists(store) else None
+    link = None if opened is None else opened.find_link(name)
+    if opened is not None and link is not None:
+        log = RunLog(opened, link.run)
+        return load_value(LocalService(log.read_link(link) if link.ends else log).root, path)
     if opened is None or opened.find(name) is None:
         raise RunnerError(f"There is no run named {name!r} in {os.fspath(store)}.")
     return load_value(LocalService(opened.log_of(name)).root, path)

@@ -118,12 +118,16 @@ class Store(Database):
         return next(iter(self._select("WHERE name = ?", name)), None)
 
     def find_link(self, name: str) -> Link | None:
-        """Return the execution of a chain that has this name of its own, such as `plan--2`."""
+        """Return the execution of a chain that has this name of its own, such as `plan--2`.
+
+        If a user has given a run the same name, the name stands for that run.
+        """
         if "--" not in name or not name.isprintable() or not schema.is_current(self):
             return None
         sql = (
             "SELECT number, links.begins, ends, runs.* FROM links JOIN runs ON runs.id = run "
-            "WHERE links.name = ?"
+            "WHERE links.name = ? AND NOT EXISTS "
+            "(SELECT 1 FROM runs AS other WHERE other.name = links.name AND other.chain IS NULL)"
         )
         for number, begins, ends, *row in self.query(sql, name):
             return Link(StoredRun(*row), number, begins, ends)
