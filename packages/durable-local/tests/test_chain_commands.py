@@ -145,7 +145,8 @@ def test_cancel_wakes_a_job_that_waits_in_place():
             assert job.poll() is None
         assert "Asked p1 to cancel." in cli("cancel", "p1").stderr
         assert job.wait(PATIENCE) == 1
-        assert "refunded" in job.stderr.read()
+        output = job.stderr.read()
+    assert output.index("is winding up") < output.index("refunded")
 
     tree = cli("show", "p1").stdout
     assert "asked to cancel" in tree

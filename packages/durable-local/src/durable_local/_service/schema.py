@@ -29,14 +29,6 @@ _FORMAT_3 = (
     "ALTER TABLE runs ADD COLUMN begins INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE runs ADD COLUMN parent INTEGER",
     "ALTER TABLE runs ADD COLUMN chain INTEGER",
-    "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
-    "CREATE INDEX runs_by_chain ON runs (chain) WHERE chain IS NOT NULL",
-    # This has a row for each execution of a chain. `Link` in store.py explains the columns.
-    """CREATE TABLE links (
-        run INTEGER NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL,
-        begins INTEGER NOT NULL, ends INTEGER, ended INTEGER,
-        PRIMARY KEY (run, number)) WITHOUT ROWID""",
-    "CREATE INDEX links_by_name ON links (name)",
     "CREATE INDEX runs_by_start ON runs (function, started) WHERE function IS NOT NULL",
     "CREATE INDEX runs_by_state ON runs (function, state, started) WHERE function IS NOT NULL",
     """CREATE INDEX runs_by_due ON runs (function, due)
@@ -47,9 +39,22 @@ _FORMAT_3 = (
     f"INSERT INTO removed {_ORPHANS}",
     """CREATE TRIGGER removal AFTER DELETE ON runs BEGIN
         INSERT OR IGNORE INTO removed VALUES (old.id);
-        DELETE FROM links WHERE run = old.id;
     END""",
     "PRAGMA user_version = 3",
+)
+# A store gets these with its first spawned run or successor, so other stores pay nothing.
+_RELATIVES = (
+    "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
+    "CREATE INDEX runs_by_chain ON runs (chain) WHERE chain IS NOT NULL",
+    # This has a row for each execution of a chain. `Link` in store.py explains the columns.
+    """CREATE TABLE links (
+        run INTEGER NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL,
+        begins INTEGER NOT NULL, ends INTEGER, ended INTEGER,
+        PRIMARY KEY (run, number)) WITHOUT ROWID""",
+    "CREATE INDEX links_by_name ON links (name)",
+    """CREATE TRIGGER removal_of_links AFTER DELETE ON runs BEGIN
+        DELETE FROM links WHERE run = old.id;
+    END""",
 )
 
 
@@ -89,6 +94,18 @@ def upgrade(database: Database) -> None:
     """Bring the store to today's format. Call this inside a transaction, before writing."""
     if not is_current(database):
         for statement in _FORMAT_3:
+            database.query(statement)
+
+
+def has_relatives(database: Database) -> bool:
+    """Return whether any run has ever spawned another, or continued as new."""
+    return bool(database.query("SELECT 1 FROM sqlite_master WHERE name = 'links'"))
+
+
+def allow_relatives(database: Database) -> None:
+    """Add what chains and spawned runs need. Call this inside a transaction, after `upgrade`."""
+    if not has_relatives(database):
+        for statement in _RELATIVES:
             database.query(statement)
 
 

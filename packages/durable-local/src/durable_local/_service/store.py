@@ -122,7 +122,7 @@ class Store(Database):
 
         If a user has given a run the same name, the name stands for that run.
         """
-        if "--" not in name or not name.isprintable() or not schema.is_current(self):
+        if "--" not in name or not name.isprintable() or not schema.has_relatives(self):
             return None
         sql = (
             "SELECT number, links.begins, ends, runs.* FROM links JOIN runs ON runs.id = run "
@@ -135,7 +135,7 @@ class Store(Database):
 
     def unfinished_descendants(self, ancestor: StoredRun) -> list[str]:
         """Return the names of the running runs that one has spawned, directly or not."""
-        if not schema.is_current(self):
+        if not schema.has_relatives(self):
             return []
         sql = (
             "SELECT name FROM (WITH RECURSIVE family(id, name, state) AS ("
@@ -161,7 +161,7 @@ class Store(Database):
         values: list[object] = [since]
         if (function is not None or only_blocked) and not schema.is_current(self):
             return []
-        if schema.is_current(self):
+        if schema.has_relatives(self):
             conditions += " AND +chain IS NULL"  # The plus keeps SQLite off that column's index.
         if only_blocked:
             conditions += " AND blocked IS NOT NULL"
@@ -397,6 +397,7 @@ class RunLog:
     ) -> None:
         query = self._store.query
         self.append(change.last_entries, state, due)
+        schema.allow_relatives(self._store)
         ends = self._position
         ((begins,),) = query("SELECT begins FROM runs WHERE id = ?", self.run.id)
         ended = Link(self.run, change.next_number - 1, begins, ends)
@@ -465,6 +466,7 @@ class RunLog:
 
     def join_family(self, parent: StoredRun, entries: list[Entry]) -> None:
         """Make a new run one that `parent` has spawned, with the entries that it inherits."""
+        schema.allow_relatives(self._store)
         # It is due by the real clock, whatever its parent has skipped.
         sql = "UPDATE runs SET parent = ?, due = ? WHERE id = ?"
         self._store.query(sql, parent.id, int(1000 * time.time()), self.run.id)

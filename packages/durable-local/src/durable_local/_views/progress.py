@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from durable_core import DurableError, InvocationInfo, Observer, OperationInfo, Progress
+from durable_core.extend.hosts import Kinds
 from durable_local._views.text import batch_end, brief, duration_text, printable
 
 _LINE_EVERY = 2.0
@@ -118,7 +119,9 @@ class ProgressDisplay(Observer):
             return
         with self._lock:
             batch = self._batches.pop(operation.id, None)
-        if operation.parent_id is None:
+        if operation.parent_id is None and operation.subtype == Kinds.CANCELLATION.subtype:
+            self.say("The run was asked to cancel, and is winding up.", "yellow")
+        elif operation.parent_id is None:
             self._tell_repeats()
             status, facts = operation.status.lower(), ""
             if batch:
