@@ -17,6 +17,8 @@ then take its place at 2, with no result.
 A context or a batch in which it was raised needs no such step, since it stores `Cancelled` as its
 own failure. A cancellable step stores its START before it runs. So after a crash, a step that may
 have had its effect is run to its end, and is never taken for one that has not begun.
+
+An async task has no one next position, so durable_parallel hands `Cancelled` to tasks itself.
 """
 
 from collections.abc import Mapping
@@ -56,7 +58,7 @@ def raise_if_cancelled_before(scope: Scope, identity: Identity) -> None:
     """
     journal = scope.routine.journal
     # A virtual context leaves no record, so the first operation in it raises instead.
-    if not identity.kind.type or cancel_requested_at(journal) is None:
+    if not identity.kind.type or scope.belongs_to_task or cancel_requested_at(journal) is None:
         return
     record = journal.get(identity.id)
     if record is None:
@@ -128,6 +130,8 @@ def _raise_if_interrupted_earlier(scope: Scope, awaited_id: str) -> None:
 
 def _has_gone_on(scope: Scope) -> bool:
     """Return whether the history shows that an earlier invocation passed this point."""
+    if scope.belongs_to_task:  # Its next operation may have begun beside this one.
+        return False
     if scope.identity.closed or first_record(scope.routine.journal, scope.next_id):
         return True
     is_virtual = not scope.identity.kind.type

@@ -42,6 +42,8 @@ class Routine:
     """The id of the undo step that this routine is running, or "" if it is running none."""
     is_cancellable = False
     """Whether a request to cancel the run would be raised in the code that it is now running."""
+    must_store_starts = False
+    """Whether it is an operation of a cancellable task, which gets `Cancelled` in its place."""
     only_undoes = False
     """Whether its outcome is no longer wanted, so that it may start only undo steps."""
     raced_from: float | None = None

@@ -24,6 +24,9 @@ def first_record(journal: Journal, id: str) -> Record | None:
 
 
 class Scope:
+    belongs_to_task = False
+    """Whether its positions are those of an async task, which may have several operations open."""
+
     def __init__(self, routine: Routine, identity: Identity) -> None:
         self.routine = routine
         self.identity = identity

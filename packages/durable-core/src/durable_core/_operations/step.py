@@ -295,7 +295,9 @@ def _announce(slot: StepSlot, role: Role | None) -> list[Update]:
     """Store what must be stored before the attempt. Returns a START that can wait for its end."""
     routine, start = slot.routine, slot.opening(role)
     invocation = routine.invocation
-    must_wait = role == "at_most_once" or routine.has_unstored or routine.is_cancellable
+    must_wait = role == "at_most_once" or routine.has_unstored
+    if routine.is_cancellable or routine.must_store_starts:
+        must_wait = True
     if start and not routine.is_branch:
         # The first START of an invocation is sent at once, so that a crash loop is visible.
         must_wait = must_wait or invocation.announce_steps or not invocation.has_run_step

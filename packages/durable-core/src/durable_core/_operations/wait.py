@@ -30,27 +30,29 @@ def wait(scope: Scope, duration: Duration, name: str | None, role: Role | None =
     _await_timer(slot, slot.record or slot.start(wait_opening(slot, seconds, role)))
 
 
-def wait_until(scope: Scope, when: datetime, name: str | None) -> None:
-    """Wait for a moment. One that has passed is stored as a step, since a WAIT takes a second."""
+def has_moment_passed(scope: Scope, when: datetime) -> bool:
+    """Return whether a `wait_until` at the scope's next position has nothing to wait for."""
     if not isinstance(when, datetime):
         raise TypeError(f"wait_until takes a datetime, not {when!r}. For a duration, use wait.")
     if when.utcoffset() is None:
         raise ValueError(f"wait_until needs a time zone, as in datetime.now(UTC), but got {when}.")
     routine = scope.routine
-    seconds_left = when.timestamp() - routine.invocation.now()
     stored = routine.journal.get(scope.next_id)
     if stored is None:
-        has_passed = seconds_left <= 0
-    else:
-        has_passed = stored.operation["Type"] == Kinds.PAST_WAIT.type
+        return when.timestamp() <= routine.invocation.now()
+    return stored.operation["Type"] == Kinds.PAST_WAIT.type
 
-    if has_passed:
+
+def wait_until(scope: Scope, when: datetime, name: str | None) -> None:
+    """Wait for a moment. One that has passed is stored as a step, since a WAIT takes a second."""
+    routine = scope.routine
+    if has_moment_passed(scope, when):
         _pass_moment(StepSlot.reserve(scope, Kinds.PAST_WAIT, name), when)
         return
 
     slot = Slot.reserve(scope, Kinds.WAIT, name)
     if slot.record is None:
-        if seconds_left > DELAY_SECONDS:
+        if when.timestamp() - routine.invocation.now() > DELAY_SECONDS:
             # Replay would not raise this again once the moment is near, so it cannot be caught.
             message = (
                 f"{slot.identity.path} would wait until {when}, but an execution lasts at most 366 "

@@ -10,7 +10,15 @@ from durable_core._api.base_context import BaseAsyncContext, BaseContext, scope_
 from durable_core._basics.calling import bind, require_callable
 from durable_core._basics.clock import real_monotonic
 from durable_core._basics.collector import collection_paused
-from durable_core._basics.errors import Abort, Outage, Suspend, is_interruption, sum_up
+from durable_core._basics.errors import (
+    Abort,
+    Outage,
+    Suspend,
+    find_cancelled,
+    is_cancellation,
+    is_interruption,
+    sum_up,
+)
 from durable_core._basics.failure import Failure, add_note
 from durable_core._basics.lazy import lazily
 from durable_core._engine.cancelling import (
@@ -63,6 +71,7 @@ from durable_core._operations.undo_marks import (
     log_unfinished_undo,
     open_records,
 )
+from durable_core._operations.wait import has_moment_passed
 from durable_core._serde import TEXT
 from durable_core._serde.default import scalar_text
 from durable_core._serde.storage import DEFAULT_STORAGE, Storage, needs_fetching
@@ -127,9 +136,12 @@ __all__ = [
     "digest_function",
     "exit_at_once",
     "find_call_site",
+    "find_cancelled",
     "find_late_start",
     "find_taker",
+    "has_moment_passed",
     "hidden_in",
+    "is_cancellation",
     "is_cancelled_failure",
     "is_interruption",
     "is_own_file",

@@ -276,7 +276,8 @@ class _AsyncStream:
         if self._nursery.current_task().numbering is not self._numbering:
             raise UsageError("Only the task that called imap may take its results.")
         if self._pending is None:
-            call = OperationCall(self._next, "The next result of an imap", has_own_record=False)
+            title = "The next result of an imap"
+            call = OperationCall(self._next, title, has_own_record=False, winds_up_inside=True)
             self._pending = self._nursery.start(call)
             self._pending.is_awaited = True
         return self._take(self._pending)

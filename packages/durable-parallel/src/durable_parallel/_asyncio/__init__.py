@@ -38,6 +38,7 @@ The modules, from the top down. Start with dispatcher.py, and then read operatio
         bridge, bodies                           how core's blocking code starts it
         nursery, cancelling                      its tasks and operations, and how they end
         tasks, numbering                         what each task has seen, and its ids
+        winding_up, continuing                   `Cancelled`, and `continue_as_new`
     One operation
         operation, states, operation_gate        its future, its states, and its journal
         operation_fiber, operation_time          its fiber, and where it stands in time

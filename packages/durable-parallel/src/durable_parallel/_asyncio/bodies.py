@@ -106,6 +106,10 @@ async def _run_top_nursery(
     nursery = Nursery(dispatcher, dispatcher.scope, body)
     make_async(dispatcher.scope.context(), nursery)
     dispatcher.begin(shared_loop, nursery)
+    if dispatcher.scope.routine.is_cancellable:
+        from durable_parallel._asyncio.winding_up import TaskWindUp
+
+        dispatcher.wind_up = TaskWindUp(dispatcher)
     nursery.deliver()
     try:
         return await nursery.wait()

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from contextvars import Context
 
+from durable_core import Cancelled
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.routing import LoopCallback
 from durable_parallel._asyncio.shared_variables import SharedVariables
@@ -61,7 +62,7 @@ class CallbackQueue(deque[_Entry]):
                     continue
             try:
                 context.run(callback, *arguments)
-            except (Exception, asyncio.CancelledError) as error:
+            except (Exception, asyncio.CancelledError, Cancelled) as error:
                 message = f"Exception in callback {callback!r}"
                 self._loop.call_exception_handler({"message": message, "exception": error})
         self.running_arguments = ()

@@ -28,6 +28,10 @@ class OperationCall(NamedTuple):
     """Whether it starts a wait or an invoke, whose end comes later if it starts later."""
     is_race: bool = False
     """Whether it only picks the first of several answers, and so starts nothing new."""
+    winds_up_inside: bool = False
+    """Whether it holds operations, which are handed `Cancelled` in its place once it has begun."""
+    is_cancellable: bool = True
+    """Whether the request to cancel the run can end it, if its task is cancellable."""
     is_pure: bool = False
     """Whether it is a pure step, whose result is delivered before it is stored."""
     given: "GivenValues | None" = None
@@ -49,6 +53,7 @@ def perform(ctx: BaseContext, run: Callable[[Scope], Any], method: str, name: st
     """Run a batch or a flow and return its result. In async code, return a future of that."""
     scope = scope_of(ctx)
     if isinstance(ctx, BaseAsyncContext):
-        call = OperationCall(run, title_of(method, name, scope), may_hold_undo=True)
+        title = title_of(method, name, scope)
+        call = OperationCall(run, title, winds_up_inside=True, may_hold_undo=True)
         return scope.nursery.start(call)
     return run(scope)

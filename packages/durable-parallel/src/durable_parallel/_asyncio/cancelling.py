@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from durable_parallel._asyncio.tasks import TrackedFuture
+from durable_parallel._asyncio.tasks import DurableTask, TrackedFuture
 
 
 def cancel_unless_cleaning_up(futures: Iterable[TrackedFuture]) -> None:
     """Cancel each of these, unless that would interrupt its cleaning up or its undo steps."""
     for future in futures:
-        if not future.is_cancelling and not future.is_undoing:
+        is_winding_up = isinstance(future, DurableTask) and future.is_winding_up
+        if not (future.is_cancelling or future.is_undoing or is_winding_up):
             future.cancel()
 
 

@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 from durable_core import Compensation, Context, UsageError
-from durable_core.extend.operations import Scope
+from durable_core.extend.operations import Scope, is_cancellation
 from durable_parallel._asyncio.calls import OperationCall
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class AsyncCompensation(Compensation, Generic[C]):
             format1.note_cancellation()
             if format1.went_on_after_cancelling(self._scope):
                 return
-        elif not isinstance(error, Exception):
+        elif not isinstance(error, Exception) and not is_cancellation(error):
             return
 
         self._task.is_undoing = True
@@ -106,7 +106,7 @@ class AsyncCompensation(Compensation, Generic[C]):
                 wait_on_loop(nursery.wait_until_ended(still_running))
             self._undos.unwind(scope, error)
 
-        call = OperationCall(run_undo_steps, "An undo", has_own_record=False)
+        call = OperationCall(run_undo_steps, "An undo", has_own_record=False, is_cancellable=False)
         undoing = nursery.start(call, is_undo=True)
         try:
             await wait_despite_cancelling([undoing])

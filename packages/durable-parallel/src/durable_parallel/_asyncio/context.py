@@ -6,6 +6,7 @@ A method only describes its operation, as an `OperationCall`, and hands that to 
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack, overload
 
 from durable_core import Context, Duration, Serde, StepInfo, UsageError
@@ -18,6 +19,7 @@ from durable_core.extend.operations import (
     copy_state,
     create_callback,
     find_call_site,
+    has_moment_passed,
     race,
     scope_of,
 )
@@ -88,12 +90,16 @@ class AsyncContext(BaseAsyncContext):
 
     def wait_until(self, when: datetime, *, name: str | None = None) -> Started[None]:
         """Wait until `when`, which must have a time zone. See `Context.wait_until`."""
-        call = OperationCall(
-            _PlainCall(Context.wait_until, when, name=name),
-            self._title("wait_until", name),
-            is_ended_by_service=True,
-        )
-        return self._start(call)
+        called_at = self._nursery.dispatcher.arrivals.as_of
+
+        def wait(scope: Scope) -> None:
+            if has_moment_passed(scope, when):
+                # Had the run been resumed at once, it would have ended then. A race goes by that.
+                scope.routine.note_answer(max(called_at, round(1000 * when.timestamp())))
+            Context(scope).wait_until(when, name=name)
+
+        title = self._title("wait_until", name)
+        return self._start(OperationCall(wait, title, is_ended_by_service=True))
 
     def spawn(
         self,
@@ -109,16 +115,15 @@ class AsyncContext(BaseAsyncContext):
         return self._start(OperationCall(run, self._title("spawn", name), given=given))
 
     def continue_as_new(self, payload: Any, *, function: str | None = None) -> Started[NoReturn]:
-        """End this execution, and go on in a new one. See `Context.continue_as_new`."""
-        copied = copy_state(payload)
+        """End this execution, and go on in a new one. See `Context.continue_as_new`.
 
-        def end_execution(scope: Scope) -> NoReturn:
-            from durable_core.extend.chains import ask_to_continue
+        Steps that other tasks are running are stored first. Those tasks then get no further.
+        """
+        from durable_parallel._asyncio.continuing import continue_as_new
 
-            raise ask_to_continue(self.__durable__, scope.routine, copied, function)
-
+        run = partial(continue_as_new, self._nursery, copy_state(payload), function)
         title = self._title("continue_as_new", None)
-        return self._start(OperationCall(end_execution, title, has_own_record=False))
+        return self._start(OperationCall(run, title, has_own_record=False, is_cancellable=False))
 
     def set_state(self, value: object) -> Started[None]:
         """Publish how far the run has got, as `run.state`. See `Context.set_state`."""
@@ -159,6 +164,7 @@ class AsyncContext(BaseAsyncContext):
             _PlainCall(Context.wait_for_callback, submit, **options),
             self._title("wait_for_callback", options.get("name")),
             is_ended_by_service=True,
+            winds_up_inside=True,
         )
         return self._start(call)
 
@@ -175,8 +181,10 @@ class AsyncContext(BaseAsyncContext):
             cursor.open(scope.routine)
             return AsyncInbox(cursor, serde or TEXT, nursery)
 
-        call = OperationCall(open_inbox, self._title("inbox", name), has_own_record=False)
-        return self._start(call)
+        title = self._title("inbox", name)
+        return self._start(
+            OperationCall(open_inbox, title, has_own_record=False, is_cancellable=False)
+        )
 
     @overload
     def invoke(
@@ -253,8 +261,13 @@ class AsyncContext(BaseAsyncContext):
             tenant_id=tenant_id,
             with_level=with_level,
         )
-        title = self._title("recurse", name)
-        call = OperationCall(run, title, is_ended_by_service=True, starts_in_service=True)
+        call = OperationCall(
+            run,
+            self._title("recurse", name),
+            is_ended_by_service=True,
+            starts_in_service=True,
+            winds_up_inside=not function,  # A cancellation does not go on to another function.
+        )
         return self._start(call)
 
     @overload
@@ -330,6 +343,7 @@ class AsyncContext(BaseAsyncContext):
             self._title("run_in_child_context", options.get("name")),
             has_own_record=not options.get("virtual"),
             is_child_context=True,
+            winds_up_inside=True,
             may_hold_undo=True,
             name=options.get("name"),
         )
@@ -373,6 +387,7 @@ class AsyncContext(BaseAsyncContext):
             _PlainCall(Context.with_retry, body, **options),
             self._title("with_retry", options.get("name")),
             is_child_context=True,
+            winds_up_inside=True,
             may_hold_undo=True,
         )
         return self._start(call)

@@ -9,6 +9,8 @@
     +--- 4. store a marker if one is due, and release the held operations
          5. consider suspending                                              suspending.py
 
+In a cancelled run, 2 may hand `Cancelled` to a task instead. See winding_up.py.
+
 Replay is over when the dispatcher first gets past 3. If nothing applies, it sleeps until `wake`.
 
 The rules:
@@ -23,10 +25,11 @@ from collections.abc import Callable
 from contextvars import Context
 from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 from durable_core import UsageError
 from durable_core.extend.operations import Abort, Routine, Scope, Update, real_monotonic
+from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.arrivals import Arrivals
 from durable_parallel._asyncio.blocked import TaskMonitor
 from durable_parallel._asyncio.callbacks import CallbackQueue
@@ -66,6 +69,20 @@ class TopNursery(Protocol):
     def interrupt_steps(self) -> None: ...
 
 
+class WindUp(Protocol):
+    """What is needed of the `TaskWindUp` that hands `Cancelled` to the tasks."""
+
+    def add_nursery(self, nursery: Any) -> None: ...
+    def remove_nursery(self, nursery: Any) -> None: ...
+    def requested_at(self) -> float | None: ...
+    def awaits(self) -> dict[str, str]: ...
+    def watch_for_request(self) -> None: ...
+    def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool: ...
+    def find_listed(self, key: str) -> Event | None: ...
+    def sets_aside(self, event: Event) -> bool: ...
+    def choose(self, ready: Event | None) -> Event | None: ...
+
+
 class Dispatcher:
     """Takes the event loop's place for the tasks of a handler or a branch, and of its children."""
 
@@ -95,6 +112,11 @@ class Dispatcher:
         self.cancelled_inboxes = CancelledInboxes(self.journal)
         self.monitor = TaskMonitor(self.wake_in, self._awaits_retry)
         self.pure_results = PureResults(scope.routine.has_unstored)
+
+        self.wind_up: WindUp | None = None
+        """Set if the tasks are cancellable."""
+        self.continuation: BaseException | None = None
+        """The signal of `continue_as_new`, once a task has called that. See continuing.py."""
 
         self.call_count = 0
         """How many operations its tasks have called."""
@@ -177,6 +199,8 @@ class Dispatcher:
     @property
     def may_act(self) -> bool:
         """Whether an operation may go on to an effect or a write now."""
+        if self.continuation is not None:
+            return False
         return not (self.is_replaying or self.markers.must_store or self._is_storing)
 
     @property
@@ -274,6 +298,9 @@ class Dispatcher:
     def call_soon(
         self, callback: LoopCallback, arguments: tuple[object, ...], context: Context
     ) -> asyncio.Handle:
+        if self.wind_up and arguments and self.wind_up.withholds(callback, arguments[0], context):
+            self.wake()
+            return internals.make_handle(callback, arguments, self.shared_loop.loop, context)
         handle = self._callbacks.add(callback, arguments, context)
         self.monitor.note_callback(callback)
         if arguments and self._wakeups is not None and not self.is_ending:
@@ -327,6 +354,8 @@ class Dispatcher:
             return True
         if self.is_ending:
             return False
+        if self.continuation is not None:
+            return self._advance_to_continuation(self.continuation)
 
         if self.is_replaying:
             if self.operations.running:
@@ -344,6 +373,10 @@ class Dispatcher:
         has_records_ahead = self.is_replaying and bool(self.unvisited)
         first_in_line_at = self.operations.in_line.first_moment()
         event = self.order.find_next(not has_records_ahead, first_in_line_at)
+        if self.wind_up is not None and not has_records_ahead:
+            if event is not None and self.wind_up.sets_aside(event):
+                return True
+            event = self.wind_up.choose(event)
         # `isinstance` would call an operation's `__class__` property, which is slow.
         if type(event) is Timer and self._poller.may_have_missed_answer(event):
             self._poller.ask(event)
@@ -369,7 +402,29 @@ class Dispatcher:
         elif self.operations.held or self.operations.in_line:
             next_in_line = self.arrivals.next_to_release(self.order.first_answer_at())
             return bool(next_in_line) and self._release(next_in_line)
-        return consider_suspending(self)
+        has_ready_event = consider_suspending(self)
+        if self.wind_up is not None and not self.is_busy:
+            self.wind_up.watch_for_request()
+        return has_ready_event
+
+    def _advance_to_continuation(self, signal: BaseException) -> bool:
+        """Halt once nothing is running. Until then, deliver only timeouts."""
+        if not self.operations.running:
+            self.halt(signal)
+            return False
+        event = self.order.find_next(may_wait=False)
+        if event is None:
+            return False
+        self.order.forget(event)
+        if type(event) is Timer and not event.is_sleep:
+            self._deliver(event, is_listed=False)
+        return True
+
+    def awaited_request(self) -> dict[str, str]:
+        """Return the record of the request to cancel, if the tasks would be moved on by that."""
+        if self.wind_up is None:
+            return {}
+        return self.wind_up.awaits()
 
     def _awaits_retry(self) -> bool:
         """Return whether replay holds back an operation that a retry or a resume has yet to run."""
@@ -414,7 +469,10 @@ class Dispatcher:
         """Deliver the next listed event that this replay produces. Return whether there was one."""
         while self.markers.listed:
             key = self.markers.listed[0]
-            event = self.order.take_listed(self.timers.pending.get(key))
+            pending: Event | None = self.timers.pending.get(key)
+            if pending is None and self.wind_up is not None:
+                pending = self.wind_up.find_listed(key)
+            event = self.order.take_listed(pending)
             if event is not None:
                 self._deliver(event, is_listed=True)
                 return True

@@ -85,6 +85,17 @@ def awaited_future(task: asyncio.Task[Any]) -> asyncio.Future[Any] | None:
     return future
 
 
+def exception_of(future: asyncio.Future[Any]) -> BaseException | None:
+    """Return the error with which `future` has ended, if any, without counting it as retrieved."""
+    error: BaseException | None = future._exception
+    return error
+
+
+def parent_of_group(group: asyncio.TaskGroup) -> object:
+    """Return the task that has entered `group`."""
+    return group._parent_task  # type: ignore[attr-defined]
+
+
 def gathered_futures(future: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:
     """Return what was passed to the `gather` that made `future`. Any other future has none."""
     if type(future) is not _GATHERING_FUTURE:

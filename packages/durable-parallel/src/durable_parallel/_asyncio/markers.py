@@ -11,6 +11,8 @@ A marker's result is a list of entries, with spaces between them. It is a stored
                      When something should have started, and when it did. See late_starts.py.
     =41c9d07e5b2a:3fa85f641c2b
                      The alias and the key of a timer that fired with no WAIT. See timers.py.
+    !task:3fa85f641c2b
+                     An event in which `Cancelled` is handed over. See winding_up.py.
 
 order.py decides when a marker is needed.
 """

@@ -19,13 +19,14 @@ its step is spared. The nursery is then over, and it is closed once that step is
 """
 
 import asyncio
+import sys
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, cast
 
 from durable_core import DurableError, UsageError
-from durable_core.extend.operations import Provenance, Scope
+from durable_core.extend.operations import Provenance, Scope, find_cancelled, is_cancellation
 from durable_parallel._asyncio.calls import OperationCall
 from durable_parallel._asyncio.cancelling import cancel_unless_cleaning_up, wait_despite_cancelling
 from durable_parallel._asyncio.collector import full_collections
@@ -119,6 +120,26 @@ class Nursery:
         if self._child_operation is not None:
             task.follows_retry = self._child_operation.follows_retry
         self._main_task = task
+        if self.dispatcher.wind_up is not None:
+            task.is_cancellable = self.scope.routine.is_cancellable
+            self.dispatcher.wind_up.add_nursery(self)
+
+    @property
+    def is_cancellable(self) -> bool:
+        """Whether the function itself may yet be handed `Cancelled`."""
+        has_had_it = self._main_task is not None and self._main_task.is_winding_up
+        return self.scope.routine.is_cancellable and not has_had_it
+
+    @property
+    def is_rebuilding(self) -> bool:
+        """Whether its context has finished, and runs again only to rebuild its result."""
+        return self.scope.identity.closed
+
+    def unfinished_tasks(self) -> list[DurableTask]:
+        return list(self._tasks)
+
+    def unfinished_operations(self) -> list[OperationFuture]:
+        return [operation for operation in self._called if not operation.done()]
 
     async def wait(self) -> Ending:
         """Wait until the nursery has closed, and return how its function ended."""
@@ -149,19 +170,38 @@ class Nursery:
             return
 
         error = self._ending.error
+        if self.dispatcher.wind_up is not None:
+            await self._wait_for_winding_up(error)
+            if self.is_over:
+                return
         forgotten = None
         if error is None:
             forgotten = self._find_forgotten_operation()
         if forgotten is not None:
             message = f"{forgotten.title} was never awaited. Await it, or pass it to gather."
             self._ending = Ending(error=UsageError(message))
-        elif error is None or isinstance(error, Exception | asyncio.CancelledError):
+        elif error is None or isinstance(error, Exception) or is_cancellation(error):
             await self._cancel_leftovers()
 
         is_top = self._child_operation is None
         if is_top and self._ending.error is None and self._signal is None:
             self._signal = self.dispatcher.refusal_for_unvisited()
         self._become_over()
+
+    async def _wait_for_winding_up(self, error: BaseException | None) -> None:
+        """Let the tasks finish that have been handed `Cancelled`, though the function has ended."""
+        main_task = self._main_task
+        assert main_task is not None
+        if error is not None and find_cancelled(error) is not None:
+            main_task.note_cancelled()
+        main_task.is_cancellable = False  # What it awaits from here on is our own.
+        with suppress(asyncio.CancelledError):
+            while True:  # Further tasks may be handed it meanwhile.
+                others = [task for task in self._tasks if task is not main_task]
+                winding_up = [task for task in others if task.is_winding_up and not task.done()]
+                if not winding_up:
+                    return
+                await wait_despite_cancelling(winding_up)
 
     def _find_forgotten_operation(self) -> OperationFuture | None:
         """Return an operation that was never awaited, although its task had the chance."""
@@ -182,6 +222,7 @@ class Nursery:
         if main_task is not None:
             self.scope.catch_up(main_task.numbering.scope)
             routine.join(main_task.numbering.scope.routine)
+            routine.is_cancellable = self.is_cancellable
             routine.provenance.seen = main_task.provenance.seen
             if self._child_operation is not None and main_task.follows_retry:
                 self._child_operation.follows_retry = True
@@ -244,6 +285,9 @@ class Nursery:
             # If the task is cancelled before it begins, nothing else would end the future.
             asyncio.Task.add_done_callback(task, lambda _: receiving.cancel(), context=variables)
         task.follows_retry = creator.follows_retry
+        if creator.is_cancellable:
+            _note_if_handling_cancelled(creator)
+            task.is_cancellable = creator.is_cancellable
         return task
 
     def _add_task(
@@ -297,7 +341,10 @@ class Nursery:
             raise asyncio.CancelledError
         if call.may_hold_undo:
             call = call._replace(run=partial(run_and_finish_undoing, call.run))
-        operation = OperationFuture(self, self.current_task(), call)
+        task = self.current_task()
+        if task.is_cancellable:
+            _note_if_handling_cancelled(task)
+        operation = OperationFuture(self, task, call)
         operation.is_undoing = is_undo
         operation.start()
         if operation.ending is None:
@@ -435,6 +482,9 @@ class Nursery:
         else:
             self._child_operation.note_body_over()
 
+        if self.dispatcher.wind_up is not None:
+            self.dispatcher.wind_up.remove_nursery(self)
+
         # The tasks are cancelled first, so that none sees what dropping does to its operation.
         running_task = asyncio.current_task(self.dispatcher.shared_loop.loop)
         for task in self._tasks:
@@ -458,6 +508,13 @@ class Nursery:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self.wait_until_ended(list(self._unended))
+
+
+def _note_if_handling_cancelled(task: DurableTask) -> None:
+    """Notice a `Cancelled` that has reached the running task by a way that we cannot follow."""
+    error = sys.exception()
+    if error is not None and find_cancelled(error) is not None:
+        task.note_cancelled()
 
 
 async def _await_operation(operation: OperationFuture) -> Any:

@@ -24,7 +24,7 @@ import asyncio
 from collections.abc import Coroutine, Generator
 from typing import Any, NoReturn, Protocol
 
-from durable_core import DurableError, NonDeterminismError, UsageError
+from durable_core import Cancelled, DurableError, NonDeterminismError, UsageError
 from durable_core.extend.operations import Abort, Scope, Suspend, short_id
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.calls import OperationCall
@@ -76,7 +76,9 @@ class OperationFuture(TimedOperation):
         "is_awaited", "is_undoing", "may_fail_unseen", "follows_retry",
         # What it is, and where it was called.
         "title", "is_child_context", "_is_pure",
-        "numbering", "errors_seen_at_start", "_owner",
+        "numbering", "errors_seen_at_start", "owner",
+        # What the request to cancel the run does to it.
+        "is_cancellable", "is_refused", "only_waits", "winds_up_inside",
         # How far it has got.
         "state", "stop", "suspension", "ending", "_fiber", "_body",
     )  # fmt: skip
@@ -88,8 +90,13 @@ class OperationFuture(TimedOperation):
         self.title = call.title
         self.is_child_context = call.is_child_context
         self.errors_seen_at_start = task.numbering.errors_seen
-        self._owner = owner
+        self.owner = owner
         self._is_pure = call.is_pure
+        self.is_cancellable = task.is_cancellable and call.is_cancellable
+        self.winds_up_inside = call.winds_up_inside
+        self.only_waits = call.is_ended_by_service and not call.winds_up_inside
+        self.is_refused = False
+        """Whether it is parked for good, because it would begin work in a cancelled run."""
 
         self.state = State.NEW
         self.stop = Stop.NONE
@@ -128,6 +135,10 @@ class OperationFuture(TimedOperation):
         if call.is_ended_by_service and dispatcher.markers.late_starts and self.id is not None:
             dispatcher.late_starts.expect(self, short_id(self.id))
         scope = task_scope.fork(self.routine, identity, task_scope.count)
+        if self.is_cancellable:
+            scope.belongs_to_task = True
+            self.routine.is_cancellable = call.winds_up_inside
+            self.routine.must_store_starts = not call.winds_up_inside
         self._fiber: OperationFiber | None = OperationFiber(self, call, gate, scope)
 
     def _take_place_in_order(self, call: OperationCall) -> None:
@@ -137,7 +148,7 @@ class OperationFuture(TimedOperation):
         dispatcher.call_count += 1
         numbering.operation_count += 1
         self.call_number = dispatcher.call_count
-        self.enclosing = self._owner.enclosing
+        self.enclosing = self.owner.enclosing
         if call.is_ended_by_service:
             self.source = Source.SERVICE
         else:
@@ -222,7 +233,7 @@ class OperationFuture(TimedOperation):
 
     def refusal_if_context_finished(self) -> Abort | None:
         """Return the signal that fails the run, if this waits in a context that has finished."""
-        scope = self._owner.scope
+        scope = self.owner.scope
         if not scope.identity.closed:
             return None
         error = NonDeterminismError(
@@ -279,11 +290,11 @@ class OperationFuture(TimedOperation):
             return
 
         self._move_to(State.ENDED)
-        if error is None or isinstance(error, Exception):
+        if error is None or isinstance(error, Exception | Cancelled):
             has_seen_more = self.provenance.seen is not self.seen_at_start
             if fiber.error_being_handled is not None and has_seen_more:
                 self.provenance.note_handling(fiber.error_being_handled)
-            if isinstance(error, DurableError):
+            if isinstance(error, DurableError | Cancelled):
                 error.__traceback__ = None  # These frames are ours. The user's are in a note.
         else:
             # A signal never reaches a task. Unless our own stopping caused it, it ends them all.
@@ -311,10 +322,10 @@ class OperationFuture(TimedOperation):
         assert fiber is not None
         # A gather keeps thousands of operations, and the garbage collector walks all they hold.
         self._fiber = None
-        self.routine.journal = self._owner.journal
+        self.routine.journal = self.owner.journal
         self.routine.active = None
         self.ending = ending
-        self._owner.on_operation_end(self)
+        self.owner.on_operation_end(self)
         if self.stop is not Stop.NONE and self.is_child_context:
             self._give_up_inboxes(fiber)
         for waiting in fiber.next_to_wake:
@@ -357,7 +368,7 @@ class OperationFuture(TimedOperation):
             # This keeps asyncio from logging an error that nobody reads. The nursery sees to those.
             asyncio.Future.exception(self)
         self.pass_provenance_to_waiters()
-        self._owner.on_operation_delivered(self)
+        self.owner.on_operation_delivered(self)
 
     def pass_provenance_to(self, task: DurableTask) -> None:
         if self.is_child_context or not self.cancelled():
@@ -369,12 +380,12 @@ class OperationFuture(TimedOperation):
 
     @property
     def is_owner_over(self) -> bool:
-        return self._owner.is_over
+        return self.owner.is_over
 
     @property
     def is_finishing_undo(self) -> bool:
         """Whether it may act and wait, although it has been stopped."""
-        return self._fiber is not None and self._fiber.is_undoing_only and not self._owner.is_over
+        return self._fiber is not None and self._fiber.is_undoing_only and not self.owner.is_over
 
     @property
     def may_outlast_cancelling(self) -> bool:
@@ -399,7 +410,7 @@ class OperationFuture(TimedOperation):
         """Cancel the operation, as the table at the top of this module shows."""
         if self.done():
             return False
-        owner = self._owner
+        owner = self.owner
         if not owner.is_over:
             self.dispatcher.format1.note_cancellation()
         if owner.is_over or (owner.is_closing and not self.is_child_context):
@@ -419,6 +430,18 @@ class OperationFuture(TimedOperation):
 
     def drop(self) -> None:
         """Give the operation up, because its context is closing. If it is running, it runs on."""
+        self._give_up()
+        asyncio.Future.cancel(self)
+
+    def fail_as_cancelled(self) -> None:
+        """Give the operation up because the run is cancelled, and raise that in its awaiters."""
+        self._give_up()
+        self.is_awaited = True
+        self.set_exception(Cancelled())
+        asyncio.Future.exception(self)  # This keeps asyncio from logging it if nobody reads it.
+        self.owner.on_operation_delivered(self)
+
+    def _give_up(self) -> None:
         self.stop = Stop.DROPPED
         self.dispatcher.late_starts.note_unparked(self)
         if self._fiber is not None:
@@ -428,7 +451,6 @@ class OperationFuture(TimedOperation):
             self._body.halt(Abandoned())
         elif self.state is not State.RUNNING:
             self._stop_work()
-        asyncio.Future.cancel(self)
 
     def _note_cancelled(self, fiber: OperationFiber) -> None:
         has_async_function = self._body is not None or fiber.gate.has_body_ended
@@ -464,13 +486,13 @@ class OperationFuture(TimedOperation):
         """Make whatever the operation is doing notice that `stop` has been set."""
         if self.is_finishing_undo:
             return
-        is_in_undo_step = bool(self.routine.undo_id) and not self._owner.is_over
+        is_in_undo_step = bool(self.routine.undo_id) and not self.owner.is_over
         if self._body is not None:
             if not is_in_undo_step:
                 self._body.cancel()
         elif self.state is State.UNWOUND:
             assert self._fiber is not None
-            if self._fiber.call.may_hold_undo and not self._owner.is_over:
+            if self._fiber.call.may_hold_undo and not self.owner.is_over:
                 self._fiber.log_open_marks()  # Its fiber has ended, so nothing can finish them.
             self._move_to(State.ENDED)
             self._set_ending(Ending(error=asyncio.CancelledError()))

@@ -44,7 +44,12 @@ class GatedOperation(Protocol):
     dispatcher: Dispatcher
     id: str | None
     enclosing: tuple[Event, ...]
+    key: str
     is_child_context: bool
+    is_cancellable: bool
+    is_race: bool
+    is_refused: bool
+    winds_up_inside: bool
     routine: Routine
     stop: Stop
     suspension: Suspend | None
@@ -55,6 +60,8 @@ class GatedOperation(Protocol):
     @property
     def is_finishing_undo(self) -> bool: ...
     def moment_in_race(self) -> float | None: ...
+    def ended_at(self) -> float: ...
+    def due_time(self) -> float: ...
     def note_work(self) -> None: ...
     def note_new_answer(self) -> None: ...
     def is_caller_in_fiber(self) -> bool: ...
@@ -76,6 +83,7 @@ class OperationGate(FiberGate):
         super().__init__(journal)
         self.is_admitted = False
         """Whether the order that led to the operation is stored, so that it need not wait again."""
+        self._has_acted = False
         self.has_body_ended = False
         self.inner_context_ids: set[str] | None = None
         """If the operation is a virtual context, the contexts that its plain code has entered."""
@@ -210,13 +218,44 @@ class OperationGate(FiberGate):
                 raise Abandoned
             if stop is Stop.CANCELLED and not ignores_cancelling:
                 raise Abandoned
+            if operation.is_cancellable and is_new_work and self._is_too_late():
+                self._park_for_good()
+                continue
             if self.is_admitted or (operation.dispatcher.may_act and not operation.awaits_turn):
                 break
             operation.pause_as(State.HELD)
         self.is_admitted = True
+        self._has_acted = True
         cancelled = operation.dispatcher.cancelled_inboxes
         if cancelled.unconfirmed and operation.dispatcher.may_act:
             cancelled.confirm()
+
+    def _is_too_late(self) -> bool:
+        """Return whether the run is cancelled, and the operation would begin something."""
+        operation = self._operation
+        assert operation.dispatcher.wind_up is not None
+        requested_at = operation.dispatcher.wind_up.requested_at()
+        if requested_at is None or operation.stop is not Stop.NONE:
+            return False
+        if operation.id is None:
+            return not operation.winds_up_inside
+        record = super().get(operation.id)
+        has_begun = self._has_acted or record is not None
+        if operation.winds_up_inside:
+            return not has_begun
+        if operation.is_race:
+            return not has_begun or operation.routine.answered_at > requested_at
+        # A step that a crash has interrupted may have had its effect, so it is run to its end.
+        return record is None or record.status != Status.STARTED
+
+    def _park_for_good(self) -> None:
+        """Park until the operation is stopped, as it will be when `Cancelled` is handed over."""
+        operation = self._operation
+        self.is_admitted = False
+        operation.is_refused = True
+        operation.dispatcher.late_starts.forget(operation)
+        operation.suspension = Suspend({})
+        operation.pause_as(State.PARKED)
 
     def _note_visit(self, key: str) -> None:
         operation = self._operation

@@ -140,12 +140,12 @@ class EventOrder:
             return math.inf
         return self._answers[0][0]
 
-    def take_listed(self, timer: Event | None) -> Event | None:
+    def take_listed(self, pending: Event | None) -> Event | None:
         """Take the event that the markers list next, or return None if it is not ready.
 
-        `timer` is the pending timer with that key, if any. It fired once, so it need not be due.
+        `pending` is the timer or the handover with that key, if any. It need not be due.
         """
-        event = self._ready.get(self._markers.listed[0], timer)
+        event = self._ready.get(self._markers.listed[0], pending)
         if event is not None:
             self._markers.listed.popleft()
             self.forget(event)

@@ -12,6 +12,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
+from durable_core import Cancelled
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.tasks import AnyCoroutine
 
@@ -46,7 +47,7 @@ class ReceiveFuture(asyncio.Future[Any]):
         self._unstarted = None
         try:
             message = yield from coroutine.__await__()
-        except Exception as error:
+        except (Exception, Cancelled) as error:
             self._fail(error)
             raise
         except asyncio.CancelledError:
@@ -112,7 +113,7 @@ class ReceiveFuture(asyncio.Future[Any]):
         else:
             self.set_result(task.result())
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         self.set_exception(error)
         self.exception()  # The awaiting task gets the error, so asyncio need not log it.
 

@@ -73,6 +73,7 @@ class WaitingOperation(Protocol):
     suspension: Suspend | None
     follows_retry: bool
     is_awaited: bool
+    is_cancellable: bool
     state: State
     stop: Stop
 

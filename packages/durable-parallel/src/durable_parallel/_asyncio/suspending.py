@@ -44,6 +44,7 @@ class IdleDispatcher(Protocol):
     @property
     def is_busy(self) -> bool: ...
     def store(self, updates: list[Update], then: Callable[[], None]) -> None: ...
+    def awaited_request(self) -> dict[str, str]: ...
     def halt(self, signal: BaseException) -> None: ...
     def wake_in(self, seconds: float) -> None: ...
 
@@ -94,10 +95,10 @@ def _has_reason_to_stay(dispatcher: IdleDispatcher) -> bool:
 
     awaits_service = any(operation.is_awaited for operation in waiting)
     if not awaits_service and not timers.sleeps():
-        if seconds_until_timer == math.inf:
+        if seconds_until_timer == math.inf and not dispatcher.awaited_request():
             return True  # Nothing would ever wake a suspended run.
         if dispatcher.monitor.any_awaits_io():
-            return True  # Only a timeout is left. It guards that I/O, which gets its full time.
+            return True  # That I/O gets its full time, up to any timeout that guards it.
 
     return dispatcher.monitor.should_wait_for_io()
 
@@ -141,4 +142,5 @@ def _signal_to_halt_with(dispatcher: IdleDispatcher) -> BaseException:
         refusal = dispatcher.timers.refusal_for_endless_sleep()
         if refusal is not None:
             return refusal
+    awaits.update(dispatcher.awaited_request())
     return Suspend(awaits, out_of_time)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextvars import Context
 from typing import Any, Protocol
 
-from durable_core.extend.operations import Provenance
+from durable_core.extend.operations import Provenance, find_cancelled
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.numbering import TaskNumbering
 
@@ -48,6 +48,8 @@ class TrackedFuture(asyncio.Future[Any]):
     """Whether it is running undo steps. We never cancel it then."""
     may_fail_unseen: bool
     """Whether its error may reach nobody, because it is a task or is gathered like one."""
+    is_cancellable: bool
+    """Whether the request to cancel the run may yet be raised in it. See winding_up.py."""
     follows_retry: bool
     """Whether it is, or has awaited, an operation that a retry has reopened."""
 
@@ -62,6 +64,8 @@ class TrackedFuture(asyncio.Future[Any]):
 
     def __await__(self) -> Generator[Any, None, Any]:
         self._note_waiter()
+        if self.done():
+            self._note_if_raising_cancelled()
         return super().__await__()
 
     def add_done_callback(self, fn: Callable[[Any], object], /, **options: Any) -> None:
@@ -73,7 +77,11 @@ class TrackedFuture(asyncio.Future[Any]):
 
     def result(self) -> Any:
         self._note_waiter()
-        return super().result()
+        try:
+            return super().result()
+        except BaseException:
+            self._note_if_raising_cancelled()
+            raise
 
     def exception(self) -> BaseException | None:
         self._note_waiter()
@@ -103,6 +111,14 @@ class TrackedFuture(asyncio.Future[Any]):
                 # That task only added this one to a group, for which another task is waiting.
                 remaining.extend(task.waiters)
 
+    def _note_if_raising_cancelled(self) -> None:
+        """Note that the caller is about to get this future's error, in case it is `Cancelled`."""
+        error = internals.exception_of(self)
+        if error is not None and find_cancelled(error) is not None:
+            caller = asyncio.current_task(self.get_loop())
+            if type(caller) is DurableTask:
+                caller.note_cancelled()
+
     def _note_waiter(self) -> None:
         self.is_awaited = True
         caller = asyncio.current_task(self.get_loop())
@@ -122,7 +138,9 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         "cancelled_after",
         "follows_retry",
         "is_awaited",
+        "is_cancellable",
         "is_undoing",
+        "is_winding_up",
         "may_fail_unseen",
         "numbering",
         "owner",
@@ -136,6 +154,8 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
     cancelled_after: Provenance | None
     """What its canceller had seen. It is merged only if the task goes on to start something,
     since one task may cancel thousands that simply end."""
+    is_winding_up: bool
+    """Whether `Cancelled` has been raised in it. We let it finish then."""
     wrapped_operation: TrackedFuture | None
     """The operation that was given to `create_task`, if this task only awaits one."""
 
@@ -158,6 +178,8 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         self.waiters = []
         self.is_awaited = False
         self.is_undoing = False
+        self.is_cancellable = False
+        self.is_winding_up = False
         self.may_fail_unseen = True
         self.follows_retry = False
         self.cancelled_after = None
@@ -170,6 +192,12 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
     def is_cancelling(self) -> bool:
         return self.cancelling() > 0
 
+    def note_cancelled(self) -> None:
+        """Note that `Cancelled` is raised in this task, which happens to each task only once."""
+        if self.is_cancellable:
+            self.is_cancellable = False
+            self.is_winding_up = True
+
     def fork_provenance(self) -> Provenance:
         """Return the provenance of an operation or a task that this task starts now."""
         if self.cancelled_after is not None:
@@ -180,6 +208,11 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
     def _on_done(self) -> None:
         self.pass_provenance_to_waiters()
         self.owner.on_task_done(self)
+
+
+def is_own_done_callback(callback: object) -> bool:
+    """Return whether `callback` is the one by which a task tells its nursery that it has ended."""
+    return callback is DurableTask._on_done  # noqa: SLF001
 
 
 def make_task(

@@ -97,6 +97,8 @@ class Timer:
         self.delay = 0.0
         self.set_at = 0.0
         """The epoch time of the last thing that the tasks had seen when it was set."""
+        self.task: DurableTask | None = None
+        """The task that has set it, or None if a callback has."""
         self.task_title = "a callback"
         self.due_at = math.inf
         """When it fires, on the real monotonic clock."""
@@ -178,6 +180,7 @@ class Timers:
         timer.delay = delay
         timer.set_at = max(self.clock.epoch_now(), self._last_wait_ended_at)
         if isinstance(task, DurableTask):
+            timer.task = task
             timer.task_title = task.numbering.title
         self.pending[key] = timer
 

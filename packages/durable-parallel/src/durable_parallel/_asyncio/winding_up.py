@@ -1,0 +1,393 @@
+"""Hands `Cancelled` to the tasks of a handler or a branch, once its run is asked to cancel.
+
+Only the dispatcher of cancellable code has a `TaskWindUp`. A task is *cancellable* until
+`Cancelled` has been raised in it, and so is what it starts until then. Once the request is known:
+
+1. Cancellable operations begin nothing new. The gate parks those that try. A step that is running,
+   or that a crash has interrupted, goes on to its end.
+2. An answer or a sleep that ended after the request is *set aside*, and never delivered.
+3. Whenever nothing is running, `Cancelled` is handed over, to the innermost tasks first.
+
+Each *handover* is an event that a marker lists, so replay repeats it at the same place and never
+has to choose. There are three kinds:
+
+    handover     what it does
+    operation    gives up an operation that waits or has not begun, and fails it with `Cancelled`
+    task         raises `Cancelled` in a task that awaits something else, such as a sleep or a queue
+    news         lets others see that a task, a child context or a batch has ended with `Cancelled`
+
+The last is needed because `gather` passes the first error on at once, and a `TaskGroup` then
+cancels the other tasks. Suppose that the handler gathers A and B, which both wait:
+
+    operation    A's wait fails. A ends, but the callbacks that would tell `gather` are withheld.
+    operation    B's wait fails. B runs its undo steps, which may take days, and ends.
+    news         The handler waits for nothing else now, so `gather` hears of A, and raises.
+
+A child context, a batch or a `recurse` that has begun is never given up. It winds up inside, as in
+plain code, and then ends as usual.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextvars import Context
+from functools import partial
+from typing import Any, NamedTuple, Protocol, cast
+
+from durable_core import Cancelled
+from durable_core.extend.operations import CANCEL_REQUEST_ID, cancel_requested_at, find_cancelled
+from durable_core.service import Status
+from durable_parallel._asyncio import internals
+from durable_parallel._asyncio.dispatcher import Dispatcher
+from durable_parallel._asyncio.numbering import TaskNumbering
+from durable_parallel._asyncio.operation import OperationFuture
+from durable_parallel._asyncio.order import Event, Source
+from durable_parallel._asyncio.routing import LoopCallback
+from durable_parallel._asyncio.states import State, Stop
+from durable_parallel._asyncio.tasks import DurableTask, TrackedFuture, is_own_done_callback
+from durable_parallel._asyncio.timers import Timer
+
+_KEY_PREFIX = "!"
+
+
+class OpenNursery(Protocol):
+    """What winding up needs of a nursery."""
+
+    is_over: bool
+
+    @property
+    def is_rebuilding(self) -> bool: ...
+    def unfinished_tasks(self) -> list[DurableTask]: ...
+    def unfinished_operations(self) -> list[OperationFuture]: ...
+
+
+class Handover:
+    """The event in which `Cancelled` gets one step further. Its key is a stored format."""
+
+    source = Source.SERVICE
+    call_number = 0
+    enclosing: tuple[Event, ...] = ()
+
+    def __init__(
+        self, kind: str, future: TrackedFuture, requested_at: float, act: Callable[[Any], None]
+    ) -> None:
+        self.key = f"{_KEY_PREFIX}{kind}:{future.stable_hash:012x}"
+        self.kind = kind
+        self.future = future
+        self._requested_at = requested_at
+        self._act = act
+
+    def ended_at(self) -> float:
+        return self._requested_at
+
+    def deliver(self) -> None:
+        self._act(self.future)
+
+
+class _Withheld(NamedTuple):
+    """A callback of a future that has ended with `Cancelled`."""
+
+    callback: LoopCallback
+    context: Context
+
+
+class TaskWindUp:
+    """Follows the request to cancel, for the tasks of one dispatcher."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._requested_at: float | None = None
+        self._is_watching = False
+        self._nurseries: dict[OpenNursery, None] = {}
+        self._withheld: dict[TrackedFuture, list[_Withheld]] = {}
+        self._announced: set[TrackedFuture] = set()
+        """The futures whose callbacks are no longer withheld."""
+        self._set_aside: set[Event] = set()
+        self._chosen: list[tuple[Handover, object]] = []
+        """The handovers whose turn has come, last first, each with what its task then awaited."""
+        self._known: dict[str, Handover] = {}
+        """By key, the handovers that were possible when replay last looked."""
+
+    def add_nursery(self, nursery: OpenNursery) -> None:
+        self._nurseries[nursery] = None
+
+    def remove_nursery(self, nursery: OpenNursery) -> None:
+        """Forget a nursery that is over. Its tasks must end now, so nothing is withheld of them."""
+        self._nurseries.pop(nursery, None)
+        for future in list(self._withheld):
+            if _owner_of(future) is nursery:
+                self._announce(future)
+
+    # The request.
+
+    def requested_at(self) -> float | None:
+        """Return when the run was asked to cancel, or None if we know of no request."""
+        if self._requested_at is None:
+            self._requested_at = cancel_requested_at(self._dispatcher.journal)
+        return self._requested_at
+
+    def awaits(self) -> dict[str, str]:
+        """Return the record of the request, if a suspended run has to be woken by it."""
+        if self._requested_at is not None or self._dispatcher.scope.identity.closed:
+            return {}
+        if not any(task.is_cancellable for task in self._dispatcher.monitor.tasks):
+            return {}
+        return {CANCEL_REQUEST_ID: Status.STARTED.value}
+
+    def watch_for_request(self) -> None:
+        """Have the dispatcher woken by the request, since its idle tasks make no calls."""
+        dispatcher = self._dispatcher
+        if self._is_watching or dispatcher.is_ending or dispatcher.journal.failure:
+            return
+        awaits = self.awaits()
+        if awaits:
+            self._is_watching = True
+            wake = partial(dispatcher.shared_loop.call_from_any_thread, dispatcher.wake)
+            dispatcher.journal.shared.watch(awaits, wake)
+
+    # Noticing that `Cancelled` travels from one task to another.
+
+    def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool:
+        """Look at a callback that is being scheduled. Return True if it has to wait its turn."""
+        if not isinstance(future, asyncio.Future) or not _has_ended_with_cancelled(future):
+            return False
+        if is_own_done_callback(callback):
+            asyncio.Future.exception(future)  # Otherwise asyncio may log it as never retrieved.
+            return False
+        is_news = future not in self._announced
+        if isinstance(future, TrackedFuture) and is_news and not _owner_of(future).is_over:
+            self._withheld.setdefault(future, []).append(_Withheld(callback, context))
+            return True
+        receiver = _task_that_raises_for(callback)
+        if receiver is not None:
+            receiver.note_cancelled()
+        return False
+
+    # Choosing events.
+
+    def find_listed(self, key: str) -> Event | None:
+        """Return the handover that a marker lists, or None if `key` names none that is possible."""
+        if not key.startswith(_KEY_PREFIX):
+            return None
+        if key not in self._known:
+            self._known = {handover.key: handover for handover in self._possible_handovers()}
+        return self._known.pop(key, None)
+
+    def sets_aside(self, event: Event) -> bool:
+        """Drop an event if the request has come first and ends its wait. Return whether it did."""
+        requested_at = self.requested_at()
+        if requested_at is None or event.source is Source.SDK:
+            return False
+        if event.ended_at() <= requested_at or self._dispatcher.scope.identity.closed:
+            return False
+        if type(event) is Timer and event.is_sleep and event.task and event.task.is_cancellable:
+            event.cancel()
+        elif isinstance(event, OperationFuture) and event.is_cancellable and event.only_waits:
+            if _owner_of(event).is_rebuilding:
+                return False
+            self._dispatcher.order.forget(event)
+        else:
+            return False
+        self._set_aside.add(event)
+        return True
+
+    def choose(self, ready: Event | None) -> Event | None:
+        """Return the event to deliver: a handover if one goes first, or else the `ready` one."""
+        requested_at = self.requested_at()
+        if requested_at is None or self._dispatcher.scope.identity.closed:
+            return ready
+        if ready is not None and (ready.source is Source.SDK or ready.ended_at() <= requested_at):
+            return ready
+        handover = self._next_handover(requested_at)
+        # Replay finds the events that were set aside ready, so it must be told to pass them over.
+        if handover is not None or (ready is not None and self._set_aside):
+            self._dispatcher.markers.must_store = True
+        return handover or ready
+
+    def _next_handover(self, requested_at: float) -> Handover | None:
+        while self._chosen:
+            handover, awaited = self._chosen.pop()
+            if self._is_still_possible(handover.future, awaited):
+                return handover
+        if self._has_earlier_work(requested_at):
+            return None
+
+        possible = [
+            handover for handover in self._possible_handovers() if self._is_idle(handover.future)
+        ]
+        if not possible:
+            return None
+        chosen = self._whose_turn_it_is(possible)
+        if not chosen and self._is_stuck():
+            # A task that winds up may need a lock or a signal from one that waits for it to end.
+            chosen = possible[:1]
+        self._chosen = [(handover, _awaited_by(handover.future)) for handover in reversed(chosen)]
+        if not self._chosen:
+            return None
+        return self._chosen.pop()[0]
+
+    def _is_still_possible(self, future: TrackedFuture, awaited: object) -> bool:
+        """Return whether the handovers since this one was chosen have left its future alone."""
+        if future in self._withheld:
+            return awaited is None
+        if future.done() or _awaited_by(future) is not awaited:
+            return False
+        return future.is_cancellable
+
+    def _has_earlier_work(self, requested_at: float) -> bool:
+        """Return whether a step, or an answer that came before the request, has to go first."""
+        dispatcher = self._dispatcher
+        operations = dispatcher.operations
+        if any(operation.stop is Stop.NONE for operation in operations.running):
+            return True
+        if any(operation.is_cancellable for operation in operations.held):
+            return True
+        first_answer_at = min(dispatcher.order.first_answer_at(), operations.in_line.first_moment())
+        if first_answer_at <= requested_at and not dispatcher.late_starts.is_holding_back:
+            return True
+        # The reply that showed the request may hold answers for which nobody has been woken yet.
+        for operation in operations.waiting_for_service:
+            if operation.state is State.PARKED and operation.suspension is not None:
+                for id, status in operation.suspension.awaits.items():
+                    record = dispatcher.journal.get(id)
+                    if record is not None and record.status != status:
+                        return True
+        return False
+
+    def _possible_handovers(self) -> Iterator[Handover]:
+        """Yield a handover for each future that could have one, with inner contexts first."""
+        requested_at = self.requested_at() or 0
+        for future in self._withheld:
+            yield Handover("news", future, requested_at, self._announce)
+        for nursery in reversed(self._nurseries):
+            for operation in nursery.unfinished_operations():
+                if operation.is_cancellable:
+                    yield Handover("operation", operation, requested_at, self._fail_operation)
+            for task in nursery.unfinished_tasks():
+                if task.is_cancellable:
+                    yield Handover("task", task, requested_at, self._interrupt_task)
+
+    def _is_idle(self, future: TrackedFuture) -> bool:
+        """Return whether nothing but a handover will move this task or operation on."""
+        if _owner_of(future).is_rebuilding:
+            return False
+        if future in self._withheld:
+            return True
+        if isinstance(future, DurableTask):
+            awaited = internals.awaited_future(future)
+            if awaited is None or awaited.done() or isinstance(awaited, asyncio.Task):
+                return False
+            return future.is_cancellable and not future.is_undoing
+        assert isinstance(future, OperationFuture)
+        if not future.is_cancellable or future.stop is not Stop.NONE:
+            return False
+        if future.is_refused or future in self._set_aside:
+            return True
+        return future.state is State.PARKED and not future.winds_up_inside
+
+    def _whose_turn_it_is(self, possible: list[Handover]) -> list[Handover]:
+        """Return the handovers that raise `Cancelled` in no task ahead of what that waits for."""
+        busy: set[DurableTask] = set()
+        parents: set[TaskNumbering] = set()
+        for nursery in self._nurseries:
+            for task in nursery.unfinished_tasks():
+                busy.update(task.waiters)
+                if task.wrapped_operation is None:
+                    _add_with_creators(parents, task.numbering.creator)
+                else:  # It shares the numbering of its creator.
+                    _add_with_creators(parents, task.numbering)
+            for operation in nursery.unfinished_operations():
+                if not self._is_idle(operation):
+                    busy.update(operation.waiters)
+                    _add_with_creators(parents, operation.numbering)
+        for task in self._dispatcher.monitor.tasks:
+            if task.numbering in parents and task.wrapped_operation is None:
+                busy.add(task)
+
+        receivers = {handover: self._receivers(handover.future) for handover in possible}
+        # These tasks may get `Cancelled` through what they await, so that is tried first.
+        reached: set[DurableTask] = set()
+        for handover, tasks in receivers.items():
+            if handover.kind != "task":
+                reached.update(tasks)
+        return [
+            handover
+            for handover, tasks in receivers.items()
+            if busy.isdisjoint(tasks) and not (handover.kind == "task" and tasks[0] in reached)
+        ]
+
+    def _receivers(self, future: TrackedFuture) -> list[DurableTask]:
+        """Return the tasks in which the handover of `future` may raise `Cancelled`."""
+        if future in self._withheld:
+            certain = [_task_that_raises_for(entry.callback) for entry in self._withheld[future]]
+            if None not in certain:
+                return [task for task in certain if task is not None]
+        elif isinstance(future, DurableTask):
+            return [future]
+        return [task for task in future.waiters if not task.done()]
+
+    def _is_stuck(self) -> bool:
+        """Return whether every task that is winding up waits for one that has yet to."""
+        dispatcher = self._dispatcher
+        if dispatcher.is_busy or dispatcher.order.has_ready_answer:
+            return False
+        if dispatcher.operations.held or dispatcher.operations.in_line:
+            return False
+        for operation in dispatcher.operations.waiting_for_service:
+            if not self._is_idle(cast(OperationFuture, operation)):
+                return False
+        for timer in dispatcher.timers.pending.values():
+            if timer.task is None or not timer.task.is_cancellable:
+                return False
+        return not dispatcher.monitor.should_wait_for_io()
+
+    # The three handovers.
+
+    def _fail_operation(self, operation: OperationFuture) -> None:
+        if operation.done():
+            return
+        self._announced.add(operation)
+        operation.fail_as_cancelled()
+
+    def _interrupt_task(self, task: DurableTask) -> None:
+        awaited = internals.awaited_future(task)
+        if isinstance(awaited, OperationFuture):  # Replay may get further with a task's own I/O.
+            self._fail_operation(awaited)
+        elif awaited is not None and not awaited.done() and not isinstance(awaited, asyncio.Task):
+            awaited.set_exception(Cancelled())
+
+    def _announce(self, future: TrackedFuture) -> None:
+        self._announced.add(future)
+        for callback, context in self._withheld.pop(future, ()):
+            self._dispatcher.call_soon(callback, (future,), context)
+
+
+def _has_ended_with_cancelled(future: asyncio.Future[Any]) -> bool:
+    error = internals.exception_of(future)
+    return error is not None and find_cancelled(error) is not None
+
+
+def _owner_of(future: Any) -> OpenNursery:
+    owner: OpenNursery = future.owner
+    return owner
+
+
+def _awaited_by(future: TrackedFuture) -> object:
+    if isinstance(future, DurableTask):
+        return internals.awaited_future(future)
+    return None
+
+
+def _task_that_raises_for(callback: LoopCallback) -> DurableTask | None:
+    """Return the task in which a future's error is sure to be raised once `callback` has run."""
+    owner = internals.owner_of_callback(callback)
+    if isinstance(owner, asyncio.TaskGroup):
+        owner = internals.parent_of_group(owner)
+    if isinstance(owner, DurableTask):
+        return owner
+    return None
+
+
+def _add_with_creators(numberings: set[TaskNumbering], numbering: TaskNumbering | None) -> None:
+    while numbering is not None and numbering not in numberings:
+        numberings.add(numbering)
+        numbering = numbering.creator
