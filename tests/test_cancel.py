@@ -10,49 +10,12 @@ from durable_core import Cancelled, Retry, RunEndedError, RunnerError, replay_sa
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER
-
-HOUR = 3600
-
-
-class Shop:
-    """Runs a cancellable handler `body(ctx)`, and notes the effects of its steps."""
-
-    def __init__(self, faults):
-        self.effects = []
-        self.faults = faults
-
-    def open(self, body, **options):
-        handler = durable(cancellable=True)(lambda event, ctx: body(ctx))
-        self.run = LocalRunner(handler, faults=self.faults, **options).open()
-        return self.run
-
-    def start(self, body, **options):
-        """Run until the handler has to wait, and skip no time."""
-        return self.open(body, **options).advance(0)
-
-    def do(self, ctx, effect):
-        return ctx.step(partial(self.effects.append, effect), name=effect)
-
-    def undoing(self, effect):
-        return partial(self.effects.append, effect)
-
-    def cancel_during_step(self, ctx, effect):
-        def work():
-            self.run.cancel()
-            self.effects.append(effect)
-            return "done"
-
-        return ctx.step(work, name=effect)
+from support.cancelling import HOUR, Shop, assert_cancelled, fail, sleeper
 
 
 @pytest.fixture(params=[Faults(), Faults(replay_always=True)], ids=["once", "replayed"])
 def shop(request):
     return Shop(request.param)
-
-
-def assert_cancelled(run):
-    assert run.status == "FAILED", run.tree()
-    assert run.error.error_type == "Cancelled", run.error.stack_trace
 
 
 def test_a_run_that_is_cancelled_before_its_first_step_runs_none(shop):
@@ -72,14 +35,6 @@ def test_a_running_step_returns_so_that_its_undo_is_registered(shop):
 
     assert_cancelled(shop.open(body).resume())
     assert shop.effects == ["charge", "refund done"]
-
-
-def fail():
-    raise ValueError("not yet")
-
-
-def sleeper(event, ctx):
-    ctx.wait(10 * HOUR)
 
 
 WAITS = {

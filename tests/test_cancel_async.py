@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 import durable_parallel as dp
-from cancelling import HOUR, Shop, assert_cancelled, fail, sleeper
 from durable_core import Cancelled, Retry, replay_safe
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER
+from support.cancelling import HOUR, Shop, assert_cancelled, fail, sleeper
 
 
 @pytest.fixture(params=[Faults(), Faults(replay_always=True)], ids=["once", "replayed"])
@@ -394,7 +394,7 @@ async def sleeps_and_undoes(folder, ctx, item):
         await asyncio.gather(asyncio.sleep(HOUR), waits_an_hour(ctx))
 
 
-@pytest.mark.parametrize("workers", [None, dp.Processes(1)], ids=["loop", "processes"])
+@pytest.mark.parametrize("workers", [dp.Threads(2), dp.Processes(1)], ids=["loop", "processes"])
 def test_async_branches_undo_before_the_handler_and_no_other_starts(shop, tmp_path, workers):
     async def body(ctx):
         async with ctx.compensating() as undo:
@@ -434,3 +434,62 @@ def test_a_task_in_a_loop_of_short_sleeps_hears_of_the_request():
             await asyncio.sleep(0.05)
 
     assert_cancelled(shop.open(body).resume())
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_step_that_a_crash_interrupted_is_finished_and_undone(is_async):
+    shop = Shop(Faults())
+
+    def charge():
+        shop.effects.append("charge")
+        if len(shop.effects) == 2:
+            shop.run.cancel()
+            raise SystemExit
+
+    async def charge_async():
+        charge()
+
+    async def order(ctx):
+        async with ctx.compensating() as undo:
+            await shop.do(ctx, "reserve")
+            await ctx.step(charge_async if is_async else charge)
+            undo.add(shop.undoing("refund"))
+            await shop.do(ctx, "ship")
+
+    async def body(ctx):
+        await in_group(waits_an_hour(ctx), order(ctx))
+
+    assert_cancelled(shop.open(body).resume())
+    assert shop.effects == ["reserve", "charge", "charge", "refund"]
+
+
+@pytest.mark.parametrize(("hours", "winner"), [(2, "moment"), (4, "timeout")])
+@pytest.mark.parametrize("is_late", [False, True], ids=["at once", "late"])
+@pytest.mark.parametrize("way", ["wait_for", "wait_any"])
+def test_wait_until_races_by_its_moment_whenever_the_run_is_resumed(
+    shop, way, is_late, hours, winner
+):
+    async def wait(ctx, began):
+        await ctx.wait(HOUR)
+        return ctx.wait_until(began + timedelta(hours=hours))
+
+    async def wait_in_task(ctx, began):
+        await (await wait(ctx, began))
+
+    async def body(ctx):
+        began = await replay_safe.now(ctx)
+        if way == "wait_any":
+            timeout = ctx.wait(3 * HOUR)
+            first = await ctx.wait_any([timeout, await wait(ctx, began)])
+            return "timeout" if first is timeout else "moment"
+        try:
+            await asyncio.wait_for(wait_in_task(ctx, began), 3 * HOUR)
+        except TimeoutError:
+            return "timeout"
+        return "moment"
+
+    run = shop.start(body)
+    if is_late:
+        shop.skip(9 * HOUR)
+
+    assert run.advance(9 * HOUR).result == winner

@@ -296,6 +296,9 @@ class OperationFuture(TimedOperation):
                 self.provenance.note_handling(fiber.error_being_handled)
             if isinstance(error, DurableError | Cancelled):
                 error.__traceback__ = None  # These frames are ours. The user's are in a note.
+            if isinstance(error, Cancelled) and self.dispatcher.wind_up is not None:
+                # However late it has stored that end, it goes before a timeout that came since.
+                self.routine.note_answer(self.dispatcher.wind_up.requested_at() or 0)
         else:
             # A signal never reaches a task. Unless our own stopping caused it, it ends them all.
             is_expected = is_stopped and isinstance(error, Suspend | Abandoned)
