@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import durable_parallel as dp
-from durable_core import Cancelled, RunnerError
+from durable_core import Cancelled, CompensationError, RunnerError
 from durable_local import Client, Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER
@@ -137,6 +137,47 @@ def test_a_retry_runs_the_failed_undo_step_and_nothing_else(place):
     assert run.retry().error.error_type == "Cancelled"
     assert order.effects == ["release"]
     assert "not undone" not in run.tree()
+
+
+def test_a_retry_leaves_an_undo_step_whose_failure_was_handled_before_the_cancellation():
+    def body(ctx):
+        try:
+            with ctx.compensating() as undo:
+                order.undo_with(undo, "unhold")
+                order.do(ctx, "hold")
+        except CompensationError:
+            order.body(ctx)
+
+    order = Order("hold", "unhold", "refund")
+
+    assert order.cancelled(body).retry().error.error_type == "Cancelled"
+    assert order.effects == ["refund"]
+
+
+@dp.remote
+def undoes_in_a_part(folder, ctx, item):
+    def release():
+        with open(f"{folder}/{item}/released", "a") as file:
+            file.write("once")
+
+    with ctx.compensating() as undo:
+        undo.add(release, name="release", retry=NEVER)
+        ctx.wait(HOUR)
+
+
+def test_a_retry_runs_the_failed_undo_step_of_a_part(tmp_path):
+    def body(ctx):
+        branch = partial(undoes_in_a_part, str(tmp_path))
+        dp.map(ctx, branch, range(4), workers=dp.Lambdas(2, part_size=1), max_concurrency=2)
+
+    (tmp_path / "0").mkdir()
+    run = Order().cancelled(body)
+    for item in "123":
+        (tmp_path / item).mkdir()
+
+    assert run.retry().error.error_type == "Cancelled"
+    released = {path.parent.name: path.read_text() for path in tmp_path.glob("*/released")}
+    assert released == {"0": "once", "1": "once"}
 
 
 def test_a_retry_keeps_what_succeeded_inside_a_failed_undo():

@@ -32,10 +32,15 @@ def has_ended_as_cancelled(execution: Execution) -> bool:
 
 def search_failed_undo_steps(history: HistoryTree, request: RetryRequest) -> RetrySearch:
     """Choose the undo steps that have failed in a cancelled run, or raise `RunnerError`."""
-    failed = [node for node in history.root.walk() if _is_failed_undo_step(node)]
+    # The handler may have caught the failure of an earlier undo step, and built on that.
+    winding_up = _all_after_cancellation(history)
+    failed = [
+        node for node in history.root.walk() if node in winding_up and _is_failed_undo_step(node)
+    ]
     if not failed:
         raise RunnerError(
-            f"{_NEVER_LIFTED} No undo step has failed, so there is nothing to retry. {_START_AGAIN}"
+            f"{_NEVER_LIFTED} No undo step has failed since, so there is nothing to retry. "
+            + _START_AGAIN
         )
     if request.path is not None:
         named = find_nodes(history, request.path)
@@ -66,6 +71,23 @@ def check_cancellation_stays(search: RetrySearch, request: RetryRequest) -> None
 
 def _is_cancelled(error: ErrorObject | None) -> bool:
     return error is not None and error.get("ErrorType") == "Cancelled"
+
+
+def _all_after_cancellation(history: HistoryTree) -> set[HistoryNode]:
+    """Return the operations that began after their code was handed `Cancelled`."""
+    pending = []
+    for node in history.root.walk():
+        has_passed_it_on = node.has_record and _is_cancelled(node.record.error)
+        if has_passed_it_on or node.subtype == Kinds.CANCELLATION.subtype:
+            pending += [follower.node for follower in node.followers]
+    found = set()
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += [follower.node for follower in node.followers]
+            pending += node.children
+    return found
 
 
 def _is_failed_undo_step(node: HistoryNode) -> bool:
