@@ -1,5 +1,7 @@
 """Which requests to cancel are refused, and what a retry does to a run that was cancelled."""
 
+import asyncio
+import inspect
 from functools import partial
 
 import pytest
@@ -42,7 +44,15 @@ class Order:
 
     def cancelled(self, body):
         """Return a run that has been cancelled at its first wait, and forget the effects so far."""
-        run = LocalRunner(durable(cancellable=True)(lambda event, ctx: body(ctx))).open().advance(0)
+
+        async def async_handler(event, ctx):
+            return await body(ctx)
+
+        def handler(event, ctx):
+            return body(ctx)
+
+        workflow = async_handler if inspect.iscoroutinefunction(body) else handler
+        run = LocalRunner(durable(cancellable=True)(workflow)).open().advance(0)
         run.cancel()
         run.resume()
         self.effects.clear()
@@ -152,6 +162,24 @@ def test_a_retry_leaves_an_undo_step_whose_failure_was_handled_before_the_cancel
 
     assert order.cancelled(body).retry().error.error_type == "Cancelled"
     assert order.effects == ["refund"]
+
+
+def test_a_retry_runs_the_failed_undo_step_of_an_async_task():
+    async def task(ctx, name):
+        async with ctx.compensating() as undo:
+            order.undo_with(undo, name)
+            await ctx.wait(HOUR)
+            await ctx.step(partial(order.effect, "ship"))
+
+    async def body(ctx):
+        async with ctx.compensating() as undo:
+            order.undo_with(undo, "apologise")
+            await asyncio.gather(task(ctx, "refund"), task(ctx, "release"))
+
+    order = Order("release")
+
+    assert order.cancelled(body).retry().error.error_type == "Cancelled"
+    assert order.effects == ["release"]
 
 
 @dp.remote

@@ -184,6 +184,23 @@ def test_messages_reach_successors_once_and_in_order_whenever_they_are_sent(runn
         assert run.resume().result == ["a", "b", "c"], number
 
 
+def test_a_message_is_kept_while_long_unread_ones_are_copied_in_several_calls():
+    @durable
+    def handler(is_successor, ctx):
+        inbox = ctx.inbox("mail")
+        if not is_successor:
+            ctx.continue_as_new(True)
+        return "".join(inbox.receive()[0] for _ in range(5))
+
+    for number in range(12):
+        run = LocalRunner(handler).open(False)
+        for letter in "abcd":
+            run.send("mail", letter * 240_000)
+        act_before_call(run, number, partial(run.send, "mail", "e"))
+
+        assert run.resume().resume().result == "abcde", number
+
+
 def test_a_message_waits_through_executions_that_open_no_inbox(runner, caplog):
     @durable
     def handler(number, ctx):
