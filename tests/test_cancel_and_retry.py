@@ -164,22 +164,32 @@ def test_a_retry_leaves_an_undo_step_whose_failure_was_handled_before_the_cancel
     assert order.effects == ["refund"]
 
 
-def test_a_retry_runs_the_failed_undo_step_of_an_async_task():
+@pytest.mark.parametrize("broken", ["refund", "release", "release again", "apologise"])
+@pytest.mark.parametrize("has_own_undo", [True, False])
+def test_a_retry_runs_the_failed_undo_step_of_an_async_task(broken, has_own_undo):
     async def task(ctx, name):
         async with ctx.compensating() as undo:
+            order.undo_with(undo, f"{name} again")
             order.undo_with(undo, name)
             await ctx.wait(HOUR)
             await ctx.step(partial(order.effect, "ship"))
 
     async def body(ctx):
         async with ctx.compensating() as undo:
-            order.undo_with(undo, "apologise")
+            if has_own_undo or broken == "apologise":
+                order.undo_with(undo, "apologise")
             await asyncio.gather(task(ctx, "refund"), task(ctx, "release"))
 
-    order = Order("release")
+    order = Order(broken)
+    run = order.cancelled(body)
+    assert "task#1/wait#1  cancelled" in run.tree()
+    order.broken.add(broken)
+    assert run.retry().error.error_type == "Cancelled"
+    order.broken.clear()
 
-    assert order.cancelled(body).retry().error.error_type == "Cancelled"
-    assert order.effects == ["release"]
+    assert run.retry().error.error_type == "Cancelled"
+    assert order.effects == [broken]
+    assert "not undone" not in run.tree()
 
 
 @dp.remote
@@ -232,6 +242,25 @@ def test_a_step_that_failed_after_the_cancellation_can_be_retried():
         except Cancelled:
             order.do(ctx, "notify")
             raise
+
+    order = Order("notify")
+    run = order.cancelled(body)
+    with pytest.raises(RunnerError, match="never takes that back"):
+        run.retry("charge")
+
+    assert run.retry().error.error_type == "Cancelled"
+    assert order.effects == ["notify"]
+
+
+def test_a_retry_that_stays_after_the_cancellation_of_async_code_is_allowed():
+    async def body(ctx):
+        await ctx.step(partial(order.effect, "charge"), name="charge")
+        try:
+            await ctx.wait(HOUR)
+        except Cancelled:
+            await ctx.step(partial(order.effect, "notify"), name="notify", retry=NEVER)
+            raise
+        await ctx.step(partial(order.effect, "ship"))
 
     order = Order("notify")
     run = order.cancelled(body)

@@ -165,9 +165,11 @@ def reads_one_each(received, ctx):
     ctx.continue_as_new([*received, text])
 
 
-def test_messages_reach_successors_once_and_in_order_whenever_they_are_sent(runner):
+@pytest.mark.parametrize("fault", [None, "fail_before_write", "fail_after_write"])
+def test_messages_reach_successors_once_and_in_order_whenever_they_are_sent(runner, fault):
     for number in range(1, 16):
-        run = runner(reads_one_each).open([])
+        faults = Faults(**{fault: number + 1}) if fault else None
+        run = runner(reads_one_each, faults=faults).open([])
         run.send("mail", "a", id="a")
         run.send("mail", "b", id="b")
 
@@ -483,7 +485,7 @@ def test_an_async_handler_spawns_and_continues(runner):
     async def handler(names, ctx):
         names = [*names, await ctx.spawn("child", len(names))]
         if len(names) < 2:
-            ctx.continue_as_new(names)
+            await ctx.continue_as_new(names)
         return names
 
     local = runner(handler, functions={"child": durable(lambda n, ctx: n)})

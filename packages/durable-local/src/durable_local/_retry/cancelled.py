@@ -11,7 +11,6 @@ ended with `Cancelled` is to run the undo steps that failed:
     refund               kept, since undo steps run whatever becomes of the others
 """
 
-from durable_core.extend.clients import CANCEL_REQUEST_ID
 from durable_core.extend.hosts import Kinds
 from durable_core.service import ErrorObject
 from durable_local._errors import RunnerError
@@ -20,6 +19,7 @@ from durable_local._retry.nodes import HistoryNode
 from durable_local._retry.paths import find_nodes
 from durable_local._retry.request import RetryRequest
 from durable_local._retry.search import RetrySearch
+from durable_local._service.cancelling import handovers_in
 from durable_local._service.execution import Execution
 
 _NEVER_LIFTED = "This run was cancelled, and a retry never takes that back."
@@ -59,18 +59,24 @@ def search_failed_undo_steps(history: HistoryTree, request: RetryRequest) -> Ret
 
 def check_cancellation_stays(search: RetrySearch, request: RetryRequest) -> None:
     """Raise `RunnerError` if the retry would go back to before a run was cancelled."""
-    root = search.history.root
-    places = [node for node in root.walk() if node.subtype == Kinds.CANCELLATION.subtype]
-    is_place_removed = not search.impact.removed.isdisjoint(places)
-    # Until a handler has been told, a step that is taken out would neither run again nor be undone.
-    goes_back = request.path is not None and not places
-    asked = search.history.get(root.execution, CANCEL_REQUEST_ID)
-    if is_place_removed or goes_back or asked in search.impact.removed:
+    history = search.history
+    has_been_raised = any(map(_is_place_of_cancellation, history.root.walk()))
+    if not has_been_raised and request.path is None:
+        return  # Only failures are taken out, and `Cancelled` will be raised in their place.
+    # An earlier step that is taken out would neither run again nor be undone.
+    if not search.impact.removed <= _all_after_cancellation(history):
         raise RunnerError(f"{_NEVER_LIFTED} This one would start from before that. {_START_AGAIN}")
 
 
 def _is_cancelled(error: ErrorObject | None) -> bool:
     return error is not None and error.get("ErrorType") == "Cancelled"
+
+
+def _is_place_of_cancellation(node: HistoryNode) -> bool:
+    """Return whether a node records that code was handed `Cancelled`."""
+    if node.subtype == Kinds.CANCELLATION.subtype:
+        return True
+    return node.has_record and bool(handovers_in(node.record.operation))
 
 
 def _all_after_cancellation(history: HistoryTree) -> set[HistoryNode]:
@@ -80,6 +86,11 @@ def _all_after_cancellation(history: HistoryTree) -> set[HistoryNode]:
         has_passed_it_on = node.has_record and _is_cancelled(node.record.error)
         if has_passed_it_on or node.subtype == Kinds.CANCELLATION.subtype:
             pending += [follower.node for follower in node.followers]
+        elif _is_place_of_cancellation(node) and node.parent is not None:
+            # Nothing follows a marker of async code, but it is stored before any task acts on it.
+            ids = list(node.execution.operations)
+            later_ids = set(ids[ids.index(node.id) + 1 :])
+            pending += [other for other in node.parent.walk() if other.id in later_ids]
     found = set()
     while pending:
         node = pending.pop()

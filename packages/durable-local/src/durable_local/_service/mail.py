@@ -1,7 +1,7 @@
 """The messages of a run. The local service invokes nothing by itself, so it has to queue them."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Entry, Execution, RunStatus
@@ -32,15 +32,12 @@ class Mail:
             return True
         return any(entry["Text"].startswith(envelope) for entry in self._sent)
 
-    def still_to_deliver(self, without_receipt: Container[str]) -> list[Entry]:
-        """Return the entries of the messages that no inbox has accepted, oldest first.
-
-        `without_receipt` holds the texts that were given to an inbox just as it closed.
-        """
+    def still_to_deliver(self) -> list[Entry]:
+        """Return the entries of the messages that no inbox has accepted, oldest first."""
         return [
             entry
             for number, entry in enumerate(self._sent)
-            if number in self.queued[entry["Inbox"]] or entry["Text"] in without_receipt
+            if number in self.queued[entry["Inbox"]]
         ]
 
     def sent_at(self, number: int) -> int | None:

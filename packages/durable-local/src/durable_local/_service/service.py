@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from durable_core.extend.clients import CLOSING_ID, SUCCESSOR_ID, Succession, is_same_input
 from durable_core.extend.hosts import Facts, Kinds, Storage, size_in_bytes
-from durable_core.extend.inboxes import InboxIndex, is_inbox_closed
+from durable_core.extend.inboxes import is_inbox_closed
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import ErrorObject
 from durable_local._errors import StoreError
@@ -415,11 +415,7 @@ class LocalService:
                 entries.append(
                     {"EventType": "Fingerprinted", "Key": key, "Parts": parts, "Anew": False}
                 )
-
-        if self.mail.has_messages:
-            index = InboxIndex(root.operations)
-            index.note(root.operations.values())
-            entries += self.mail.still_to_deliver({text for _, text in index.without_receipt()})
+        entries += self.mail.still_to_deliver()
 
         # A request that came before the closing has been passed on by the SDK, or been dealt with.
         if self.cancel_requested_at is not None:

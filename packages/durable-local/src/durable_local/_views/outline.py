@@ -7,7 +7,8 @@ from heapq import nlargest
 from itertools import islice
 
 from durable_core import Progress
-from durable_core.extend.hosts import Kinds, Outcomes, Record
+from durable_core.extend.hosts import Kinds, Outcomes, Record, short_id
+from durable_local._service.cancelling import handovers_in
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline, describe_heartbeat
@@ -70,10 +71,15 @@ class Outline:
         self._paths: dict[str | None, str] = {None: ""}
         self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
         self._interrupted_ids: set[str] = set()
-        """The operations whose wait a cancellation has ended."""
+        """The `short_id` of each operation whose wait a cancellation has ended."""
+        if execution.is_asked_to_cancel:
+            for record in list(execution.operations.values()):
+                self._interrupted_ids.update(
+                    entry.partition(":")[2] for entry in handovers_in(record)
+                )
         for operation in operations_of(execution):
-            if operation.subtype == Kinds.CANCELLATION.subtype:
-                self._interrupted_ids.add(operation.result)
+            if operation.subtype == Kinds.CANCELLATION.subtype and operation.result:
+                self._interrupted_ids.add(short_id(operation.result))
             self.children[operation.parent_id].append(operation)
             self._paths[operation.id] = operation.path
 
@@ -100,7 +106,7 @@ class Outline:
 
     def status(self, operation: Operation) -> str:
         status = operation.status.lower()
-        if not operation.ended and operation.id in self._interrupted_ids:
+        if not operation.ended and short_id(operation.id) in self._interrupted_ids:
             return "cancelled"
         if (operation.type, status) == ("WAIT", "started") and self._execution.is_abandoned(
             operation.id
@@ -110,7 +116,7 @@ class Outline:
 
     def deadlines(self, operation: Operation) -> list[str]:
         """Say when an open wait or retry delay ends, or when a callback times out."""
-        if operation.id in self._interrupted_ids:
+        if short_id(operation.id) in self._interrupted_ids:
             return []
         phrases = (
             describe_deadline(self._execution, operation.id),

@@ -79,6 +79,7 @@ class WindUp(Protocol):
     def watch_for_request(self) -> None: ...
     def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool: ...
     def find_listed(self, key: str) -> Event | None: ...
+    def is_news(self, key: str) -> bool: ...
     def sets_aside(self, event: Event) -> bool: ...
     def choose(self, ready: Event | None) -> Event | None: ...
 
@@ -362,8 +363,8 @@ class Dispatcher:
                 return False
             if self._deliver_listed():
                 return True
-            if self.markers.listed:  # The next one may yet come of a task's I/O.
-                return False
+            if self.markers.listed and not self._handover_awaits_retry():
+                return False  # The next one may yet come of a task's I/O.
 
         if self.timers.late_timeouts:
             # I/O happens in the present, so a timeout that may guard some gets its full time.
@@ -438,6 +439,18 @@ class Dispatcher:
         unfinished = chain(operations.running, operations.held, operations.waiting_for_service)
         return any(operation.follows_retry for operation in unfinished)
 
+    def _handover_awaits_retry(self) -> bool:
+        """Return whether the next listed event has to wait for an undo step that is being retried.
+
+        The news that a task has ended with `Cancelled` came only once the others had wound up.
+        Given earlier, it would make `gather` raise, and so cut their undo steps short.
+        """
+        if not self.has_met_retry or self.wind_up is None:
+            return False
+        if not self.wind_up.is_news(self.markers.listed[0]):
+            return False
+        return self._has_retried_work() or self.order.has_skipped_event_ready
+
     def _end_replay(self) -> None:
         self.is_replaying = False
         self._was_last_event_listed = False
@@ -467,7 +480,7 @@ class Dispatcher:
 
     def _deliver_listed(self) -> bool:
         """Deliver the next listed event that this replay produces. Return whether there was one."""
-        while self.markers.listed:
+        while self.markers.listed and not self._handover_awaits_retry():
             key = self.markers.listed[0]
             pending: Event | None = self.timers.pending.get(key)
             if pending is None and self.wind_up is not None:

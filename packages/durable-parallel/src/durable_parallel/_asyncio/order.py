@@ -134,6 +134,11 @@ class EventOrder:
     def has_ready_answer(self) -> bool:
         return bool(self._answers) and self._first_in(self._answers) is not None
 
+    @property
+    def has_skipped_event_ready(self) -> bool:
+        """Whether an event has come after all, since replay passed its place in the markers."""
+        return not self._skipped_keys.isdisjoint(self._ready)
+
     def first_answer_at(self) -> float:
         """Return when the first of the ready answers arrived, or infinity if there is none."""
         if self._first_in(self._answers) is None:

@@ -172,6 +172,10 @@ class TaskWindUp:
             self._known = {handover.key: handover for handover in self._possible_handovers()}
         return self._known.pop(key, None)
 
+    def is_news(self, key: str) -> bool:
+        """Return whether a marker's entry is a handover of the kind `news`."""
+        return key.startswith(f"{_KEY_PREFIX}news:")
+
     def sets_aside(self, event: Event) -> bool:
         """Drop an event if the request has come first and ends its wait. Return whether it did."""
         requested_at = self.requested_at()
