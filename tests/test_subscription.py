@@ -1,0 +1,76 @@
+"""docs/examples/subscription.py, on the virtual clock."""
+
+import logging
+import runpy
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from durable_local import LocalRunner
+from support import EXAMPLES
+
+SOURCE = (EXAMPLES / "subscription.py").read_text(encoding="utf-8")
+EVENT = {"customer": "ada"}
+
+
+@pytest.fixture
+def payments(caplog):
+    """Returns the amounts that have been charged or refunded so far."""
+    caplog.set_level(logging.INFO, "durable")
+
+    def amounts(verb):
+        lines = [line.split() for line in caplog.messages]
+        return [Decimal(words[-1]) for words in lines if words[0] == verb]
+
+    return amounts
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    """Returns a runner with this source, on the store that all runners of a test share."""
+
+    def runner(source=SOURCE):
+        file = tmp_path / "subscription.py"
+        file.write_text(source, encoding="utf-8")
+        return LocalRunner(runpy.run_path(str(file))["handler"], store=tmp_path / "runs.db")
+
+    return runner
+
+
+def test_it_bills_monthly_for_three_years_and_takes_a_change_of_plan(deploy, payments):
+    run = deploy().run(EVENT, name="ada")
+    run.advance(timedelta(days=70))
+    run.send("plan", "pro")
+    run.resume()
+    assert run.state == {"month": 3, "plan": "basic", "next_plan": "pro"}
+
+    run.advance(timedelta(days=3 * 366))
+
+    assert run.result == {"months": 36, "plan": "pro"}
+    assert payments("Charged") == [9] * 3 + [29] * 33
+
+
+def test_a_renewal_picks_up_new_code(deploy, payments):
+    deploy().run(EVENT, name="ada")
+
+    dearer = deploy(SOURCE.replace('"9.00"', '"10.00"'))
+    dearer.open(EVENT, name="ada").advance(timedelta(days=35))
+
+    assert payments("Charged") == [9, 10]
+
+
+def test_a_cancellation_refunds_the_rest_of_the_month(deploy, payments):
+    began = datetime(datetime.now(UTC).year + 1, 1, 1, tzinfo=UTC)
+    run = deploy().open({**EVENT, "began": began.isoformat()}, name="ada")
+    run.advance(began + timedelta(days=31 + 59 + 10) - datetime.now(UTC))
+    months = run.state["month"]
+
+    run.cancel()
+    run.advance(timedelta(days=90))
+
+    assert run.error.error_type == "Cancelled"
+    assert months == 4
+    assert payments("Charged") == [9] * 4
+    [refunded] = payments("Refunded")
+    assert refunded in (Decimal("6.00"), Decimal("6.30"))  # The second is for a leap year.
