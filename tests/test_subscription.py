@@ -60,17 +60,20 @@ def test_a_renewal_picks_up_new_code(deploy, payments):
     assert payments("Charged") == [9, 10]
 
 
+def first_of_month(months_ahead):
+    today = datetime.now(UTC)
+    years, month_index = divmod(today.month - 1 + months_ahead, 12)
+    return datetime(today.year + years, month_index + 1, 1, tzinfo=UTC)
+
+
 def test_a_cancellation_refunds_the_rest_of_the_month(deploy, payments):
-    began = datetime(datetime.now(UTC).year + 1, 1, 1, tzinfo=UTC)
-    run = deploy().open({**EVENT, "began": began.isoformat()}, name="ada")
-    run.advance(began + timedelta(days=31 + 59 + 10) - datetime.now(UTC))
-    months = run.state["month"]
+    run = deploy().open({**EVENT, "began": first_of_month(2).isoformat()}, name="ada")
+    middle_of_third_month = first_of_month(4) + (first_of_month(5) - first_of_month(4)) / 2
+    run.advance(middle_of_third_month - datetime.now(UTC))
 
     run.cancel()
     run.advance(timedelta(days=90))
 
     assert run.error.error_type == "Cancelled"
-    assert months == 4
-    assert payments("Charged") == [9] * 4
-    [refunded] = payments("Refunded")
-    assert refunded in (Decimal("6.00"), Decimal("6.30"))  # The second is for a leap year.
+    assert payments("Charged") == [9] * 3
+    assert payments("Refunded") == [Decimal("4.50")]
