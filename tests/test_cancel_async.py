@@ -1,9 +1,11 @@
 """Cancelling an async handler: where `Cancelled` is raised, and what still happens."""
 
 import asyncio
+import gc
 from datetime import timedelta
 from functools import partial
 
+import anyio
 import pytest
 
 import durable_parallel as dp
@@ -25,6 +27,15 @@ async def in_group(*coroutines):
             group.create_task(coroutine)
 
 
+async def in_anyio_group(*coroutines):
+    async def run(coroutine):
+        await coroutine
+
+    async with anyio.create_task_group() as group:
+        for coroutine in coroutines:
+            group.start_soon(run, coroutine)
+
+
 async def in_wait(*coroutines):
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -42,6 +53,7 @@ JOINS = {
     "gather": asyncio.gather,
     "return_exceptions": partial(asyncio.gather, return_exceptions=True),
     "group": in_group,
+    "anyio": in_anyio_group,
     "wait": in_wait,
     "background": in_background,
 }
@@ -239,6 +251,50 @@ def test_a_handler_may_catch_it_and_is_not_cancelled_again(shop, join):
     run.cancel()
 
     assert run.resume().result == [2, 4]
+
+
+async def drains_a_queue(ctx):
+    async def worker():
+        await queue.get()
+        try:
+            await ctx.wait(HOUR)
+        finally:
+            queue.task_done()
+
+    queue = asyncio.Queue()
+    queue.put_nowait("order")
+    task = asyncio.create_task(worker())
+    await queue.join()
+    del task
+
+
+SILENT_WAITS = {
+    "join": drains_a_queue,
+    "join in a task": lambda ctx: asyncio.create_task(drains_a_queue(ctx)),
+    "gathered task": lambda ctx: asyncio.gather(waits_an_hour(ctx), return_exceptions=True),
+    "operation": lambda ctx: asyncio.wait([ctx.wait(HOUR)]),
+    "child": lambda ctx: asyncio.wait([ctx.run_in_child_context(waits_an_hour)]),
+}
+
+
+@pytest.mark.parametrize("has_block", [False, True])
+@pytest.mark.parametrize("wait", SILENT_WAITS.values(), ids=SILENT_WAITS)
+def test_work_that_was_cut_short_never_passes_for_finished(shop, wait, has_block, caplog):
+    async def body(ctx):
+        if not has_block:
+            await wait(ctx)
+            return
+        async with ctx.compensating() as undo:
+            undo.add(shop.undoing("refund"))
+            await wait(ctx)
+
+    run = shop.start(body)
+    run.cancel()
+
+    assert_cancelled(run.resume())
+    assert shop.effects == (["refund"] if has_block else [])
+    gc.collect(1)
+    assert "never retrieved" not in caplog.text
 
 
 def test_a_task_that_winds_up_may_need_a_lock_that_its_parent_holds(shop):

@@ -67,8 +67,12 @@ class AsyncCompensation(Compensation, Generic[C]):
 
         self._undos.leave(self._task.provenance)
         if error is None:
-            self._undos.unwind(self._scope, None)
-            return
+            cancelled = self._task.take_unseen_cancellation()
+            if cancelled is None:
+                self._undos.unwind(self._scope, None)
+                return
+            await self._undo(cancelled)
+            raise cancelled
         if self._nursery.is_over:  # As when the invocation suspends, which undoes nothing.
             return
 
@@ -80,13 +84,16 @@ class AsyncCompensation(Compensation, Generic[C]):
         elif not isinstance(error, Exception) and not is_cancellation(error):
             return
 
+        await self._undo(error)
+
+    async def _undo(self, error: BaseException) -> None:
         self._task.is_undoing = True
         try:
-            await self._undo(error)
+            await self._run_stages(error)
         finally:
             self._task.is_undoing = False
 
-    async def _undo(self, error: BaseException) -> None:
+    async def _run_stages(self, error: BaseException) -> None:
         from asyncio import CancelledError
 
         from durable_parallel._asyncio.cancelling import wait_despite_cancelling

@@ -91,9 +91,18 @@ def exception_of(future: asyncio.Future[Any]) -> BaseException | None:
     return error
 
 
-def parent_of_group(group: asyncio.TaskGroup) -> object:
-    """Return the task that has entered `group`."""
-    return group._parent_task  # type: ignore[attr-defined]
+def parent_of_group(callback: object) -> object:
+    """Return the task that has entered a task group, if `callback` is that group's. Else None."""
+    owner = owner_of_callback(callback)
+    if isinstance(owner, asyncio.TaskGroup):
+        return owner._parent_task  # type: ignore[attr-defined]
+    if isinstance(callback, FunctionType) and callback.__module__ == "anyio._backends._asyncio":
+        # anyio's callback is a closure inside a method of its group.
+        cells = dict(zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True))
+        if "self" in cells:
+            cancel_scope = getattr(cells["self"].cell_contents, "cancel_scope", None)
+            return getattr(cancel_scope, "_host_task", None)
+    return None
 
 
 def gathered_futures(future: asyncio.Future[Any]) -> list[asyncio.Future[Any]]:

@@ -50,6 +50,7 @@ class TaskNumbering:
         "_task_counts",
         "_timer_counts",
         "creator",
+        "cut_short_count",
         "errors_seen",
         "has_stable_number",
         "key",
@@ -69,6 +70,8 @@ class TaskNumbering:
         self.operation_count = 0
         self.errors_seen = 0
         """How many failed operations the task has awaited."""
+        self.cut_short_count = 0
+        """How many of its operations and tasks have had `Cancelled`, and have not caught it."""
         self.was_cancelled = False
         self._context = context
         self._name = name

@@ -169,11 +169,12 @@ class Nursery:
         if self.is_over:
             return
 
-        error = self._ending.error
         if self.dispatcher.wind_up is not None:
-            await self._wait_for_winding_up(error)
+            await self._finish_winding_up()
             if self.is_over:
                 return
+
+        error = self._ending.error
         forgotten = None
         if error is None:
             forgotten = self._find_forgotten_operation()
@@ -188,11 +189,14 @@ class Nursery:
             self._signal = self.dispatcher.refusal_for_unvisited()
         self._become_over()
 
-    async def _wait_for_winding_up(self, error: BaseException | None) -> None:
+    async def _finish_winding_up(self) -> None:
         """Let the tasks finish that have been handed `Cancelled`, though the function has ended."""
         main_task = self._main_task
         assert main_task is not None
-        if error is not None and find_cancelled(error) is not None:
+        error = self._ending.error
+        if error is None:
+            self._ending = self._ending._replace(error=main_task.take_unseen_cancellation())
+        elif find_cancelled(error) is not None:
             main_task.note_cancelled()
         main_task.is_cancellable = False  # What it awaits from here on is our own.
         with suppress(asyncio.CancelledError):

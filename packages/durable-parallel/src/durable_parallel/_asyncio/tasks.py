@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextvars import Context
 from typing import Any, Protocol
 
+from durable_core import Cancelled
 from durable_core.extend.operations import Provenance, find_cancelled
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.numbering import TaskNumbering
@@ -113,8 +114,7 @@ class TrackedFuture(asyncio.Future[Any]):
 
     def _note_if_raising_cancelled(self) -> None:
         """Note that the caller is about to get this future's error, in case it is `Cancelled`."""
-        error = internals.exception_of(self)
-        if error is not None and find_cancelled(error) is not None:
+        if has_ended_with_cancelled(self):
             caller = asyncio.current_task(self.get_loop())
             if type(caller) is DurableTask:
                 caller.note_cancelled()
@@ -197,6 +197,22 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         if self.is_cancellable:
             self.is_cancellable = False
             self.is_winding_up = True
+            self._count_as_cut_short(1)
+
+    def take_unseen_cancellation(self) -> Cancelled | None:
+        """Return what to raise where a block or a function would end as if its work were done.
+
+        Return None unless the request has cut some of that work short, unnoticed by this task.
+        """
+        if not self.is_cancellable or not self.numbering.cut_short_count:
+            return None
+        self.note_cancelled()
+        return Cancelled()
+
+    def _count_as_cut_short(self, change: int) -> None:
+        creator = self.numbering.creator
+        if creator is not None and self.wrapped_operation is None:
+            creator.cut_short_count += change
 
     def fork_provenance(self) -> Provenance:
         """Return the provenance of an operation or a task that this task starts now."""
@@ -206,8 +222,21 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         return self.provenance.fork()
 
     def _on_done(self) -> None:
+        if self.is_winding_up:
+            if has_ended_with_cancelled(self):
+                asyncio.Future.exception(self)  # Otherwise asyncio may log it as never retrieved.
+            else:
+                self._count_as_cut_short(-1)
+        elif self.is_cancellable and self.numbering.cut_short_count:
+            self._count_as_cut_short(1)
         self.pass_provenance_to_waiters()
         self.owner.on_task_done(self)
+
+
+def has_ended_with_cancelled(future: asyncio.Future[Any]) -> bool:
+    """Return whether the error of `future` is `Cancelled`, or a group that holds that."""
+    error = internals.exception_of(future)
+    return error is not None and find_cancelled(error) is not None
 
 
 def is_own_done_callback(callback: object) -> bool:

@@ -25,6 +25,9 @@ cancels the other tasks. Suppose that the handler gathers A and B, which both wa
 
 A child context, a batch or a `recurse` that has begun is never given up. It winds up inside, as in
 plain code, and then ends as usual.
+
+A task may also be woken with no error, as `Queue.join` is by a worker's `finally` block. Its next
+operation then raises. If it has none, see `DurableTask.take_unseen_cancellation`.
 """
 
 import asyncio
@@ -34,7 +37,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 from durable_core import Cancelled
-from durable_core.extend.operations import CANCEL_REQUEST_ID, cancel_requested_at, find_cancelled
+from durable_core.extend.operations import CANCEL_REQUEST_ID, cancel_requested_at
 from durable_core.service import Status
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.dispatcher import Dispatcher
@@ -43,7 +46,12 @@ from durable_parallel._asyncio.operation import OperationFuture
 from durable_parallel._asyncio.order import Event, Source
 from durable_parallel._asyncio.routing import LoopCallback
 from durable_parallel._asyncio.states import State, Stop
-from durable_parallel._asyncio.tasks import DurableTask, TrackedFuture, is_own_done_callback
+from durable_parallel._asyncio.tasks import (
+    DurableTask,
+    TrackedFuture,
+    has_ended_with_cancelled,
+    is_own_done_callback,
+)
 from durable_parallel._asyncio.timers import Timer
 
 _KEY_PREFIX = "!"
@@ -148,10 +156,9 @@ class TaskWindUp:
 
     def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool:
         """Look at a callback that is being scheduled. Return True if it has to wait its turn."""
-        if not isinstance(future, asyncio.Future) or not _has_ended_with_cancelled(future):
+        if not isinstance(future, asyncio.Future) or not has_ended_with_cancelled(future):
             return False
         if is_own_done_callback(callback):
-            asyncio.Future.exception(future)  # Otherwise asyncio may log it as never retrieved.
             return False
         is_news = future not in self._announced
         if isinstance(future, TrackedFuture) and is_news and not _owner_of(future).is_over:
@@ -201,7 +208,10 @@ class TaskWindUp:
             return ready
         if ready is not None and (ready.source is Source.SDK or ready.ended_at() <= requested_at):
             return ready
-        handover = self._next_handover(requested_at)
+        handover = None
+        # What winds up is no rival of a handover, and to look for one takes a pass over all tasks.
+        if not isinstance(ready, OperationFuture) or ready.is_cancellable:
+            handover = self._next_handover(requested_at)
         # Replay finds the events that were set aside ready, so it must be told to pass them over.
         if handover is not None or (ready is not None and self._set_aside):
             self._dispatcher.markers.must_store = True
@@ -365,11 +375,6 @@ class TaskWindUp:
             self._dispatcher.call_soon(callback, (future,), context)
 
 
-def _has_ended_with_cancelled(future: asyncio.Future[Any]) -> bool:
-    error = internals.exception_of(future)
-    return error is not None and find_cancelled(error) is not None
-
-
 def _owner_of(future: Any) -> OpenNursery:
     owner: OpenNursery = future.owner
     return owner
@@ -383,9 +388,7 @@ def _awaited_by(future: TrackedFuture) -> object:
 
 def _task_that_raises_for(callback: LoopCallback) -> DurableTask | None:
     """Return the task in which a future's error is sure to be raised once `callback` has run."""
-    owner = internals.owner_of_callback(callback)
-    if isinstance(owner, asyncio.TaskGroup):
-        owner = internals.parent_of_group(owner)
+    owner = internals.parent_of_group(callback) or internals.owner_of_callback(callback)
     if isinstance(owner, DurableTask):
         return owner
     return None
