@@ -1,6 +1,7 @@
 """Run the same workloads in this SDK and its peers, and write docs/performance.md's figures.
 
     uv run --group peers tools/compare.py [SECTION ...]
+    uv run --group peers tools/compare.py --against COMMIT
 
 Every sample is a fresh process. The contenders take turns, and a ratio is the median of the ratios
 within each round, because a shared machine's speed drifts.
@@ -43,7 +44,6 @@ TOOLS = {
     "dask": "Dask",
 }
 PEERS = "aws-durable-execution-sdk-python", "async-durable-execution", "joblib", "mpire", "dask"
-LAST_RELEASE = "1476b17"
 LATENCY = 0.02
 
 
@@ -121,9 +121,13 @@ def cached_program(sdk, env=None, *, job):
     return whole_program("cached_map", env, job=job)
 
 
+def long_history(workload, sdk, env=None):
+    return python("-m", "benchmarks.long_histories", workload, "1000", **env or {})
+
+
 # Each with how many things it times.
 WARM = partial(in_memory, warm=True)
-AGAINST_RELEASE = {
+OWN_COSTS = {
     "A full checkpoint call through boto3, CPU time": (full_call, 1),
     "A step": (partial(WARM, shape="steps", count=10_000), 10_000),
     "A step, replayed": (partial(WARM, shape="steps", count=10_000, replay=True), 10_000),
@@ -140,10 +144,18 @@ AGAINST_RELEASE = {
     "A gathered step, with a free service": (partial(WARM, shape="gather", count=1000), 1000),
     "A gathered step, replayed": (partial(WARM, shape="gather", count=1000, replay=True), 1000),
     "The start of a map on warm workers": (partial(WARM, shape="maps", count=400), 200),
+    "A worker's start, to its first result": (partial(in_memory, shape="map_steps", count=1), 1),
+    "A map whose 1,000 branches each wake at their own time": (
+        partial(long_history, "waking_branches"),
+        1,
+    ),
+    "1,000 messages, with a resume after each": (partial(long_history, "single_messages"), 1),
+}
+WHOLE_PROGRAMS = {
     **{title: (partial(whole_program, job=job), 1) for title, job in [*DATA_JOBS.items()][:3]},
     "`cached_map`, cold: 160 CPU-bound items": (partial(cached_program, job="cpu_bound"), 1),
     "`cached_map`, cold: 200 Parquet files": (partial(cached_program, job="parquet_files"), 1),
-    "A worker's start, to its first result": (partial(in_memory, shape="map_steps", count=1), 1),
+    "A parent of 1,000 parts, CPU time": (partial(long_history, "parent_of_parts"), 1),
 }
 
 
@@ -280,30 +292,35 @@ def sized(settings, count):
     return in_memory("ours", count=count, warm=True, **settings)
 
 
-def release(rounds, only):
+def costs(rounds, only):
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        source = subprocess.check_output(["git", "archive", LAST_RELEASE, "packages"], cwd=ROOT)
-        subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
-        old = {"PYTHONPATH": os.pathsep.join(map(str, Path(folder).glob("packages/*/src")))}
-        for shape in ("cores", "gather"):
-            in_memory("ours", old, shape=shape, count=2)  # compiles it
-        for title, (measure, count) in chosen(AGAINST_RELEASE, only):
-            sides = {"now": partial(measure, "ours"), "then": partial(measure, "ours", old)}
-            samples = take_turns([*sides], lambda side, sides=sides: sides[side](), 3 * rounds)
-            each = duration(middle(samples["now"], "seconds") / count)
-            share = f"{ratio(samples['now'], samples['then']):.2f}"
-            counted = [samples[side] for side in sides if "calls" in samples[side][0]]
-            calls = " / ".join(f"{middle(each, 'calls'):,.0f}" for each in counted)
-            rows.append(shown([title, each, share, calls]))
+    for title, (measure, count) in chosen(OWN_COSTS, only):
+        samples = take_turns(["ours"], measure, rounds)["ours"]
+        rows.append(shown([title, duration(middle(samples, "seconds") / count)]))
     if only:
         return ""
     shares = python("-m", "benchmarks.digests")
-    return table(["What", "Time", "Share of the last release's", "Calls, now / then"], *rows) + (
+    return table(["What", "Time"], *rows) + (
         f"\nDigests add {shares['aws']:.1%} to that map of 100,000 in chunks, and "
         f"{shares['local']:.1%} to it as a local job. For 100 items that share one 200 MB array, "
         f"they take {shares['shared']:.2f} times as long as hashing the array once.\n"
     )
+
+
+def against_commit(commit, rounds, only):
+    """Print each row's time as a share of that under an earlier commit. The manual has none."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "archive", commit, "packages"], cwd=ROOT)
+        subprocess.run(["tar", "x"], input=source, cwd=folder, check=True)
+        old = {"PYTHONPATH": os.pathsep.join(map(str, Path(folder).glob("packages/*/src")))}
+        for shape in ("cores", "gather"):
+            in_memory("ours", old, shape=shape, count=2)  # This compiles it.
+        for title, (measure, count) in chosen(OWN_COSTS | WHOLE_PROGRAMS, only):
+            sides = {"now": partial(measure, "ours"), "then": partial(measure, "ours", old)}
+            samples = take_turns([*sides], lambda side, sides=sides: sides[side](), rounds)
+            time_each = duration(middle(samples["now"], "seconds") / count)
+            share = ratio(samples["now"], samples["then"])
+            shown([title, time_each, f"{share:.2f} of the time under {commit}"])
 
 
 def machines(rounds, only):
@@ -344,7 +361,7 @@ def server(rounds, only):
 
 
 SECTIONS = {
-    each.__name__: each for each in (speed, data, cache, cluster, growth, release, machines, server)
+    each.__name__: each for each in (speed, data, cache, cluster, growth, costs, machines, server)
 }
 
 
@@ -353,6 +370,9 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", metavar="TEXT", help="print the matching rows, and write nothing")
+    parser.add_argument(
+        "--against", metavar="COMMIT", help="only print the SDK's own costs beside that commit's"
+    )
     given = parser.parse_args()
     if unknown := [name for name in given.sections if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]!r}")
@@ -365,6 +385,9 @@ def main():
         for sdk in SDKS:
             over_http(sdk, shape="cores", count=2)
         over_http("ours", shape="gather", count=2)
+        if given.against:
+            against_commit(given.against, given.rounds, given.only or "")
+            return
         for tool in [*TOOLS, "cached_map"] if {"data", "cache"} & {*names} else ():
             whole_program(tool, job="stream")
             whole_program(tool, job="large_results")
