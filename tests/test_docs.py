@@ -12,7 +12,7 @@ import botocore.session
 import pytest
 
 from support import EXAMPLES, PATIENCE, ROOT
-from support.pages import PAGES, README, blocks
+from support.pages import CONTENTS, PAGES, README, blocks
 from support.processes import python
 
 DURATION = re.compile(r"[\d.]+ m?s\b")
@@ -94,7 +94,13 @@ def test_links_lead_somewhere(page):
         assert file.exists(), target
         headings = re.findall(r"(?m)^#+ (.*)", file.read_text(encoding="utf-8")) if anchor else []
         assert not anchor or anchor in [_anchor(each) for each in headings], anchor
-    assert page == README or f"(docs/{page.name})" in README.read_text(encoding="utf-8")
+
+
+def test_the_contents_page_links_to_every_other_page():
+    contents = CONTENTS.read_text(encoding="utf-8")
+    for page in PAGES:
+        if page not in (README, CONTENTS):
+            assert f"]({page.name})" in contents, f"docs/index.md does not link to {page.name}"
 
 
 def test_each_call_to_lambda_has_a_permission_and_a_resource_in_the_manual():

@@ -5,6 +5,7 @@ import re
 from support import ROOT
 
 README = ROOT / "README.md"
+CONTENTS = ROOT / "docs" / "index.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 
 
