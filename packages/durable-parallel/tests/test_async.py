@@ -401,6 +401,7 @@ def test_a_sequential_handler_imports_no_asyncio(tmp_path):
     source = """
         import sys
         result_of(lambda ctx: (ctx.step(int), dp.map_steps(ctx, abs, [1], workers=TWO).results()))
+        result_of(lambda ctx: list(dp.imap(ctx, abs, [1], workers=TWO)))
         print({"asyncio", "greenlet"} & sys.modules.keys())
     """
     assert output_of(tmp_path, source) == "set()"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from durable_core.extend.hosts import lazily as _lazily
+from durable_core.extend.operations import lazily as _lazily
 
 if TYPE_CHECKING:
     from durable_local._cache.decorator.public import cached

@@ -5,6 +5,7 @@ All kinds of workers come to `run_task`, so they cannot differ.
 
 import errno
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, cast
@@ -15,6 +16,7 @@ from durable_core.extend.operations import (
     Abort,
     Identity,
     Invocation,
+    LeftBlobs,
     Outcome,
     Record,
     Routine,
@@ -77,6 +79,8 @@ class Supervisor(Protocol):
 
     can_kill: bool
     """If so, it is core's `Watchdog` too."""
+    left_blobs: LeftBlobs | None
+    """If it is a list, the parent syncs the blobs noted here before it takes the report."""
 
     def keep(self, index: int, verdict: Verdict) -> None:
         """Have the verdict on one item outlive this process."""
@@ -147,13 +151,19 @@ class Declined(NamedTuple):
     key: int
 
 
+class Withdrawn(NamedTuple):
+    """The task was queued behind another, and will not begin. Its opening has not been posted."""
+
+    key: int
+
+
 class Woken(NamedTuple):
     """A record that the suspended branch awaits has changed."""
 
     key: int
 
 
-Report = Ended | Ran | Suspended | Halted | Died | Killed | Declined | Woken
+Report = Ended | Ran | Suspended | Halted | Died | Killed | Declined | Withdrawn | Woken
 
 
 _MARGIN_SECONDS = 1.5  # for the last checkpoints
@@ -233,6 +243,35 @@ class Workers(Protocol):
 
     def close(self, at_once: bool) -> None:
         """Let go of the workers, so that no task goes on writing."""
+
+
+class QueueingWorkers(ABC):
+    """The base of `Workers` that can go on to a task before the scheduler has heard of the last.
+
+    They do so in two ways. A task may be queued behind one that is running: it cannot be cancelled
+    or withdrawn, but it begins in a moment or not at all. And a task that has succeeded may free
+    its worker while its result is still being synced.
+    """
+
+    @abstractmethod
+    def overlap_syncs(self) -> None:
+        """Let a worker begin its next task while its last result is synced. Call this first."""
+
+    @abstractmethod
+    def can_queue(self) -> bool:
+        """Return whether a task may be queued now."""
+
+    @abstractmethod
+    def queue(self, task: Task, item: Any, opening: Sequence[Update]) -> None:
+        """Queue a task. Post its `opening` when its turn comes, or report it as `Withdrawn`."""
+
+    @abstractmethod
+    def count_waiting(self) -> int:
+        """Return how many tasks occupy no worker, since they are queued or being synced."""
+
+    @abstractmethod
+    def drain(self) -> Sequence[Report]:
+        """Wait until no task is queued or being synced, and return the latest reports."""
 
 
 def run_task(

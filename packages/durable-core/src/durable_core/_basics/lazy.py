@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
+from durable_core._basics.collector import collection_paused
+
 
 def lazily(members: dict[str, Any], names_by_module: Mapping[str, str]) -> Callable[[str], Any]:
     """A `__getattr__` for the package whose globals are `members`."""
@@ -14,7 +16,9 @@ def lazily(members: dict[str, Any], names_by_module: Mapping[str, str]) -> Calla
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        members[name] = getattr(import_module(f"{package}.{homes[name]}"), name)
+        with collection_paused():
+            module = import_module(f"{package}.{homes[name]}")
+        members[name] = getattr(module, name)
         return members[name]
 
     return find

@@ -31,6 +31,7 @@ from durable_core._history.journal import DirectJournal, Journal
 from durable_core._history.late_starts import MIN_LATENESS_MS, LateStart, lateness_of
 from durable_core._history.records import Provenance, Record, Update
 from durable_core._inspect.classes import classes
+from durable_core._serde.storage import LeftBlobs
 
 T = TypeVar("T")
 
@@ -50,6 +51,8 @@ class Routine:
     """If its end is in a race, the moment from which it began, or 0 if only an answer can tell."""
     late_end_at = 0.0
     """When it really saw the last end of something that started late, or 0 if it has seen none."""
+    left_blobs: LeftBlobs | None = None
+    """If it is a list, whoever stores this routine's result syncs the blobs that are noted here."""
 
     def __init__(
         self,

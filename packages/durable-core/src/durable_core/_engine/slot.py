@@ -240,7 +240,7 @@ class Slot:
 
             def store() -> tuple[str, T]:
                 nonlocal doing
-                draft = storage.draft(serde or storage.serde, value)
+                draft = storage.draft(serde or storage.serde, value, self.routine.left_blobs)
                 doing = "read its result"
                 decoded = draft.read(is_used)
                 doing = "store its result"

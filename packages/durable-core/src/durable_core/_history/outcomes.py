@@ -69,6 +69,20 @@ class Outcomes(NamedTuple):
         # An item's path follows from its index, and is all that is left to drop.
         return _join(head, "", _compress(_write_items(ended, 0, has_paths=False)))
 
+    @staticmethod
+    def write_successes(
+        texts: Sequence[str], header: dict[str, Any], put: Callable[[str], str] = str
+    ) -> str:
+        """Return what `write` would for items that have all succeeded, given only their texts."""
+        head = {**header, "statuses": Outcomes("S" * len(texts), None, header).runs}
+        body = _write_body(texts, [])
+        return _join(head, body, put(body))
+
+    @staticmethod
+    def may_hold_failures(text: str) -> bool:
+        """Return False if the start of a chunk's text shows that all its items have succeeded."""
+        return re.match(r'\{"statuses":"S\d+"', text) is None
+
     @classmethod
     def read(cls, text: str, get: Callable[[str], str] | None = None) -> "Outcomes | None":
         """None if the text is something else. With no `get`, items in a blob are left there."""
@@ -115,7 +129,11 @@ def _write_items(ended: Sequence[Outcome], detail: int | None, has_paths: bool) 
         entry = failure.error_type, failure.lineage, failure.raised_as, trace, data
         path = failure.path if has_paths else ""
         cells[place] = [table.setdefault(entry, len(table)), failure.message[:detail], path]
-    return _as_json({"items": cells, "errors": list(table)})
+    return _write_body(cells, list(table))
+
+
+def _write_body(cells: Sequence[Any], errors: Sequence[Any]) -> str:
+    return _as_json({"items": cells, "errors": errors})
 
 
 def _read_items(body: Any) -> list[Outcome | None]:

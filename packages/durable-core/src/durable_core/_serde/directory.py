@@ -25,7 +25,13 @@ class DirectoryBlobs:
         self.begin([data]).keep_as(key)
 
     def begin(self, pieces: Iterable[Any]) -> "UnnamedBlob":
-        return UnnamedBlob(self._path, pieces, self._fault, self._is_synced)
+        blob = UnnamedBlob(self._path, self._fault, self._is_synced)
+        blob.write(pieces)
+        return blob
+
+    def take_over(self, name: str) -> "UnnamedBlob":
+        """Return the blob that another process has written here, and left under this name."""
+        return UnnamedBlob(self._path, self._fault, self._is_synced, name)
 
     def get(self, key: str) -> bytes | None:
         return self._read(key, lambda file: file.read())
@@ -63,24 +69,30 @@ class UnnamedBlob:
     def __init__(
         self,
         folder: str,
-        pieces: Iterable[Any],
         fault: Callable[[OSError], DiskError],
         is_synced: bool,
+        name: str | None = None,
     ) -> None:
+        """Make a new file, or open the one of this `name`."""
         self._folder, self._fault, self._is_synced = folder, fault, is_synced
-        self._path = os.path.join(folder, f"{os.urandom(16).hex()}.part")
+        self._path = os.path.join(folder, name or f"{os.urandom(16).hex()}.part")
+        flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
+        if name is None:
+            flags |= os.O_CREAT
         self._cleanup = ExitStack()
         self._discard = weakref.finalize(self, self._cleanup.close)
         with self._or_discarded():
             mode = make_folder(folder) & 0o666
-            self._descriptor = os.open(
-                self._path, os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0), mode
-            )
+            self._descriptor = os.open(self._path, flags, mode)
             self._cleanup.callback(_remove, self._path)
             self._cleanup.callback(os.close, self._descriptor)
+
+    def write(self, pieces: Iterable[Any]) -> None:
+        with self._or_discarded():
             with open(self._descriptor, "wb", closefd=False) as file:
                 file.writelines(pieces)
-            if is_synced and hasattr(os, "posix_fadvise"):  # on Linux, this starts the write-back
+            if self._is_synced and hasattr(os, "posix_fadvise"):
+                # On Linux, this starts the write-back.
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def keep_as(self, key: str) -> None:
@@ -91,6 +103,15 @@ class UnnamedBlob:
             if self._is_synced:
                 sync_folder(self._folder)
         self._discard()  # only its descriptor is left
+
+    def leave(self) -> str:
+        """Close the file, and return the name by which another process can take it over."""
+        with self._or_discarded():
+            self._cleanup.pop_all()
+            self._cleanup.callback(_remove, self._path)
+            os.close(self._descriptor)  # On a network drive, this is where a write fails.
+        self._discard.detach()
+        return os.path.basename(self._path)
 
     @contextmanager
     def _or_discarded(self) -> Iterator[None]:

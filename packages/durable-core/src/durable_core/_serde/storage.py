@@ -67,6 +67,10 @@ def checked(text: object) -> str:
     return text
 
 
+LeftBlobs = list[tuple[str, str]]
+"""Blobs that are written but not yet synced, each as the name of its file and its key."""
+
+
 class Draft(NamedTuple):
     """An encoded value that has been stored nowhere yet."""
 
@@ -84,7 +88,8 @@ class Storage(NamedTuple):
     also_read: tuple[Blobs, ...] = ()
     prefix: str = _PREFIX
 
-    def draft(self, serde: Any, value: Any) -> Draft:
+    def draft(self, serde: Any, value: Any, left: LeftBlobs | None = None) -> Draft:
+        """If `left` is given, saving may add to it. Then the text is good only after `keep`."""
         if type(serde) is Offload:
             return serde.__durable__.draft_text(serde.__durable__.serde, value)
         if self.blobs is None or not has_buffers(serde):
@@ -95,13 +100,23 @@ class Storage(NamedTuple):
 
         def save() -> str:
             for key, pieces in buffers.by_key.items():
-                if folder:
-                    (buffers.files.get(key) or folder.begin(pieces)).keep_as(key)
-                else:
+                if folder is None:
                     blobs.put(key, b"".join(pieces))
+                    continue
+                file = buffers.files.get(key) or folder.begin(pieces)
+                if left is None:
+                    file.keep_as(key)
+                else:
+                    left.append((file.leave(), key))
             return self.put_text(text)
 
         return Draft(text, lambda used: serde.load_with(text, partial(buffers.fetch, used)), save)
+
+    def keep(self, left: LeftBlobs) -> None:
+        """Sync and name the blobs that a draft has left, perhaps in another process."""
+        assert isinstance(self.blobs, DirectoryBlobs)
+        for name, key in left:
+            self.blobs.take_over(name).keep_as(key)
 
     def draft_text(self, serde: Any, value: Any) -> Draft:
         text = checked(serde.dumps(value))

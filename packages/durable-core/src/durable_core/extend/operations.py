@@ -12,6 +12,7 @@ from durable_core._basics.clock import real_monotonic
 from durable_core._basics.collector import collection_paused
 from durable_core._basics.errors import (
     Abort,
+    DiskError,
     Outage,
     Suspend,
     find_cancelled,
@@ -74,7 +75,7 @@ from durable_core._operations.undo_marks import (
 from durable_core._operations.wait import has_moment_passed
 from durable_core._serde import TEXT
 from durable_core._serde.default import scalar_text
-from durable_core._serde.storage import DEFAULT_STORAGE, Storage, needs_fetching
+from durable_core._serde.storage import DEFAULT_STORAGE, LeftBlobs, Storage, needs_fetching
 from durable_core._serde.text import size_in_bytes
 
 __all__ = [
@@ -95,6 +96,7 @@ __all__ = [
     "DescribedItems",
     "Digester",
     "DirectJournal",
+    "DiskError",
     "Extensions",
     "Facts",
     "Failure",
@@ -104,6 +106,7 @@ __all__ = [
     "Kind",
     "Kinds",
     "LateStart",
+    "LeftBlobs",
     "Outage",
     "Outcome",
     "Outcomes",

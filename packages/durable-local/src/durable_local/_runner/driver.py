@@ -5,14 +5,12 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from durable_core.extend.hosts import Storage
 from durable_core.service import ErrorObject
 from durable_local._errors import RunnerError
-from durable_local._retry.changes import Plan
-from durable_local._retry.plan import plan_retry
 from durable_local._retry.request import RetryRequest
-from durable_local._runner.edit_check import refuse_edited_steps, steps_to_keep
 from durable_local._runner.invoker import Changes, Invoker, Settings, is_cancellable, storage_of
 from durable_local._runner.spawned import SpawnedRuns
 from durable_local._runner.stand_ins import check_matched, step_keys
@@ -20,6 +18,10 @@ from durable_local._runner.waiting import pause_for
 from durable_local._runs.local import LocalSource
 from durable_local._service.execution import Execution, RunStatus, event
 from durable_local._service.service import LocalService
+
+# What plans a retry or looks for edits is imported late, since a new run needs none of it.
+if TYPE_CHECKING:
+    from durable_local._retry.changes import Plan
 
 _SUPERSEDED: ErrorObject = {
     "ErrorType": "Execution.Stopped",
@@ -271,6 +273,8 @@ class Driver(LocalSource):
                 plan = self._plan(retry) if retry else None
                 kept_steps = {}
                 if keep:
+                    from durable_local._runner.edit_check import steps_to_keep
+
                     kept_steps = steps_to_keep(service, self.invoker, plan)
                 else:
                     self._check_for_edits(plan)
@@ -315,7 +319,9 @@ class Driver(LocalSource):
     def _note_refusal(self, error: RunnerError) -> None:
         """Act on an error while the run's lock is still held. This is for subclasses."""
 
-    def _plan(self, request: RetryRequest) -> Plan:
+    def _plan(self, request: RetryRequest) -> "Plan":
+        from durable_local._retry.plan import plan_retry
+
         return plan_retry(self.service.root, request, self._blob_reader().get_text)
 
     def _blob_reader(self) -> Storage:
@@ -325,7 +331,7 @@ class Driver(LocalSource):
         reader = self.service.reader
         return reader._replace(also_read=(*reader.also_read, *stores))
 
-    def _check_for_edits(self, plan: Plan | None) -> None:
+    def _check_for_edits(self, plan: "Plan | None") -> None:
         """Check the stored steps before a retry, or before a resume with code that may be new."""
         root = self.service.root
         if plan is None and (root.status != RunStatus.RUNNING or not root.invocations):
@@ -335,9 +341,11 @@ class Driver(LocalSource):
         else:
             changes = self._settings.find_changes()
         if plan is not None or changes.anything:
+            from durable_local._runner.edit_check import refuse_edited_steps
+
             refuse_edited_steps(self.service, self.invoker, plan, changes, self._blob_reader())
 
-    def _carry_out(self, plan: Plan) -> None:
+    def _carry_out(self, plan: "Plan") -> None:
         service = self.service
         for execution, changes in plan.changes.items():
             own = execution.operations[execution.id]

@@ -9,7 +9,6 @@ from durable_local._changes.named_runs import RunDescription, kind_of
 from durable_local._changes.on_disk import Buffers
 from durable_local._errors import RunnerError
 from durable_local._runner.invoker import Changes, Handler
-from durable_local._runner.replay import find_difference
 from durable_local._runner.unpredicted import UnpredictedCode, changed_since
 from durable_local._service.execution import RunStatus
 from durable_local._service.service import LocalService
@@ -61,6 +60,9 @@ class Fingerprint:
         has_maps = bool(stored.keys() - {"before", "after", _UNPREDICTED})
         is_own_history = root.function == self._service.first_function
         if not changed and is_own_history and (has_succeeded or has_maps):
+            # This import is late, since a new run has nothing to replay.
+            from durable_local._runner.replay import find_difference
+
             difference = find_difference(root, self._handler, self._service.log.blobs, compare)
             if difference and has_succeeded and not changed:
                 changed, what = [difference], difference.rstrip(".")

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from durable_local._errors import RunnerError
-from durable_local._retry.plan import path_of_mismatch, plan_retry
 from durable_local._retry.request import Refusal, RetryRequest
 from durable_local._service.database import DEFAULT_STORE
 from durable_local._service.execution import Execution, RunStatus
@@ -37,6 +36,8 @@ def command(
 
 def advise_retry(store: str, execution: Execution) -> str:
     """How a local run that has failed can go on."""
+    # This import is late, since a run that succeeds needs none of it.
+    from durable_local._retry.plan import path_of_mismatch, plan_retry
 
     def retry(request: RetryRequest) -> str:
         return "\n  " + command(store, "retry", execution.run_name, options=request.options)

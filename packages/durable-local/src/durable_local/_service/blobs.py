@@ -3,7 +3,7 @@
 import errno
 
 from durable_core import DirectoryBlobs
-from durable_core.extend.hosts import DiskError
+from durable_core.extend.operations import DiskError
 
 
 class RunBlobs(DirectoryBlobs):

@@ -1,6 +1,5 @@
 """Finds and reports the messages that nobody has received, in a local run or in one on AWS."""
 
-import logging
 from collections import Counter
 
 from durable_core.extend.hosts import Kinds, Record, unseal
@@ -37,14 +36,20 @@ def find_unreceived(root: Execution) -> list[InboxMessage]:
 def log_unreceived(root: Execution) -> None:
     """Warn of the messages that a run has ended without receiving."""
     for line in describe_unreceived(find_unreceived(root)):
-        logging.getLogger("durable").warning("%s", line)
+        _warn(line)
 
 
 def log_removed(messages: list[InboxMessage]) -> None:
     """Warn of the unreceived messages of a run that has been removed before it ended."""
     what_happened = "never received before the run was removed"
     for line in describe_unreceived(messages, what_happened, can_be_shown=False):
-        logging.getLogger("durable").warning("%s", line)
+        _warn(line)
+
+
+def _warn(line: str) -> None:
+    import logging  # It is slow to import, and most runs have nothing to warn of.
+
+    logging.getLogger("durable").warning("%s", line)
 
 
 def _never_accepted(

@@ -162,7 +162,7 @@ def items_of(execution: Execution, chunk: Operation, only_failed: bool = False) 
     """The ended items of a chunk or a part, each as if it were a step. Others have none."""
     if chunk.facts.get("Role") != "chunk" or not (chunk.payload and chunk.parent_id):
         return []
-    if only_failed and (head := Outcomes.read(chunk.payload)) and "F" not in head.statuses:
+    if only_failed and not Outcomes.may_hold_failures(chunk.payload):
         return []
     try:
         stored = Outcomes.read(chunk.payload, execution.reader.get_text)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar, Unpack, over
 
 from durable_core import Cancelled, Context, Duration, RetryStrategy, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
+    BaseAsyncContext,
     BaseContext,
     Digester,
     Kinds,
@@ -25,7 +26,6 @@ from durable_core.extend.operations import (
     scope_of,
 )
 from durable_parallel._asyncio.calls import OperationCall
-from durable_parallel._asyncio.context import AsyncContext
 from durable_parallel._batch.run import Batch, run_batch
 from durable_parallel._batch.spec import (
     DEFAULT_RETRY,
@@ -37,7 +37,8 @@ from durable_parallel._batch.spec import (
 from durable_parallel._rates import limiter_for
 from durable_parallel._values.settings import DEFAULT_WORKERS, Settings, check_count, check_settings
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import asyncio, which plain code has no use for.
+    from durable_parallel._asyncio.context import AsyncContext
     from durable_parallel._asyncio.dispatcher import Dispatcher
 
 T = TypeVar("T")
@@ -84,18 +85,18 @@ def imap(
 ) -> Iterator[T]: ...
 @overload
 def imap(
-    ctx: AsyncContext,
+    ctx: "AsyncContext",
     fn: Callable[[X], Awaitable[T]] | Callable[[X, StepInfo], Awaitable[T]],
     items: Iterable[X],
     **options: Unpack[_Options[T]],
 ) -> AsyncIterator[T]: ...
 @overload
 def imap(
-    ctx: AsyncContext, fn: Callable[[X], T], items: Iterable[X], **options: Unpack[_Options[T]]
+    ctx: "AsyncContext", fn: Callable[[X], T], items: Iterable[X], **options: Unpack[_Options[T]]
 ) -> AsyncIterator[T]: ...
 @overload
 def imap(
-    ctx: AsyncContext,
+    ctx: "AsyncContext",
     fn: Callable[[X, StepInfo], T],
     items: Iterable[X],
     **options: Unpack[_Options[T]],
@@ -137,10 +138,10 @@ def imap(
         digester=Digester(item_key),
         defers_decoding=True,
     )
-    if isinstance(ctx, AsyncContext):
+    if isinstance(ctx, BaseAsyncContext):
         scope = scope.nursery.current_task().numbering.scope
     stream = _Stream(scope, name, iter(items), window, plan, workers)
-    return _AsyncStream(ctx, stream) if isinstance(ctx, AsyncContext) else stream
+    return _AsyncStream(ctx, stream) if isinstance(ctx, BaseAsyncContext) else stream
 
 
 class _Stream:
@@ -261,7 +262,7 @@ class _Stream:
 
 
 class _AsyncStream:
-    def __init__(self, ctx: AsyncContext, stream: _Stream) -> None:
+    def __init__(self, ctx: BaseAsyncContext, stream: _Stream) -> None:
         self._nursery = scope_of(ctx).nursery
         self._numbering = self._nursery.current_task().numbering
         self._stream = stream

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 from durable_core import DurableError, LimitError, NonDeterminismError, Progress, UsageError
@@ -29,7 +28,7 @@ from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._batch.spec import Job
 from durable_parallel._batch.undoing import EarlyEnd
 from durable_parallel._batch.winding_up import raise_if_cancelled, winding_up_for
-from durable_parallel._branches.base import Branch
+from durable_parallel._branches.base import Branch, Results
 from durable_parallel._values.results import (
     BatchItem,
     BatchResult,
@@ -39,7 +38,6 @@ from durable_parallel._values.results import (
 )
 from durable_parallel._values.settings import Completion, reason_to_end
 
-_TEXT = attrgetter("text")
 _STATUSES = {
     "S": ItemStatus.SUCCEEDED,
     "F": ItemStatus.FAILED,
@@ -84,7 +82,8 @@ class Batch:
         if job.prepare:
             job.prepare(slot)
         self.slot = slot
-        self.outcomes: list[Outcome | None] = [None] * job.count
+        self._texts = [""] * job.count
+        self._errors: dict[int, ErrorObject] = {}
         self._job = job
         self._statuses = ["C"] * job.count
         self._fresh = bytearray(job.count)
@@ -124,6 +123,14 @@ class Batch:
             slot.hand_over()
         return self
 
+    @property
+    def outcomes(self) -> list[Outcome | None]:
+        """The outcome of each item, or None for one that has not ended."""
+        return [
+            Outcome(self._texts[index], self._errors.get(index)) if status in "SF" else None
+            for index, status in enumerate(self._statuses)
+        ]
+
     def _close(self) -> BatchResult[Any]:
         slot, job = self.slot, self._job
         reason = self._reason or CompletionReason.ALL_COMPLETED
@@ -132,11 +139,14 @@ class Batch:
             header["next"] = self.next_window = size
         summary = Outcomes("".join(self._statuses), None, header)
         result, text, is_large = self._result(reason), "", False
-        texts = list(map(_TEXT, filter(None, self.outcomes)))
+        successes = summary.statuses.count("S")
+        ended_count = successes + len(self._errors)
         if job.serde:
             text, result = slot.encode(job.serde, result)
-        elif sum(map(len, texts)) + 3 * len(texts) > CONTEXT_BYTES:
+        elif sum(map(len, self._texts)) + 3 * ended_count > CONTEXT_BYTES:
             is_large = True
+        elif successes == job.count:
+            text = Outcomes.write_successes(self._texts, header)
         else:
             text = summary._replace(items=self.outcomes).write()
         facts: Facts = {"Statuses": summary.runs, "Branches": self._failed_flat}
@@ -204,8 +214,12 @@ class Batch:
     def _collect(self, branch: Branch) -> None:
         own = slice(branch.index, branch.index + branch.size)
         if branch.has_ended:
-            self.outcomes[own] = branch.outcomes
-            self._statuses[own] = ["S" if each.error is None else "F" for each in branch.outcomes]
+            texts, errors = branch.results
+            self._texts[own] = texts
+            self._statuses[own] = "S" * len(texts)
+            for place, error in errors.items():
+                self._errors[branch.index + place] = error
+                self._statuses[branch.index + place] = "F"
             self._fresh[own] = bytes([branch.is_fresh]) * branch.size
         elif branch.has_begun:
             self._statuses[own] = "R" * branch.size
@@ -249,15 +263,14 @@ class Batch:
         """All the results, if every item has succeeded and they are quick to read."""
         if self._statuses.count("S") < self._job.count:
             return None
-        return self.slot.decode_at_once(self._job.item_serde, list(map(_TEXT, self.outcomes)))
+        return self.slot.decode_at_once(self._job.item_serde, self._texts)
 
     def value_of(self, index: int) -> Any:
         """The result of an item that has ended, or else its error is raised."""
-        outcome = self.outcomes[index]
-        assert outcome
-        if outcome.error is not None:
-            raise self._error_of(index, outcome.error)
-        return self.slot.decode(self._job.item_serde, outcome.text, self._fresh[index] == 1)
+        assert self._statuses[index] in "SF"
+        if index in self._errors:
+            raise self._error_of(index, self._errors[index])
+        return self.slot.decode(self._job.item_serde, self._texts[index], self._fresh[index] == 1)
 
     def _error_of(self, index: int, stored: ErrorObject) -> DurableError:
         error = self._job.layout.rebuild_error(stored, self._path(index))
@@ -273,16 +286,17 @@ class Batch:
             succeeded = repeat(ItemStatus.SUCCEEDED)
             return BatchResult(list(map(BatchItem, range(job.count), succeeded, values)), reason)
         statuses = map(_STATUSES.__getitem__, self._statuses)
-        for index, (status, outcome) in enumerate(zip(statuses, self.outcomes, strict=True)):
-            if outcome is None:
-                item: BatchItem[Any] = BatchItem(index, status)
-            elif outcome.error is not None:
-                item = BatchItem(index, status, error=self._error_of(index, outcome.error))
-            elif job.defers_decoding or needs_fetching(outcome.text):
-                load = partial(decode, job.item_serde, outcome.text, self._fresh[index] == 1)
+        for index, (status, text) in enumerate(zip(statuses, self._texts, strict=True)):
+            item: BatchItem[Any]
+            if index in self._errors:
+                item = BatchItem(index, status, error=self._error_of(index, self._errors[index]))
+            elif status is not ItemStatus.SUCCEEDED:
+                item = BatchItem(index, status)
+            elif job.defers_decoding or needs_fetching(text):
+                load = partial(decode, job.item_serde, text, self._fresh[index] == 1)
                 item = defer(BatchItem(index, status), "result", load)
             else:
-                item = BatchItem(index, status, decode(job.item_serde, outcome.text))
+                item = BatchItem(index, status, decode(job.item_serde, text))
             items.append(item)
         return BatchResult(items, reason)
 
@@ -306,7 +320,9 @@ class Batch:
         stored = Outcomes.read(outcome.text)
         if stored is None or stored.items is None or "layout" not in stored.header:
             raise slot.mismatch("a result that another serde wrote", "no serde")
-        self.outcomes = list(stored.items)
+        texts, errors = Results.of(stored.items)
+        self._texts = list(texts)
+        self._errors = dict(errors)
         return self._result(self._adopt(stored))
 
     def _rebuild(self, text: str) -> BatchResult[Any]:

@@ -76,6 +76,7 @@ def run_branches(
         return
     if isinstance(body, StepsBody):
         body = body._replace(plan=body.plan.for_step(routine.invocation, slot.identity, True))
+        scheduler.may_queue = body.may_be_queued
     if routine.invocation.runner.note_step is not None:
         settings = Threads()  # This replay runs no step, and notes them all in this process.
     fiber = current_fiber()
@@ -134,6 +135,7 @@ def run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -
         at_once = is_urgent(signal)
         with suppress(BaseException):
             journal.commit()  # Keep the results that have come in.
+            scheduler.store_late_results()
         journal.poison(signal)
         raise
     finally:

@@ -15,6 +15,8 @@ with their reports, one call at a time, so nothing here needs a lock.
 What must stay true:
 
 - A branch's opening is posted before its task starts, and its closing before another may start.
+  But `QueueingWorkers` may run ahead. They queue a task only if no outcome can end the batch, and
+  post its opening in its turn. They go on during the sync of a success only if that cannot end it.
 - Where the order matters, ends that rest on answers are settled as those arrived. See end_order.py.
 - After `stop`, nothing new starts. A branch is cancelled only once the decision is stored.
 - A branch that has begun to undo is still resumed after `stop`, or else logged. See undoing.py.
@@ -54,9 +56,12 @@ from durable_parallel._tasks import (
     Ended,
     Halted,
     Killed,
+    QueueingWorkers,
     Ran,
     Report,
     Suspended,
+    Task,
+    Withdrawn,
     Woken,
     Workers,
     pace_of,
@@ -116,6 +121,9 @@ class Scheduler:
         """The branches that were stopped for good, whatever they were doing."""
         self._has_journal = False
         self.order = EndOrder(invocation, ordering)
+        self.may_queue = False
+        """Whether its tasks may follow each other closely, as `QueueingWorkers` offer."""
+        self._queueing: QueueingWorkers | None = None
         self.most_running = 1
         self.begun: list[Branch] = []
         """Those that it has started, and the pieces that they have become."""
@@ -212,6 +220,10 @@ class Scheduler:
             self._limiter.begin_batch(self._pace, partial(workers.report, Woken(-1)))
         if self.order.ordering is Ordering.RESUMES:
             self._waiting = deque(sorted(self._waiting, key=self.order.place_in_resuming))
+        is_race = self.order.is_race or self._may_cancel_running
+        if self.may_queue and not is_race and isinstance(workers, QueueingWorkers):
+            self._queueing = workers
+            workers.overlap_syncs()
         alarm = None
         if self.resting_awaits():
             alarm = threading.Timer(_LONGEST_REST_SECONDS, workers.report, [_WAKE_RESTING])
@@ -225,6 +237,7 @@ class Scheduler:
                 alarm.join()  # It must not report to workers that have closed.
             self.order.close()
         del self._workers  # They may refer to us, and a cycle would keep the items alive.
+        self._queueing = None
         if journal.is_stopping:
             raise Abandoned
         if self.next_branch or self._parked or self.resting_awaits():
@@ -239,6 +252,22 @@ class Scheduler:
             if self.next_branch and not self.order.awaits_late_start:
                 raise Suspend(awaits, out_of_time=self._pause)
             raise Suspend(awaits)
+
+    def store_late_results(self) -> None:
+        """After `run` has raised, store the results of the tasks with which workers ran ahead."""
+        if self._queueing is not None:
+            self._post_results(self._queueing.drain())
+            self._journal.commit()
+
+    def _post_results(self, reports: Sequence[Report]) -> None:
+        """Post what the reported tasks have achieved, and take no further notice of them."""
+        for report in reports:
+            running = self._running.pop(report.key, None)
+            if running and isinstance(report, Ended) and report.updates:
+                self._journal.post(*report.updates)
+            elif running and isinstance(report, Ran):
+                for piece in running[0].cut(report.cells, 0)[0]:
+                    self._journal.post(*piece.updates)
 
     def log_abandoned_undos(self) -> None:
         """Log the undoing that had begun in the branches which could not be let finish it."""
@@ -275,13 +304,7 @@ class Scheduler:
 
     def _advance(self, reports: Sequence[Report]) -> bool:
         if self._journal.is_stopping:  # its task was cancelled: store what is running, and no more
-            for report in reports:
-                running = self._running.pop(report.key, None)
-                if running and isinstance(report, Ended) and report.updates:
-                    self._journal.post(*report.updates)
-                elif running and isinstance(report, Ran):
-                    for piece in running[0].cut(report.cells, 0)[0]:
-                        self._journal.post(*piece.updates)
+            self._post_results(reports)
             return not self._running
         self._undo_finder.refresh()
         if self._winding_up and self._winding_up.notice_request() and not self._is_stopped:
@@ -360,6 +383,7 @@ class Scheduler:
             if self._is_late or (self._limiter and not self._limiter.has_room):
                 return
             if not self._workers.has_room():
+                self._fill_queues()
                 return
             is_sorted = self.order.ordering is Ordering.RESUMES
             if is_sorted and self.order.must_wait_to_resume(upcoming, self._wake):
@@ -378,6 +402,19 @@ class Scheduler:
                     self.begun.append(branch)
                     self._start(branch)
 
+    def _fill_queues(self) -> None:
+        """Queue new branches behind the running ones, for as long as the workers take them."""
+        workers = self._queueing
+        may_end_early = self.order.ordering is not Ordering.NONE
+        if workers is None or may_end_early or self._ready:
+            return
+        while (branch := self.next_branch) and not branch.has_begun and workers.can_queue():
+            self._capacity -= 1
+            self._waiting.popleft()
+            self.begun.append(branch)
+            opening, task = self._begin(branch)
+            workers.queue(task, branch.item, opening)
+
     def _park(self, branch: Branch, awaits: Mapping[str, str]) -> None:
         self._parked[branch.index] = branch, awaits
         if not self._is_stopped:
@@ -385,8 +422,17 @@ class Scheduler:
         self._journal.watch(awaits, partial(self._workers.report, Woken(branch.index)))
 
     def _start(self, branch: Branch) -> None:
+        opening, task = self._begin(branch)
+        running = len(self._running)
+        if self._queueing is not None and running > self.most_running:
+            running -= self._queueing.count_waiting()
+        self.most_running = max(self.most_running, running)
+        if opening:
+            self._journal.post(*opening)
+        self._workers.start(task, branch.item)
+
+    def _begin(self, branch: Branch) -> tuple[Sequence[Update], Task]:
         self._running[branch.index] = branch, time.monotonic()
-        self.most_running = max(self.most_running, len(self._running))
         if self._limiter:
             self._limiter.note_start(branch.index)
         raced_from = self.order.note_start(branch, self._capacity)
@@ -396,9 +442,7 @@ class Scheduler:
         if self._may_cancel_running and branch.is_chunk:
             self._finished_items[branch.index] = {}
             task = task._replace(finished_items=self._finished_items[branch.index])
-        if opening:
-            self._journal.post(*opening)
-        self._workers.start(task, branch.item)
+        return opening, task
 
     def _take(self, report: Report) -> None:
         if isinstance(report, Woken):
@@ -456,6 +500,11 @@ class Scheduler:
             case Declined():
                 self._journal.commit()
                 self._requeue(branch)
+            case Withdrawn():
+                branch.has_begun = False
+                self._capacity += 1
+                if self._may_run(branch):
+                    self._waiting.appendleft(branch)
             case Halted():
                 raise report.signal
 

@@ -28,6 +28,25 @@ class Piece(NamedTuple):
     """None if it awaits a retry."""
 
 
+class Results(NamedTuple):
+    """How some items have ended. These are columns, since a map may have millions of items."""
+
+    texts: Sequence[str]
+    """The text of each result. It is empty for an item that has none."""
+    errors: Mapping[int, ErrorObject]
+    """The error of each item that has failed, by its place in `texts`."""
+
+    @classmethod
+    def of(cls, outcomes: Sequence[Outcome | None]) -> "Results":
+        texts = []
+        errors = {}
+        for place, outcome in enumerate(outcomes):
+            texts.append("" if outcome is None else outcome.text)
+            if outcome is not None and outcome.error is not None:
+                errors[place] = outcome.error
+        return cls(texts, errors)
+
+
 class Branch(ABC):
     size = 1
     """How many items it stands for, from `index` on."""
@@ -51,7 +70,7 @@ class Branch(ABC):
         self.has_begun = False
         self.deaths = 0
         self._outcome: Outcome | None = None
-        self._outcomes: Sequence[Outcome] | None = None
+        self._results: Results | None = None
         self._stored_deaths: int | None = None
         self._killed_attempts: frozenset[str] = frozenset()
         self._verdicts: Mapping[int, Verdict] = {}
@@ -112,15 +131,15 @@ class Branch(ABC):
         return self._outcome is not None
 
     @property
-    def outcomes(self) -> Sequence[Outcome]:
-        """That of each of its items, once it has ended."""
-        if self._outcomes is None:
+    def results(self) -> Results:
+        """How each of its items has ended, once it has."""
+        if self._results is None:
             assert self._outcome
-            self._outcomes = self._split(self._outcome)
-        return self._outcomes
+            self._results = Results.of(self._split(self._outcome))
+        return self._results
 
     def count_failures(self) -> int:
-        return self.size - [each.error for each in self.outcomes].count(None)
+        return len(self.results.errors)
 
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
         self._killed_attempts |= {attempt}

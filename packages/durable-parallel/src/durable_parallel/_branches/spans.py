@@ -166,6 +166,11 @@ class Span(StepsBranch):
 
 
 class SpansBody(StepsBody):
+    @property
+    def may_be_queued(self) -> bool:
+        """Never, since a span is sized only when a worker is free for it."""
+        return False
+
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
     ) -> Closing | Ran:

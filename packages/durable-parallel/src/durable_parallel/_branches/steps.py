@@ -7,7 +7,6 @@ one attempt to the next. A chunk whose map is cancelled stores its finished item
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple, cast
 
 from durable_core.extend.operations import (
@@ -27,7 +26,7 @@ from durable_core.extend.operations import (
 from durable_core.limits import PAYLOAD_BYTES
 from durable_core.service import ErrorObject, Status
 from durable_parallel._branches.attempts import Attempts, await_turn
-from durable_parallel._branches.base import Branch, Piece
+from durable_parallel._branches.base import Branch, Piece, Results
 from durable_parallel._journal.gate import Abandoned
 from durable_parallel._tasks import Cell, Closing, Ran, Supervisor, Task
 
@@ -100,18 +99,19 @@ class StepsBranch(Branch):
         """Its first attempt has run already, as part of a span."""
         verdicts = [each for each in cells if not isinstance(each, str)]
         delay = max((each.delay for each in verdicts if each.delay is not None), default=None)
-        outcomes: list[Outcome | None]
-        if verdicts:
+        outcome: Outcome | None
+        if self.is_chunk and not verdicts:
+            # This is the usual case, in which an `Outcome` would cost more than a small item does.
+            texts = cast(Sequence[str], cells)
+            outcome = Outcome(Outcomes.write_successes(texts, {}, self.slot.put_text))
+            self._results = Results(texts, {})
+        else:
             outcomes = list(map(_outcome_of, cells))
-        else:  # the usual case, twice as fast
-            outcomes = list(
-                map(tuple.__new__, repeat(Outcome), zip(cells, repeat(None), repeat(None)))
-            )
-        outcome = _pack(self.slot, outcomes) if self.is_chunk else outcomes[0]
+            outcome = _pack(self.slot, outcomes) if self.is_chunk else outcomes[0]
+            if delay is None:
+                self._results = Results.of(outcomes)
         assert outcome
         self.has_begun = True
-        if delay is None:
-            self._outcomes = cast(list[Outcome], outcomes)
         updates = [*_opening(self.slot, self.is_chunk), self.slot.ending(outcome, delay)]
         return Piece(self, updates, outcome if delay is None else None)
 
@@ -155,6 +155,14 @@ class StepsBody(NamedTuple):
     limiter: str = ""
     """Its id, if the map has a `rate`."""
 
+    @property
+    def may_be_queued(self) -> bool:
+        """Whether its tasks may follow each other closely, as `QueueingWorkers` offer.
+
+        A kill for one task's timeout could hit the next, and a rate gives each its own turn.
+        """
+        return self.plan.timeout is None and not self.limiter
+
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
     ) -> Closing | Ran:
@@ -165,6 +173,8 @@ class StepsBody(NamedTuple):
             attempt = partial(self._attempt_chunk, slot, task, item, supervisor)
         else:
             attempt = partial(slot.run_attempt, self.plan, item, is_item=True)
+            if supervisor is not None:  # Unlike a chunk's, its result leaves only in its report.
+                routine.left_blobs = supervisor.left_blobs
         if self.limiter and not is_chunk:
             attempt = partial(self._in_turn, attempt, routine, task, supervisor)
         return slot.drive(attempt, announce, waits=False)

@@ -95,14 +95,17 @@ def _flatten_start(start: Start) -> tuple[Any, ...] | None:
         (task.key, task.size, task.has_run_before, task.killed_attempts, task.inputs),
         tuple(start.item),
         (pace.deadline, pace.longest, pace.has_progressed),
+        start.start_by,
     )
 
 
-def _rebuild_start(kind: Any, rest_of_identity: Any, fields: Any, item: Any, pace: Any) -> Start:
+def _rebuild_start(
+    kind: Any, rest_of_identity: Any, fields: Any, item: Any, pace: Any, start_by: float | None
+) -> Start:
     key, size, has_run_before, killed_attempts, inputs = fields
     identity = Identity._make((Kind._make(kind), *rest_of_identity))
     task = Task(key, size, identity, None, True, has_run_before, killed_attempts, {}, inputs)
-    return Start(task, Packed(*item), Pace(*pace), None)
+    return Start(task, Packed(*item), Pace(*pace), None, start_by)
 
 
 def _flatten_finished(finished: Finished) -> tuple[Any, ...] | None:

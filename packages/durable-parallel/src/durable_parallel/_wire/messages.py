@@ -7,7 +7,7 @@ which cannot be loaded spoils a task and not the stream.
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from durable_core.extend.operations import Abort, Invocation, Update, Verdict
+from durable_core.extend.operations import Abort, Invocation, LeftBlobs, Update, Verdict
 from durable_parallel._tasks import Ended, Pace, Ran, Suspended, Task
 from durable_parallel._wire.buffers import Packed
 from durable_parallel._wire.exceptions import SentError, receive_error, send_error
@@ -35,6 +35,8 @@ class Setup(NamedTuple):
     idle_seconds: float | None
     is_first: bool
     """Whether this is the first worker to be set up for the batch."""
+    leaves_blobs: bool = False
+    """Whether the parent syncs the blobs of an item's result."""
 
 
 class Follow(NamedTuple):
@@ -51,6 +53,8 @@ class Start(NamedTuple):
     pace: Pace
     refusal: BaseException | None
     """What to raise instead of doing anything new, when a history is only being checked."""
+    start_by: float | None = None
+    """If it is queued behind another task, when it expires. See processes/queueing.py."""
 
 
 class Release(NamedTuple):
@@ -180,6 +184,17 @@ class Finished(NamedTuple):
     seconds_storing: float
     is_spoiled: bool
     """Whether the task has left a thread running that nothing but an exit will stop."""
+    left_blobs: LeftBlobs | None = None
+    """What the parent must sync before the report counts."""
+
+    @property
+    def lets_queue_go_on(self) -> bool:
+        """Whether a task that is queued behind this one may begin."""
+        return isinstance(self.report, Ended) and not self.is_spoiled
+
+
+class Skipped(NamedTuple):
+    """Says that the worker has passed over a queued `Start`."""
 
 
 class Post(NamedTuple):
@@ -230,6 +245,7 @@ ToWorker = Setup | Follow | Start | Release | Answer
 ToParent = (
     Ask
     | Finished
+    | Skipped
     | Post
     | ClockSet
     | ClockStopped

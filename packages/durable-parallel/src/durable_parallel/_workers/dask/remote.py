@@ -19,7 +19,15 @@ from typing import Any, Literal, NamedTuple
 from distributed import SchedulerPlugin, WorkerPlugin, get_worker
 
 from durable_core import SerializationError
-from durable_core.extend.operations import Abort, Invocation, Update, Verdict, class_name, classes
+from durable_core.extend.operations import (
+    Abort,
+    Invocation,
+    LeftBlobs,
+    Update,
+    Verdict,
+    class_name,
+    classes,
+)
 from durable_parallel._journal.detached import Detached
 from durable_parallel._journal.gate import Abandoned, Gate
 from durable_parallel._tasks import Declined, Died, Halted, Ran, Report, Turn, run_task
@@ -205,6 +213,7 @@ class _Running(Detached):
     """One task's journal, and its supervisor."""
 
     can_kill = False
+    left_blobs: LeftBlobs | None = None
 
     def __init__(self, worker: Any, plugin: MapPlugin, order: Order) -> None:
         super().__init__()

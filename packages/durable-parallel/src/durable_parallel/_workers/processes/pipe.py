@@ -11,7 +11,15 @@ from contextlib import suppress
 from typing import Any
 
 from durable_core import ServiceError
-from durable_core.extend.operations import CANCEL_REQUEST_ID, Abort, Kinds, Record, Update, Verdict
+from durable_core.extend.operations import (
+    CANCEL_REQUEST_ID,
+    Abort,
+    Kinds,
+    LeftBlobs,
+    Record,
+    Update,
+    Verdict,
+)
 from durable_core.limits import ID_STEM
 from durable_parallel._tasks import Turn
 from durable_parallel._wire import framing, messages
@@ -216,7 +224,10 @@ class PipeJournal:
 class PipeSupervisor:
     can_kill = True
 
-    def __init__(self, parent: Parent, killed_attempts: frozenset[str]) -> None:
+    def __init__(
+        self, parent: Parent, killed_attempts: frozenset[str], left_blobs: LeftBlobs | None
+    ) -> None:
+        self.left_blobs = left_blobs
         self._parent = parent
         self._killed_attempts = killed_attempts
 

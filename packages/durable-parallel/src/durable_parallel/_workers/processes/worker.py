@@ -23,6 +23,7 @@ from durable_core import SerializationError
 from durable_core.extend.operations import (
     DEFAULT_STORAGE,
     Abort,
+    LeftBlobs,
     ThisProcess,
     classes,
     collection_paused,
@@ -81,6 +82,7 @@ class Worker:
         self._body_files: list[int] = []
         self._follower: Follower | None = None
         self._unfollowed: list[tuple[Variable, str]] = []
+        self._follows_queue = False
 
     def serve(self) -> None:
         idle_seconds = None
@@ -93,9 +95,21 @@ class Worker:
             elif isinstance(order, messages.Release):
                 self._release()
                 gc.collect()  # a function and its globals are a circle
+            elif self._must_skip(order):
+                self._follows_queue = False
+                _close(self._parent.take_descriptors(order.item.file_count))
+                self._parent.tell(messages.Skipped())
             else:
-                self._parent.tell(self._run(order))
+                finished = self._run(order)
+                self._follows_queue = finished.lets_queue_go_on
+                self._parent.tell(finished)
         self._parent.tell(messages.Leaving())
+
+    def _must_skip(self, start: messages.Start) -> bool:
+        """Return whether the parent may have given this task to another. See queueing.py."""
+        if start.start_by is None:
+            return False
+        return not self._follows_queue or time.monotonic() >= start.start_by
 
     def _set_up(self, setup: messages.Setup) -> None:
         self._release()
@@ -123,6 +137,7 @@ class Worker:
         journal = PipeJournal(self._parent, start)
         gate = Gate(journal)
         report: Ended | Ran | Suspended | Halted
+        left_blobs: LeftBlobs | None = [] if self._setup.leaves_blobs else None
         began = time.monotonic()
         files = self._parent.take_descriptors(start.item.file_count)
         try:
@@ -142,7 +157,7 @@ class Worker:
             if start.pace.has_progressed:
                 pace_of(invocation).note_progress(start.pace.longest)
             began = time.monotonic()  # imports say nothing of the items
-            supervisor = PipeSupervisor(self._parent, task.killed_attempts)
+            supervisor = PipeSupervisor(self._parent, task.killed_attempts, left_blobs)
             report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
         _close(files)
         gate.shut(Abandoned())
@@ -151,7 +166,9 @@ class Worker:
             thread.name in _ABANDONED_THREADS for thread in threading.enumerate()
         )
         seconds = time.monotonic() - began
-        return messages.Finished(_portable(report), seconds, journal.seconds_storing, is_spoiled)
+        return messages.Finished(
+            _portable(report), seconds, journal.seconds_storing, is_spoiled, left_blobs
+        )
 
     def _load_body(self) -> Body:
         if self._body is None:

@@ -2,14 +2,25 @@
 
 import math
 import sys
+import threading
 import time
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any, BinaryIO, cast
 
-from durable_core.extend.operations import Invocation, Suspend, Verdict, classes
+from durable_core.extend.operations import (
+    Abort,
+    DiskError,
+    Invocation,
+    LeftBlobs,
+    Suspend,
+    Update,
+    Verdict,
+    classes,
+)
 from durable_parallel._journal.gate import Abandoned, SharedJournal, Unawaited
 from durable_parallel._rates import ask_turn
 from durable_parallel._tasks import (
@@ -17,10 +28,13 @@ from durable_parallel._tasks import (
     Cell,
     Declined,
     Died,
+    Ended,
     Halted,
     Killed,
+    QueueingWorkers,
     Report,
     Task,
+    as_signal,
     pace_of,
 )
 from durable_parallel._values.launcher import Launcher
@@ -32,6 +46,7 @@ from durable_parallel._workers.processes.loop import Loop
 from durable_parallel._workers.processes.packer import ProcessPacker
 from durable_parallel._workers.processes.pool import Borrower, Spares, pool
 from durable_parallel._workers.processes.process import Process, plan_launch
+from durable_parallel._workers.processes.queueing import MAX_ORDER_BYTES, QueuedTask, TaskQueue
 from durable_parallel._workers.processes.surroundings import read_surroundings
 
 IDLE_SECONDS = 300.0
@@ -49,6 +64,9 @@ class _Lease:
     since: float = field(default_factory=time.monotonic)
     key: int | None = None
     """The key of its task, if it has one."""
+    was_queued: bool = False
+    """Whether that task was queued, so that the worker may yet skip it."""
+    queue: TaskQueue = field(default_factory=TaskQueue)
     clock: messages.ClockSet | None = None
     verdicts: dict[int, Verdict] = field(default_factory=dict)
     finished_items: dict[int, Cell] | None = None
@@ -59,7 +77,7 @@ class _Lease:
     """Whether it has said that it is exiting, having been idle for long."""
 
 
-class ProcessWorkers:
+class ProcessWorkers(QueueingWorkers):
     """The `Workers` for `Processes`. It borrows processes from the pool as tasks need them."""
 
     def __init__(
@@ -77,6 +95,9 @@ class ProcessWorkers:
         self._pace = pace_of(invocation)
         self._packer = packer
         self._journal = journal
+        self._storage = invocation.storage
+        self._syncs: set[threading.Thread] = set()
+        """A thread for each result whose blobs are being synced."""
         self._launch = plan_launch(self._count, invocation.purpose, launcher)
         surroundings = read_surroundings(self._launch.thread_variables)
         idle_seconds = None if is_on_lambda() else IDLE_SECONDS
@@ -88,13 +109,21 @@ class ProcessWorkers:
         self._leases: dict[Process, _Lease] = {}
         self._free: list[_Lease] = []
         self._reports: list[Report] = []
+        self._reports_in_hand: list[Report] = []
+        self._queueing: _Lease | None = None
+        """The lease whose queue is being filled."""
         self._loop = Loop()
         self._borrower = Borrower(max(cores, self._count), self._loop.wake)
         self._has_permit = False
         self._wants_permit = False
         self._check_at = time.monotonic() + _CHECK_EVERY
 
+    def overlap_syncs(self) -> None:
+        self._setup = self._setup._replace(leaves_blobs=True)
+
     def has_room(self) -> bool:
+        if len(self._syncs) > self._count:  # The disk is behind, and a crash would lose them all.
+            return False
         if self._free or self._has_permit:
             return True
         if len(self._leases) < self._count:
@@ -104,22 +133,79 @@ class ProcessWorkers:
 
     def start(self, task: Task, item: Any) -> None:
         packed, files = self._packer.pack(task.identity, item)
-        refusal: BaseException | None = None
+        refusal = self._refusal()
+        lease = self._free.pop() if self._free else self._borrow()
+        lease.key = task.key
+        lease.was_queued = False
+        lease.finished_items = task.finished_items
+        start = messages.Start(task, packed, self._pace, refusal)
+        self._send_order(lease, start, files)
+
+    def can_queue(self) -> bool:
+        if self._queueing is not None and self._queueing.queue.has_room():
+            return True
+        self._send_queued()
+        if self._syncs or self._max_items < math.inf:
+            return False
+        for lease in self._leases.values():
+            if lease.key is not None and lease.queue.has_room() and self._may_keep(lease):
+                self._queueing = lease
+                return True
+        return False
+
+    def queue(self, task: Task, item: Any, opening: Sequence[Update]) -> None:
+        lease = self._queueing
+        assert lease is not None
+        packed, files = self._packer.pack(task.identity, item)
+        refusal = self._refusal()
+        lease.queue.add(QueuedTask(task.key, opening))
+        start = messages.Start(task, packed, self._pace, refusal, lease.queue.start_by)
+        self._send_order(lease, start, files)
+
+    def count_waiting(self) -> int:
+        return len(self._syncs) + sum(len(lease.queue.tasks) for lease in self._leases.values())
+
+    def drain(self) -> Sequence[Report]:
+        if self._queueing is not None and self._queueing.queue.unsent:
+            self._queueing.queue.withdraw()  # The worker has not heard of these.
+        self._poll(0)
+        while any(lease.queue.tasks for lease in self._leases.values()):
+            self._poll(_CHECK_EVERY)
+        for thread in self._syncs:
+            thread.join()
+        self._poll(0)
+        return [*self._reports_in_hand, *self._reports]
+
+    def _refusal(self) -> BaseException | None:
         try:
             self._journal.check()
         except (Suspend, Abandoned) as signal:
-            refusal = signal
-        lease = self._free.pop() if self._free else self._borrow()
-        lease.key = task.key
-        lease.finished_items = task.finished_items
-        lease.process.items_run += task.size
+            return signal
+        return None
+
+    def _send_order(self, lease: _Lease, start: messages.Start, files: Sequence[BinaryIO]) -> None:
         process = lease.process
+        process.items_run += start.task.size
         unheard = self._packer.pickling.variables.found[process.variables_sent :]
         if unheard:
             process.variables_sent += len(unheard)
             self._loop.send(process, framing.frame(messages.Follow(unheard)))
-        start = messages.Start(task, packed, self._pace, refusal)
-        self._loop.send(lease.process, framing.frame(start), files)
+        order = framing.frame(start)
+        if files or len(order) > MAX_ORDER_BYTES:
+            lease.queue.close()
+        elif start.start_by is not None:
+            lease.queue.unsent.append(order)
+            return
+        self._send_queued()
+        self._loop.send(process, order, files)
+
+    def _send_queued(self) -> None:
+        lease = self._queueing
+        self._queueing = None
+        if lease is not None and lease.queue.unsent:
+            orders = b"".join(lease.queue.unsent)
+            lease.queue.unsent.clear()
+            self._loop.send(lease.process, orders)
 
     def withdraw(self) -> None:
         pass
@@ -138,15 +224,16 @@ class ProcessWorkers:
 
     def drive(self, advance: Advance) -> None:
         while True:
-            reports = self._reports
+            self._reports_in_hand = self._reports
             self._reports = []
             was_waiting = self._wants_permit
             self._wants_permit = False
-            if advance(reports):
+            if advance(self._reports_in_hand):
                 return
+            self._send_queued()
             if was_waiting and not self._wants_permit:
                 pool.stop_waiting(self._borrower)
-            while self._free:
+            while self._free and not self._syncs:
                 self._let_go(self._free.pop())
             self._poll(_CHECK_EVERY)
             if failure := self._journal.failure:
@@ -165,6 +252,8 @@ class ProcessWorkers:
             for lease in list(self._leases.values()):
                 self._let_go(lease)
             self._loop.close()
+            for thread in self._syncs:
+                thread.join()
 
     def _borrow(self) -> _Lease:
         process = pool.borrow(self._launch, self._max_items)
@@ -199,8 +288,15 @@ class ProcessWorkers:
         timed = [lease for lease in self._leases.values() if lease.clock]
         for lease in timed:
             seconds = min(seconds, _time_left(lease))
+        queued = [lease for lease in self._leases.values() if lease.queue.tasks]
+        for lease in queued:
+            seconds = min(seconds, lease.queue.start_by - time.monotonic())
         for process in self._loop.poll(max(0, seconds)):
             self._read(self._leases[process])
+        for lease in queued:
+            if lease.queue.tasks and time.monotonic() >= lease.queue.start_by:
+                self._read(lease, _READS_TO_EMPTY)  # This must come after the look at the clock.
+                self._reports += lease.queue.withdraw()
         for lease in timed:
             if _time_left(lease) <= 0:
                 self._read(lease, _READS_TO_EMPTY)  # it may have ended while we were busy
@@ -219,14 +315,20 @@ class ProcessWorkers:
             self._end(lease)
             return
         if lease.is_leaving and lease.key is not None:
-            self._reports.append(Declined(lease.key))
-            lease.key = None
+            self._decline(lease)
             lease.is_spoiled = True
         if lease.key is None and lease not in self._free:
             if self._may_keep(lease):
                 self._free.append(lease)
             else:
                 self._let_go(lease)
+
+    def _decline(self, lease: _Lease) -> None:
+        """Report that the worker will begin neither its task nor those that are queued."""
+        assert lease.key is not None
+        self._reports.append(Declined(lease.key))
+        self._reports += lease.queue.withdraw()
+        lease.key = None
 
     def _may_keep(self, lease: _Lease) -> bool:
         if lease.is_spoiled or lease.process.items_run >= self._max_items:
@@ -250,6 +352,7 @@ class ProcessWorkers:
             self._reports.append(Killed(lease.key, expired.attempt, lease.verdicts))
         else:
             self._reports.append(Died(lease.key, death.cause, death.stack, lease.verdicts))
+        self._reports += lease.queue.withdraw()
         lease.clock = None
         lease.is_spoiled = True
         if lease in self._free:
@@ -279,23 +382,57 @@ class ProcessWorkers:
                 warnings.showwarning(warning, type(warning), file, line)
             case messages.Printed(stream, text):
                 getattr(sys, stream).write(text)
+            case messages.Skipped() if lease.key is not None and lease.was_queued:
+                self._decline(lease)  # Any other is about a task that we have withdrawn.
             case messages.Leaving():
                 lease.is_leaving = True
 
     def _finish(self, lease: _Lease, finished: messages.Finished) -> None:
         assert lease.key is not None
-        report = finished.report
-        if isinstance(report, messages.Raised):
-            self._reports.append(Halted(lease.key, report.signal()))
+        report: Report
+        if isinstance(finished.report, messages.Raised):
+            report = Halted(lease.key, finished.report.signal())
+        else:
+            report = finished.report
+        if finished.left_blobs:
+            thread = threading.Thread(
+                target=self._sync, args=(finished.left_blobs, report), name="durable-sync"
+            )
+            thread.start()
+            self._syncs.add(thread)
         else:
             self._reports.append(report)
         lease.key = None
         lease.verdicts = {}
         lease.is_spoiled = finished.is_spoiled
+        lease.queue.note_task(finished.seconds)
+        if not finished.lets_queue_go_on:
+            self._reports += lease.queue.withdraw()
+        elif lease.queue.tasks:
+            lease.key, opening = lease.queue.tasks.popleft()
+            lease.was_queued = True
+            if opening and not self._journal.failure:
+                self._journal.post(*opening)
         spares = self._spares
         if spares and spares.note_task(finished.seconds, finished.seconds_storing):
             spares.judge([process.pid for process in self._leases])
             self._count = self._borrower.limit = spares.wanted
+
+    def _sync(self, blobs: LeftBlobs, report: Report) -> None:
+        """Report a task once its blobs are safe. This runs on a thread of its own."""
+        try:
+            self._storage.keep(blobs)
+        except DiskError as error:
+            if isinstance(report, Ended):  # Any other report refers to no blob.
+                message = f"{report.updates[-1].facts['Path']} cannot store its result: {error}"
+                report = Halted(report.key, Abort(DiskError(message, error.retryable)))
+        except Exception as error:
+            report = Halted(report.key, as_signal(error))
+        self._loop.soon(partial(self._end_sync, threading.current_thread(), report))
+
+    def _end_sync(self, thread: threading.Thread, report: Report) -> None:
+        self._syncs.discard(thread)
+        self._reports.append(report)
 
     def _consider(self, question: messages.Question, answer: "partial[None]") -> None:
         journal = self._journal
