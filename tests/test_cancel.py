@@ -92,6 +92,26 @@ def test_a_wait_is_interrupted_and_replay_raises_there_after_it_has_ended(shop, 
     assert shop.effects == ["refund", "notify", "close"]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [lambda ctx: ctx.create_callback(), lambda ctx: ctx.start_invoke("sleeper")],
+    ids=["callback", "invoke"],
+)
+def test_replay_raises_from_result_and_not_from_the_call_that_began_the_future(shop, start):
+    def body(ctx):
+        future = start(ctx)
+        try:
+            future.result()
+        except Cancelled:
+            ctx.wait(60)
+            return "wound up"
+
+    run = shop.start(body, functions={"sleeper": durable(sleeper)})
+    run.cancel()
+
+    assert run.advance(120).result == "wound up"
+
+
 @pytest.mark.parametrize("is_answer_first", [True, False])
 def test_the_earlier_of_an_answer_and_a_cancellation_counts(shop, is_answer_first):
     run = shop.start(lambda ctx: ctx.create_callback(name="approval").result())

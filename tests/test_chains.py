@@ -1,5 +1,7 @@
 """`continue_as_new` and `spawn` under the local runner, in memory and in a store."""
 
+import asyncio
+import os
 from datetime import timedelta
 from functools import partial
 
@@ -8,6 +10,7 @@ import pytest
 import durable_parallel as dp
 from durable_core import (
     Cancelled,
+    LimitError,
     RunEndedError,
     RunExistsError,
     RunnerError,
@@ -513,3 +516,50 @@ def test_a_retry_notices_an_edited_spawn_and_starts_no_second_run(runner):
     today = code("old", is_broken=False)
     assert run.retry().status == "SUCCEEDED"
     assert started == ["old"]
+
+
+def test_a_file_name_that_is_not_unicode_carries_over():
+    name = os.fsdecode(b"\xff")
+
+    @durable
+    def handler(event, ctx):
+        if event:
+            return event["file"] == name
+        ctx.set_state(name)
+        ctx.continue_as_new({"file": name})
+
+    run = LocalRunner(handler).run()
+
+    assert run.result is True
+    assert run.state == name
+
+
+def test_a_payload_that_is_too_large_is_refused_by_the_call_itself():
+    @durable
+    def handler(event, ctx):
+        if event:
+            return event
+        try:
+            ctx.continue_as_new("x" * 2**21)
+        except LimitError:
+            ctx.continue_as_new("small")
+
+    assert LocalRunner(handler).run().result == "small"
+
+
+def test_undoing_that_a_handover_abandons_is_logged(caplog):
+    async def fail_and_undo_slowly(ctx):
+        async with ctx.compensating() as undo:
+            undo.add_child(lambda inner: inner.wait(3600))
+            raise ValueError
+
+    @durable
+    async def handler(event, ctx):
+        if event:
+            return "done"
+        undoing = asyncio.create_task(fail_and_undo_slowly(ctx))
+        await ctx.wait(60)
+        await ctx.continue_as_new({"was_undone": undoing.done()})
+
+    assert LocalRunner(handler).run().result == "done"
+    assert "not fully undone" in caplog.text

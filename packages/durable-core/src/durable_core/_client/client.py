@@ -97,13 +97,14 @@ class RunHandle:
             raise
 
     def cancel(self) -> None:
-        """Ask the run to wind up, and return at once. Asking again does nothing.
+        """Ask the run to wind up, without waiting for it to end. Asking again does nothing.
 
         A running step is stored. Then `Cancelled` is raised in the handler, and its undo steps run.
 
         Raises:
             RunEndedError: The run has ended.
-            RunnerError: Its handler is not `@durable(cancellable=True)`.
+            RunnerError: Its handler is not `@durable(cancellable=True)`, or AWS has not begun to
+                execute it within two minutes.
         """
         self._backend.cancel()
 

@@ -52,9 +52,10 @@ def or_cancel_request(routine: Routine, awaits: Mapping[str, str]) -> Mapping[st
 
 
 def raise_if_cancelled_before(scope: Scope, identity: Identity) -> None:
-    """Raise `Cancelled` from an operation that has just taken its position, if this is its place.
+    """Raise `Cancelled` in place of an operation that has taken its position and has not begun.
 
-    That is so if the operation has not begun, or if an earlier invocation interrupted it.
+    One that has begun can be interrupted only where the code waits for it. For a callback or an
+    invoke that is in `result()`, which may be many lines later.
     """
     journal = scope.routine.journal
     # A virtual context leaves no record, so the first operation in it raises instead.
@@ -66,8 +67,6 @@ def raise_if_cancelled_before(scope: Scope, identity: Identity) -> None:
             raise _store_and_hand_over(scope, None)
     elif _is_cancellation(record):
         raise _hand_over(scope.routine, identity.id)
-    else:
-        _raise_if_interrupted_earlier(scope, identity.id)
 
 
 def is_wait_cancelled(routine: Routine, awaited_id: str, ends_at: float | None) -> bool:

@@ -46,6 +46,7 @@ from durable_core._operations.child import read_counts
 from durable_core._operations.invoke import own_tenant
 from durable_core._operations.spawn import check_function_name, start_run
 from durable_core._operations.step import StepSlot
+from durable_core._operations.undo_marks import is_undo_mark, log_unfinished_undo, open_records
 from durable_core._serde.plain import PLAIN
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import ALL_SEEN, CARRIED_MESSAGE_IDS, INVOKE_BYTES, PAYLOAD_BYTES
@@ -53,8 +54,6 @@ from durable_core.service import NewRun
 
 _DECISION_ID = operation_id("continue", "carries-cancellation")
 _PATH = Kinds.SUCCESSOR.label
-
-_compact_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 def ask_to_continue(
@@ -75,6 +74,8 @@ def ask_to_continue(
         payload_text = PLAIN.dumps(payload)
     except SerializationError as error:
         raise SerializationError(f"{_PATH} cannot store its payload: {error}") from None
+    if invocation.storage.blobs is None and size_in_bytes(payload_text) > INVOKE_BYTES:
+        raise _too_large(payload_text)
 
     if routine.journal.get(CLOSING_ID) is None:
         routine.go_live()
@@ -161,15 +162,18 @@ def _blaming_closing(successor: StepSlot, error: Exception) -> Exception:
 
 def _close(successor: StepSlot, signal: ContinueAsNew) -> None:
     routine = successor.routine
-    whole_text = _compact_json(signal.closing)
+    whole_text = PLAIN.dumps(signal.closing)
     text = successor.put_text(whole_text)
     if text != whole_text:
         # A client must learn where the successor runs, and cannot read blobs.
-        text = _compact_json({"function": signal.closing["function"], "blob": text})
+        text = PLAIN.dumps({"function": signal.closing["function"], "blob": text})
     if size_in_bytes(text) > PAYLOAD_BYTES:
         raise _too_large(text)
     routine.go_live()
     routine.commit()  # The inboxes are closed from what is stored.
+    # In async code, another task may have been waiting in the middle of its undo steps.
+    for record in filter(is_undo_mark, open_records(routine.journal, HANDLER)):
+        log_unfinished_undo(Scope(routine, HANDLER), record)
     identity = hidden_identity(Kinds.CLOSING, CLOSING_ID)
     routine.commit(*finished_step(identity, text, signal.closing_facts))
 
@@ -197,12 +201,12 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
     if journal.inboxes is not None:
         contents["messages"] = messages_left(journal.inboxes)
 
-    text = _compact_json({SUCCESSOR_KEY: succession._asdict(), **contents})
+    text = PLAIN.dumps({SUCCESSOR_KEY: succession._asdict(), **contents})
     if size_in_bytes(text) > INVOKE_BYTES:
         if invocation.storage.blobs is None:
             raise _blaming_closing(successor, _too_large(text))
-        blob = successor.put_text(_compact_json(contents))
-        text = _compact_json({SUCCESSOR_KEY: succession._asdict(), "blob": blob})
+        blob = successor.put_text(PLAIN.dumps(contents))
+        text = PLAIN.dumps({SUCCESSOR_KEY: succession._asdict(), "blob": blob})
     return NewRun(
         function=succession.function,
         name=succession.name,
