@@ -133,10 +133,10 @@ def test_an_interrupt_keeps_what_a_worker_ran_by_itself(queued, no_expiry, ran, 
 def test_queued_items_do_not_widen_a_streams_windows(queued, no_expiry, ran):
     def body(ctx):
         stream = dp.imap(ctx, lambda number: ran(number), range(10_000), workers=dp.Processes(2))
-        return [next(stream) for _ in range(129)]
+        return [next(stream) for _ in range(641)]
 
     result_of(body)
-    assert len(ran.marks) == 256
+    assert len(ran.marks) == 6 * 128
     assert queued
 
 
