@@ -6,6 +6,8 @@ nav:
   - Tasks:
       - cached-functions.md
       - cache-batches.md
+      - approval.md
+      - fixing-a-run.md
       - testing.md
       - applications.md
       - long-runs.md
