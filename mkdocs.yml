@@ -16,6 +16,7 @@ nav:
   - Coming from:
       - from-joblib.md
       - from-aws-sdk.md
+      - from-temporal-or-dbos.md
   - Reference:
       - replay.md
       - operations.md
