@@ -5,6 +5,7 @@ nav:
   - Contents: index.md
   - Tasks:
       - cached-functions.md
+      - rate-limited-api.md
       - cache-batches.md
       - approval.md
       - fixing-a-run.md
