@@ -7,7 +7,7 @@ import pytest
 
 import durable_parallel as dp
 from durable_core import Cancelled, Retry, RunEndedError, RunnerError, replay_safe
-from durable_local import Faults, LocalRunner
+from durable_local import Client, Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER
 from support.cancelling import HOUR, Shop, assert_cancelled, fail, sleeper
@@ -350,3 +350,53 @@ def test_the_reserved_callback_is_not_among_the_runs_own(shop):
 
     assert run.callbacks == []
     assert [operation.type for operation in run.operations] == ["WAIT"]
+
+
+def cancels_its_own_run(store, folder, ctx, item):
+    with ctx.compensating() as undo:
+        ctx.step(lambda: Client("orders", store).get("order").cancel())
+        undo.add((folder / "refunded").touch)
+        ctx.step((folder / "shipped").touch)
+
+
+def test_a_new_branch_in_a_worker_process_hears_of_a_request_during_its_step(tmp_path):
+    store = tmp_path / "runs.db"
+
+    @durable(cancellable=True)
+    def orders(event, ctx):
+        dp.map(ctx, partial(cancels_its_own_run, store, tmp_path), [1], workers=dp.Processes(1))
+
+    Client("orders", store).start({}, "order")
+
+    assert_cancelled(LocalRunner(orders, store=store).run({}, "order"))
+    assert (tmp_path / "refunded").exists()
+    assert not (tmp_path / "shipped").exists()
+
+
+def test_a_block_is_undone_and_not_left_to_a_successor(shop):
+    def body(ctx):
+        with ctx.compensating() as undo:
+            shop.cancel_during_step(ctx, "charge")
+            undo.add(shop.undoing("refund"))
+            ctx.continue_as_new({})
+
+    assert_cancelled(shop.open(body).resume())
+    assert shop.effects == ["charge", "refund"]
+
+
+def test_a_retry_that_would_lift_the_cancellation_gives_no_advice_that_fails(shop):
+    def body(ctx):
+        with ctx.compensating() as undo:
+            shop.do(ctx, "reserve")
+            undo.add(shop.undoing("release"))
+            try:
+                ctx.wait(HOUR)
+            finally:
+                ctx.step(fail, retry=NEVER)
+
+    run = shop.start(body)
+    run.cancel()
+    run.resume()
+
+    with pytest.raises(RunnerError, match="never takes that back"):
+        run.retry()

@@ -563,3 +563,47 @@ def test_undoing_that_a_handover_abandons_is_logged(caplog):
 
     assert LocalRunner(handler).run().result == "done"
     assert "not fully undone" in caplog.text
+
+
+@pytest.mark.parametrize("is_swallowed", [False, True])
+def test_a_finally_block_runs_its_operations_before_the_handover(is_swallowed):
+    received = []
+
+    @durable
+    def handler(event, ctx):
+        inbox = ctx.inbox("mail")
+        if event:
+            return inbox.receive()
+        try:
+            ctx.continue_as_new({"is_successor": True})
+        except BaseException:
+            if not is_swallowed:
+                raise
+        finally:
+            ctx.wait(60)
+            ctx.step(partial(received.append, inbox.receive()))
+
+    run = LocalRunner(handler).open()
+    run.send("mail", "first")
+    run.send("mail", "second")
+
+    assert run.resume().result == "second"
+    assert received == ["first"]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [lambda ctx, data: ctx.continue_as_new(data), lambda ctx, data: ctx.spawn("other", data)],
+    ids=["continue_as_new", "spawn"],
+)
+def test_bytes_are_refused_since_the_other_run_would_get_text(start):
+    run = LocalRunner(durable(lambda event, ctx: start(ctx, {"cursor": [b"ab"]}))).run()
+
+    assert run.error.error_type == "SerializationError"
+    assert "cannot hold bytes" in run.error.message
+
+
+def test_a_spawned_run_cannot_take_the_name_of_a_successor():
+    run = LocalRunner(durable(lambda event, ctx: ctx.spawn("other", run_name="plan--1"))).run()
+
+    assert "successors of the run 'plan'" in run.error.message

@@ -122,10 +122,9 @@ class Context(BaseContext):
                 execution was started, so that the next one runs the newest code. If Lambda does
                 not tell that, the run fails with `UsageError`.
         """
-        from durable_core._operations.continuing import ask_to_continue
+        from durable_core._operations.continuing import continue_as_new
 
-        self._scope.check_usable()
-        raise ask_to_continue(self._scope, self._scope.routine, payload, function)
+        raise continue_as_new(self._scope, payload, function)
 
     def set_state(self, value: object) -> None:
         """Publish how far the run has got. Once this returns, `run.state` is `value`.

@@ -236,12 +236,16 @@ def _run(handler: Handler, scope: Scope, journal: DirectJournal) -> Any:
     signal = None
     if journal.only_replays or journal.get(CLOSING_ID) is None:
         try:
-            return scope.routine.call(scope, partial(_call, handler, invocation, Context(scope)))
+            value = scope.routine.call(scope, partial(_call, handler, invocation, Context(scope)))
+            if scope.continuation is None:
+                return value
         except ContinueAsNew as raised:
             signal = raised
 
-    from durable_core._operations.continuing import hand_over
+    from durable_core._operations.continuing import after_unwinding, hand_over
 
+    if scope.continuation is not None:
+        signal = after_unwinding(scope, scope.continuation)
     return _Continued(hand_over(invocation, journal, signal))
 
 

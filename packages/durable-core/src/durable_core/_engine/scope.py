@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from durable_core._basics.errors import UsageError
+from durable_core._basics.errors import ContinueAsNew, UsageError
 from durable_core._engine.routine import Routine
 from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.journal import Journal
@@ -24,6 +24,9 @@ def first_record(journal: Journal, id: str) -> Record | None:
 
 
 class Scope:
+    continuation: ContinueAsNew | None = None
+    """The signal that a plain handler's `continue_as_new` has raised. It holds even if caught."""
+
     belongs_to_task = False
     """Whether its positions are those of an async task, which may have several operations open."""
 

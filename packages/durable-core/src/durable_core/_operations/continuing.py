@@ -1,7 +1,8 @@
 """`ctx.continue_as_new`: ends this execution, and starts its successor. chains.py has the formats.
 
-The call itself only checks its arguments, and unwinds the handler with a signal. The invocation
-then hands over, in stages that are each stored before the next begins:
+The call itself only checks its arguments, and unwinds the handler with a signal, during which its
+`finally` blocks may use operations. The invocation then hands over, in stages that are each stored
+before the next begins:
 
 1. Close. A `Closing` step stores the payload, and closes every inbox in the same call. A message
    that comes later gets no receipt, so its sender sends it again, to the successor.
@@ -25,7 +26,7 @@ from durable_core._basics.errors import (
     UsageError,
 )
 from durable_core._basics.run_names import MAX_RUN_NAME_LENGTH, is_valid_run_name
-from durable_core._engine.cancelling import cancel_requested_at
+from durable_core._engine.cancelling import cancel_requested_at, raise_if_cancelled_before
 from durable_core._engine.invocation import Invocation
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
@@ -47,7 +48,7 @@ from durable_core._operations.invoke import own_tenant
 from durable_core._operations.spawn import check_function_name, start_run
 from durable_core._operations.step import StepSlot
 from durable_core._operations.undo_marks import is_undo_mark, log_unfinished_undo, open_records
-from durable_core._serde.plain import PLAIN
+from durable_core._serde.plain import PLAIN, PLAIN_INPUT
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import ALL_SEEN, CARRIED_MESSAGE_IDS, INVOKE_BYTES, PAYLOAD_BYTES
 from durable_core.service import NewRun
@@ -58,7 +59,7 @@ _PATH = Kinds.SUCCESSOR.label
 
 def ask_to_continue(
     owner: Scope, routine: Routine, payload: Any, function: str | None
-) -> BaseException:
+) -> ContinueAsNew:
     """Check a call that `routine` makes on the context of `owner`. Return the signal to raise."""
     if owner.identity.id != HANDLER.id:
         raise UsageError(
@@ -71,7 +72,7 @@ def ask_to_continue(
     check_function_name(function, "continue_as_new")
     _check_successor_name(invocation)
     try:
-        payload_text = PLAIN.dumps(payload)
+        payload_text = PLAIN_INPUT.dumps(payload)
     except SerializationError as error:
         raise SerializationError(f"{_PATH} cannot store its payload: {error}") from None
     if invocation.storage.blobs is None and size_in_bytes(payload_text) > INVOKE_BYTES:
@@ -86,7 +87,29 @@ def ask_to_continue(
         "input": json.loads(payload_text),
         "is_cancellable": routine.is_cancellable,
     }
-    return routine.halt(ContinueAsNew(closing, closing_facts))
+    return ContinueAsNew(closing, closing_facts)
+
+
+def continue_as_new(scope: Scope, payload: Any, function: str | None) -> BaseException:
+    """Check a call in plain code, and return the signal that unwinds the handler."""
+    scope.check_usable()
+    routine = scope.routine
+    if routine.is_cancellable and routine.provenance.blocks and scope.identity.id == HANDLER.id:
+        # The successor could not undo this block, so a cancellation must not be left to it.
+        raise_if_cancelled_before(scope, scope.next_identity(Kinds.SUCCESSOR, None))
+    signal = ask_to_continue(scope, routine, payload, function)
+    scope.continuation = signal
+    return signal
+
+
+def after_unwinding(scope: Scope, signal: ContinueAsNew) -> ContinueAsNew:
+    """Return the signal with what a plain handler's `finally` blocks have done since the call."""
+    routine = scope.routine
+    closing_facts = routine.provenance.starting()
+    closing_facts["Read"] = read_counts(scope)
+    return ContinueAsNew(
+        {**signal.closing, "is_cancellable": routine.is_cancellable}, closing_facts
+    )
 
 
 def _default_function(invocation: Invocation) -> str:

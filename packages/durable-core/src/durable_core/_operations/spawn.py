@@ -6,13 +6,13 @@ from typing import Any
 from durable_core._basics.errors import StepError
 from durable_core._basics.run_names import NAME_RULE, is_valid_run_name
 from durable_core._engine.scope import Scope
-from durable_core._history.chains import SUCCESSOR_KEY
+from durable_core._history.chains import SUCCESSOR_KEY, split_successor_name
 from durable_core._history.ids import Kinds
 from durable_core._history.records import Facts, Outcome, Request
 from durable_core._operations.edit_facts import watch_for_edits
 from durable_core._operations.invoke import own_tenant
 from durable_core._operations.step import StepSlot
-from durable_core._serde.plain import PLAIN
+from durable_core._serde.plain import PLAIN_INPUT
 from durable_core.limits import INVOKE_BYTES
 from durable_core.service import NewRun
 
@@ -24,6 +24,8 @@ def spawn(scope: Scope, function: str, payload: Any, run_name: str | None, name:
     check_function_name(function, "spawn")
     if run_name is not None and not (isinstance(run_name, str) and is_valid_run_name(run_name)):
         raise ValueError(f"run_name must be {NAME_RULE}, but it is {run_name!r}.")
+    if run_name is not None:
+        _check_not_a_successors_name(run_name)
     if isinstance(payload, dict) and SUCCESSOR_KEY in payload:
         raise ValueError(f"A run's input may not have the key {SUCCESSOR_KEY!r}.")
 
@@ -32,7 +34,7 @@ def spawn(scope: Scope, function: str, payload: Any, run_name: str | None, name:
     outcome = slot.recall()
     if outcome is None:
         invocation = slot.routine.invocation
-        text = slot.encode_outside(PLAIN, payload)
+        text = slot.encode_outside(PLAIN_INPUT, payload)
         slot.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         key = invocation.idempotency_key(slot.identity.id)
         new_run = NewRun(
@@ -52,6 +54,16 @@ def spawn(scope: Scope, function: str, payload: Any, run_name: str | None, name:
         raise slot.blame(StepError.as_raised(outcome.error, slot.identity.path))
     started_name: str = json.loads(outcome.text)
     return started_name
+
+
+def _check_not_a_successors_name(run_name: str) -> None:
+    place = split_successor_name(run_name)
+    if place is not None:
+        first_name, _ = place
+        raise ValueError(
+            f"run_name cannot be {run_name!r}, since continue_as_new gives such names to the "
+            f"successors of the run {first_name!r}. Leave out one of the two hyphens."
+        )
 
 
 def start_run(slot: StepSlot, new_run: NewRun, facts: Facts) -> Outcome:

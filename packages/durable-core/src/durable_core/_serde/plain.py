@@ -15,9 +15,9 @@ from durable_core._serde.text import compact_json, is_unicode, too_deep
 from durable_core.limits import VALUE_DEPTH
 
 
-def _simplify(value: Any, depth: int) -> Any:
+def _simplify(value: Any, depth: int, allows_bytes: bool = True) -> Any:
     if isinstance(value, Enum):
-        return _simplify(value.value, depth)
+        return _simplify(value.value, depth, allows_bytes)
     if isinstance(value, float) and not math.isfinite(value):
         raise SerializationError(f"JSON cannot hold the number {value}.")
     if value is None or isinstance(value, str | int | float):
@@ -25,15 +25,24 @@ def _simplify(value: Any, depth: int) -> Any:
     if depth >= VALUE_DEPTH:
         raise too_deep()
     if isinstance(value, Mapping):
-        simple = {_key(key): _simplify(each, depth + 1) for key, each in value.items()}
+        simple = {
+            _key(key): _simplify(each, depth + 1, allows_bytes) for key, each in value.items()
+        }
         if len(simple) < len(value):
             raise SerializationError("two keys of a dictionary are the same once they are text.")
         return simple
     if isinstance(value, list | tuple | deque | range):
-        return [_simplify(each, depth + 1) for each in value]
+        return [_simplify(each, depth + 1, allows_bytes) for each in value]
     if isinstance(value, Set):
-        return sorted((_simplify(each, depth + 1) for each in value), key=_member_order)
-    return _simplify(_as_data(value), depth)
+        return sorted(
+            (_simplify(each, depth + 1, allows_bytes) for each in value), key=_member_order
+        )
+    if isinstance(value, bytes | bytearray) and not allows_bytes:
+        raise SerializationError(
+            "JSON cannot hold bytes, so the other run would get a different value. "
+            "Pass them as text, as with value.hex()."
+        )
+    return _simplify(_as_data(value), depth, allows_bytes)
 
 
 def _member_order(member: Any) -> tuple[bool, Any]:
@@ -80,8 +89,11 @@ def _as_data(value: Any) -> Any:
 
 
 class _Plain:
+    def __init__(self, allows_bytes: bool) -> None:
+        self._allows_bytes = allows_bytes
+
     def dumps(self, value: Any) -> str:
-        simple = _simplify(value, 0)
+        simple = _simplify(value, 0, self._allows_bytes)
         text = compact_json(simple)
         return text if is_unicode(text) else json.dumps(simple, separators=(",", ":"))
 
@@ -89,4 +101,7 @@ class _Plain:
         return json.loads(text)
 
 
-PLAIN: Serde[Any] = _Plain()
+PLAIN: Serde[Any] = _Plain(allows_bytes=True)
+
+PLAIN_INPUT: Serde[Any] = _Plain(allows_bytes=False)
+"""For the input of a run that a handler starts. A typed event would not decode Base64."""

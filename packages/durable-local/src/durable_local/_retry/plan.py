@@ -52,7 +52,14 @@ def plan_retry(execution: Execution, request: RetryRequest, get_text: GetText) -
     # `--from PATH` accepts that everything from there on runs again. With `--failed`, the path only
     # limits the search for failures, so the user must also pass `--repeat` to accept that.
     accepts_repeats = request.path is not None and (request.repeat or not request.failed)
-    restart_undone_blocks(search, accepts_repeats)
+    try:
+        restart_undone_blocks(search, accepts_repeats)
+    except RunnerError:
+        if execution.is_asked_to_cancel:
+            # The refusal advises `--from`, so first make sure that this would not be refused too.
+            restart_undone_blocks(search, True)
+            check_cancellation_stays(search, request)
+        raise
     if execution.is_asked_to_cancel:  # Those blocks may have begun before the cancellation.
         check_cancellation_stays(search, request)
     if not accepts_repeats:

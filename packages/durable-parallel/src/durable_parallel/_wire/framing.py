@@ -22,6 +22,7 @@ READ_SIZE = 64 * 1024  # A larger buffer would be mapped afresh for each read, w
 _LENGTH = struct.Struct("!Q")
 _FLAT_START = 0
 _FLAT_FINISHED = 1
+_IDENTITY_FIELD = Task._fields.index("identity")
 
 
 def frame(message: ToWorker | ToParent) -> bytes:
@@ -86,13 +87,15 @@ def _flatten_start(start: Start) -> tuple[Any, ...] | None:
     task = start.task
     if start.refusal is not None or not task.is_fresh or task.record or task.verdicts:
         return None
-    if task.finished_items is not None or task.raced_from is not None:
+    if task.finished_items:
         return None
+    # Every other field travels, so that one which is added to `Task` cannot be left behind.
+    fields = tuple(task)
     pace = start.pace
     return _FLAT_START, (
         tuple(task.identity.kind),
         task.identity[1:],
-        (task.key, task.size, task.has_run_before, task.killed_attempts, task.inputs),
+        (fields[:_IDENTITY_FIELD], fields[_IDENTITY_FIELD + 1 :]),
         tuple(start.item),
         (pace.deadline, pace.longest, pace.has_progressed),
         start.start_by,
@@ -102,9 +105,9 @@ def _flatten_start(start: Start) -> tuple[Any, ...] | None:
 def _rebuild_start(
     kind: Any, rest_of_identity: Any, fields: Any, item: Any, pace: Any, start_by: float | None
 ) -> Start:
-    key, size, has_run_before, killed_attempts, inputs = fields
+    before_identity, after_identity = fields
     identity = Identity._make((Kind._make(kind), *rest_of_identity))
-    task = Task(key, size, identity, None, True, has_run_before, killed_attempts, {}, inputs)
+    task = Task._make((*before_identity, identity, *after_identity))
     return Start(task, Packed(*item), Pace(*pace), None, start_by)
 
 
