@@ -4,6 +4,7 @@ import ast
 import doctest
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,23 @@ import botocore.session
 import pytest
 
 from support import EXAMPLES, PATIENCE, ROOT
-from support.pages import CONTENTS, PAGES, README, blocks
+from support.pages import (
+    CONTENTS,
+    PAGES,
+    README,
+    apply_diff,
+    blocks,
+    blocks_in_order,
+    file_named_in,
+)
 from support.processes import python
 
 DURATION = re.compile(r"[\d.]+ m?s\b")
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") or blocks(page, "console")]
+TUTORIALS = [page for page in PAGES if page.name.startswith("tutorial-")]
+PROGRAMS = Path(sys.executable).parent
+# A shell either becomes the command, and is killed itself, or reports the signal in its exit code.
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
 def name(path):
@@ -31,13 +44,12 @@ def clone(tmp_path):
     return tmp_path
 
 
-def shell(command, folder, codes=(0, 3)):  # 3 is waiting
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+def shell(command, folder, codes=(0, 3), programs=PROGRAMS):  # 3 is waiting
     finished = subprocess.run(
         command.removeprefix("uv run "),  # the tests are already in that environment
         shell=True,
         cwd=folder,
-        env=os.environ | {"PATH": path},
+        env=os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -47,23 +59,66 @@ def shell(command, folder, codes=(0, 3)):  # 3 is waiting
     return finished.stdout
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name)
-def test_a_pages_examples_do_what_they_show(page, clone):
-    script = ""
-    for code in blocks(page, "python"):
-        if file := re.match(r"# (\w+\.py)\n", code):
-            (clone / file[1]).write_text(code, encoding="utf-8")
+def check_console(block, folder, programs):
+    """Run each command of a `console` block, and compare its output with what the block shows."""
+    for exchange in re.split(r"(?m)^\$ ", block)[1:]:
+        command, _, shown = exchange.partition("\n")
+        if shown.endswith("Killed\n"):
+            # The shell prints that word, and not every shell does. The exit code says the same.
+            shown = shown.removesuffix("Killed\n")
+            output = shell(command, folder, KILLED, programs).removesuffix("Killed\n")
         else:
-            script += code
-    (clone / "page.py").write_text(script, encoding="utf-8")
-    finished = python("page.py", cwd=clone)
+            output = shell(command, folder, programs=programs)
+        timeless = (DURATION.sub("TIME", text) for text in (shown, output))
+        matches = doctest.OutputChecker().check_output(*timeless, doctest.ELLIPSIS)
+        assert matches, f"$ {command}\n{output}"
+
+
+def follow(page, folder, programs=PROGRAMS):
+    """Save files, edit them and run commands, in the order in which the page shows them."""
+    for language, block in blocks_in_order(page):
+        file_name = file_named_in(block)
+        if language == "python" and file_name:
+            (folder / file_name).write_text(block, encoding="utf-8")
+        elif language == "diff":
+            assert file_name, f"This edit does not name its file:\n{block}"
+            apply_diff(block, folder / file_name)
+        elif language == "console":
+            check_console(block, folder, programs)
+
+
+def run_script(page, folder):
+    """Run, as one script, the `python` blocks that are not files. It may import the files."""
+    script = "".join(block for block in blocks(page, "python") if not file_named_in(block))
+    if not script:
+        return
+    for block in reversed(blocks(page, "python")):  # so that a file's first version is left
+        if file_name := file_named_in(block):
+            (folder / file_name).write_text(block, encoding="utf-8")
+    (folder / "page.py").write_text(script, encoding="utf-8")
+    finished = python("page.py", cwd=folder)
     assert finished.returncode == 0, finished.stderr
 
-    for exchange in re.split(r"(?m)^\$ ", "".join(blocks(page, "console")))[1:]:
-        command, _, shown = exchange.partition("\n")
-        output = shell(command, clone)
-        timeless = (DURATION.sub("TIME", text) for text in (shown, output))
-        assert doctest.OutputChecker().check_output(*timeless, doctest.ELLIPSIS), output
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name)
+def test_a_pages_examples_do_what_they_show(page, clone):
+    run_script(page, clone)
+    follow(page, clone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=name)
+def test_a_tutorial_needs_only_what_it_installs(page, repository, offline, tmp_path):
+    setup = blocks(page, "sh")[0].replace("/path/to/your/clone", str(repository))
+    # uv takes pip's place, since it can build our packages with no index. pip knows nothing of
+    # uv's workspace, so uv must not use it either.
+    setup = setup.replace("-m venv", "-m venv --without-pip")
+    setup = setup.replace("pip install", '"${UV:-uv}" pip install --no-sources --python .venv')
+    path = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-ec", setup], cwd=tmp_path, env=offline | {"PATH": path}, check=True)
+
+    (project,) = tmp_path.iterdir()
+    follow(page, project, programs=project / ".venv" / "bin")
 
 
 def test_the_readmes_first_command_is_that_of_an_example():
@@ -119,3 +174,8 @@ def test_each_call_to_lambda_has_a_permission_and_a_resource_in_the_manual():
         assert its_rows, action
         for row in its_rows:
             assert "`FUNCTION:*`" in row.split("|")[2]
+
+
+def test_the_readmes_test_command_is_the_one_that_ci_runs():
+    test_command = blocks(README, "sh")[0].splitlines()[1]
+    assert test_command in (ROOT / ".ci" / "run").read_text().splitlines()

@@ -36,7 +36,8 @@ def with_requirements(names):
 def offline(tmp_path_factory):
     """Settings under which uv sees only wheels made from this environment's own libraries."""
     folder = tmp_path_factory.mktemp("libraries")
-    for name in with_requirements(set().union(*NEEDS.values())) - NEEDS.keys():
+    wanted = {"pytest"}.union(*NEEDS.values())  # a tutorial installs pytest
+    for name in with_requirements(wanted) - NEEDS.keys():
         library = distribution(name)
         wheel = folder / f"{name.replace('-', '_')}-{library.version}-py3-none-any.whl"
         with zipfile.ZipFile(wheel, "w") as archive:
