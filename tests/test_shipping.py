@@ -72,11 +72,19 @@ def test_the_readmes_install_command_needs_no_index_for_our_names(repository, of
     uv(offline, "venv", "--python", sys.executable, tmp_path, cwd=tmp_path)
     # pip knows nothing of uv's workspace, so uv must not use it either.
     uv(offline, *command.split(), "--no-sources", "--python", tmp_path, cwd=repository)
-    write(tmp_path / "words.py", next(e for e in blocks(README, "python") if "# words.py" in e))
-    (tmp_path / "notes").mkdir()
-    write(tmp_path / "notes" / "a.md", "one two three")
-    run = [tmp_path / "bin/durable", "run", "words.py", "--input", '{"root": "notes"}']
-    assert subprocess.check_output(run, cwd=tmp_path) == b"3\n"
+    computation, workflow = blocks(README, "python")
+
+    write(tmp_path / "primes.py", computation)
+    run = [tmp_path / "bin/python", "primes.py", "1000"]
+    assert subprocess.check_output(run, cwd=tmp_path) == b"[168]\n"
+
+    write(tmp_path / "refund.py", workflow)
+    durable = tmp_path / "bin/durable"
+    waiting = subprocess.run([durable, "run", "refund.py", "--name", "r1"], cwd=tmp_path)
+    assert waiting.returncode == 3
+    answer = [durable, "callback", "succeed", "r1", "approval", "--result", "yes"]
+    subprocess.run(answer, cwd=tmp_path, check=True)
+    assert subprocess.check_output([durable, "resume", "r1"], cwd=tmp_path) == b'"refunded 25"\n'
 
 
 def test_uv_adds_the_packages_of_a_clone(repository, offline, tmp_path):
