@@ -10,6 +10,7 @@ import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from queue import SimpleQueue
 
 import durable_local
 import durable_parallel as dp
@@ -49,17 +50,18 @@ def small_groups(values):
 
 def as_job(body, values, **options):
     """Run a body as a local job, which stores each result on disk."""
-    # A handler's own result is plain JSON, so the values leave by this list.
-    results = []
+    # A handler's own result is plain JSON, so the values leave by a queue. A list would count as
+    # the handler's data, and be read again when the job ends.
+    results = SimpleQueue()
 
     def handler(event, ctx):
-        results[:] = body(ctx, values, **options)
+        results.put(body(ctx, values, **options))
 
     async def async_handler(event, ctx):
-        results[:] = await body(ctx, values, **options)
+        results.put(await body(ctx, values, **options))
 
     durable_local.run(async_handler if asyncio.iscoroutinefunction(body) else handler)
-    return results
+    return results.get_nowait()
 
 
 def one_step(ctx, value):

@@ -50,3 +50,21 @@ def receiving(count, ctx):
 async def receiving_async(count, ctx):
     inbox = await ctx.inbox("numbers")
     return sum([int(await inbox.receive()) for _ in range(count)])
+
+
+@durable
+def child(n, ctx):
+    return n
+
+
+@durable
+def spawning(count, ctx):
+    return [ctx.spawn("child:live", n) for n in range(count)]
+
+
+@durable
+def continuing(event, ctx):
+    if event["left"] == 0:
+        return event["total"]
+    left = event["left"] - 1
+    ctx.continue_as_new({"left": left, "total": event["total"] + left})

@@ -122,6 +122,8 @@ ROWS = [
     Row("@cached, recursive", 15, recursion.with_cached, "joblib.Memory", recursion.with_memory),
     Row("inbox", 100, partial(stored.messages, handlers.receiving), *WRITING_LOOP),
     Row("inbox, async", 100, partial(stored.messages, handlers.receiving_async), *WRITING_LOOP),
+    Row("spawn", 50, stored.spawns, "DBOS", services.dbos_children),
+    Row("continue_as_new", 50, stored.successors, *WRITING_LOOP),
     Row("retry: a long history", 300, partial(stored.retry, handlers.failing_last_step), *READING_LOOP),
     Row("retry: a tenth of a map", 300, partial(stored.retry, handlers.failing_items), *READING_LOOP),
     Row("run, with a known name: a long history", 200, stored.known_name, *READING_LOOP),

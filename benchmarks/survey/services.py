@@ -72,6 +72,20 @@ def dbos_starts(size, stopwatch):
     assert statuses == ["ENQUEUED"] * size
 
 
+def dbos_children(size, stopwatch):
+    with launched_dbos() as dbos:
+        child = dbos.workflow(name="child")(echo)
+
+        @dbos.workflow(name="parent")
+        def parent():
+            return [dbos.start_workflow(child, n).workflow_id for n in range(size)]
+
+        with stopwatch:
+            handles = [dbos.retrieve_workflow(name) for name in parent()]
+            results = [handle.get_result(polling_interval_sec=0.02) for handle in handles]
+    assert results == list(range(size))
+
+
 def on_dask(way, kind, size, stopwatch):
     """Time `way(client, values)` on a cluster of two worker processes."""
     from support.cluster import local_cluster

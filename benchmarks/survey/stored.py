@@ -73,6 +73,20 @@ def messages(handler, size, stopwatch):
     assert result == sum(range(size))
 
 
+def spawns(size, stopwatch):
+    runner = runner_of(handlers.spawning, functions={"child": handlers.child})
+    with stopwatch:
+        names = runner.run(size).result
+    assert [runner.get(name).result for name in names] == list(range(size))
+
+
+def successors(size, stopwatch):
+    runner = runner_of(handlers.continuing)
+    with stopwatch:
+        result = runner.run({"left": size, "total": 0}).result
+    assert result == sum(range(size))
+
+
 def client_starts(size, stopwatch):
     client = durable_local.Client("orders")
     with stopwatch:
