@@ -19,6 +19,7 @@ import durable_local
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, limits
 from durable_local import StoreError
+from durable_local._cli import pruning
 from durable_local._service import database
 from durable_local._service.store import Store
 from durable_parallel._batch import run as batch_run
@@ -191,3 +192,43 @@ def test_an_endless_stream_goes_on_in_a_job_and_on_lambda_is_told_of_batch_size(
     assert durable_local.run(lambda event, ctx: body(ctx)) == sum(range(300))
     error = error_of(body)
     assert (error.error_type, "larger batch_size" in error.message) == ("LimitError", True)
+
+
+def store_runs_that_end_and_one_that_waits(count):
+    for number in range(count):
+        runner_for(lambda ctx: ctx.step(lambda: 1), store="runs.db").run(name=f"r{number}")
+        if number == 1:
+            runner_for(lambda ctx: ctx.create_callback().result(), store="runs.db").run(name="w")
+
+
+def assert_only_the_waiting_run_is_left():
+    store = Store("runs.db")
+    [waiting] = store.runs()
+    assert waiting.name == "w"
+    assert store.query("SELECT DISTINCT run FROM log") == [(waiting.id,)]
+    assert store.query("SELECT * FROM removed") == []
+
+
+def test_prune_removes_several_batches_of_runs(monkeypatch, capsys):
+    monkeypatch.setattr(pruning, "_REMOVED_AT_ONCE", 3)
+    store_runs_that_end_and_one_that_waits(7)
+    pruning.prune.main(["--store", "runs.db"], standalone_mode=False)
+    assert capsys.readouterr().err == "Removed 7 runs.\n"
+    assert_only_the_waiting_run_is_left()
+
+
+def test_prune_deletes_a_little_at_a_time_where_there_is_no_room_for_more(monkeypatch, capsys):
+    query = Store.query
+
+    def query_on_a_nearly_full_disk(store, sql, *values):
+        is_many_runs = sql.startswith("DELETE FROM runs") and "," in values[0]
+        is_many_entries = sql.startswith("DELETE FROM log") and values[1] > 32
+        if is_many_runs or is_many_entries:
+            raise StoreError("The disk is full.")
+        return query(store, sql, *values)
+
+    store_runs_that_end_and_one_that_waits(4)
+    monkeypatch.setattr(Store, "query", query_on_a_nearly_full_disk)
+    pruning.prune.main(["--store", "runs.db"], standalone_mode=False)
+    assert capsys.readouterr().err == "Removed 4 runs.\n"
+    assert_only_the_waiting_run_is_left()

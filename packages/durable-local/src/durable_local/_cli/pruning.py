@@ -1,6 +1,7 @@
 """The commands that give disk space back: rm and prune."""
 
 import time
+from contextlib import ExitStack, suppress
 
 import click
 
@@ -14,10 +15,13 @@ from durable_local._cli.shared import (
     say,
     store_option,
 )
-from durable_local._errors import RunnerError
+from durable_local._errors import RunnerError, StoreError
 from durable_local._service.execution import RunStatus
 from durable_local._service.removing import remove_run
-from durable_local._service.store import RunLog
+from durable_local._service.store import RunLog, Store
+
+_FINAL_STATES = set(RunStatus) - {RunStatus.RUNNING}
+_REMOVED_AT_ONCE = 64  # Each holds a file open.
 
 
 @click.command()
@@ -58,22 +62,53 @@ def prune(older_than: str | None, cache: bool, max_size: str | None, store: str)
 
 def _prune_runs(store: str, before: float) -> None:
     opened = existing_store(store)
+    rows = opened.runs() if opened else []
     removed = 0
     dropped = 0
-    for row in opened.runs() if opened else ():
+    for start in range(0, len(rows), _REMOVED_AT_ONCE):
         assert opened is not None
-        log = RunLog(opened, row)
-        is_removed = False
-        if row.state in set(RunStatus) - {RunStatus.RUNNING}:
-            try:
-                is_removed = log.remove(if_ended_before=before)
-            except RunnerError as error:
-                say(f"Kept {row.name}: {error}")
-        if not is_removed:
-            dropped += log.drop_links(ended_before=before)
-        elif row.chain is None:
-            removed += 1
+        logs = [RunLog(opened, row) for row in rows[start : start + _REMOVED_AT_ONCE]]
+        finished = [log for log in logs if log.run.state in _FINAL_STATES]
+        gone = _remove_ended(opened, finished, before)
+        for log in logs:
+            if log not in gone:
+                dropped += log.drop_links(ended_before=before)
+            elif log.run.chain is None:
+                removed += 1
     say("Removed 1 run." if removed == 1 else f"Removed {removed:,} runs.")
     if dropped:
         executions = "1 earlier execution" if dropped == 1 else f"{dropped:,} earlier executions"
         say(f"Removed {executions} of runs that have continued as new.")
+
+
+def _remove_ended(store: Store, logs: list[RunLog], before: float) -> list[RunLog]:
+    """Remove the runs that ended before then, and return those. They share the disk's syncs."""
+    ended = []
+    try:
+        with ExitStack() as claims:
+            ended = [log for log in logs if _claim_if_ended(log, before, claims)]
+            if not ended:
+                return []
+            store.remove_claimed(ended)
+    except StoreError as error:
+        if len(ended) == 1:
+            say(f"Kept {ended[0].run.name}: {error}")
+            return []
+        # A full disk may still have room to remove one, and that makes room for the next.
+        return [log for log in ended if _remove_ended(store, [RunLog(store, log.run)], before)]
+    with suppress(StoreError):  # The runs are gone, and the next removal goes on with the rest.
+        store.sweep()
+    return ended
+
+
+def _claim_if_ended(log: RunLog, before: float, claims: ExitStack) -> bool:
+    """Return whether a run may be removed. If so, its claim has been added to `claims`."""
+    try:
+        with ExitStack() as claim:
+            claim.enter_context(log.claimed())
+            if log.ended_before(before):
+                claims.push(claim.pop_all())
+                return True
+    except RunnerError as error:
+        say(f"Kept {log.run.name}: {error}")
+    return False

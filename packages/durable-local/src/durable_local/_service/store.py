@@ -28,7 +28,8 @@ UNFINISHED_STATES = ("ATTACHED", "READY", "WAITING")
 _BOOKKEEPING = {"RunnerAttached", "RunnerDetached", "InvocationStarted", "Fingerprinted"}
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _CLAIM_TRIES = 10
-_SWEPT_AT_ONCE = 32
+_SWEPT_AT_ONCE = 1024
+_SWEPT_AT_ONCE_ON_FULL_DISK = 32
 
 
 class StoredRun(NamedTuple):
@@ -271,20 +272,41 @@ class Store(Database):
     def _select(self, clauses: str, *values: object) -> list[StoredRun]:
         return [StoredRun(*row) for row in self.query(f"SELECT * FROM runs {clauses}", *values)]
 
+    def remove_claimed(self, logs: Collection["RunLog"]) -> None:
+        """Remove all of these runs, or none. The caller holds their claims, and then sweeps."""
+        self.release_reserve()
+        ids = json.dumps([log.run.id for log in logs])
+        self.query("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", ids)
+        for log in logs:
+            os.unlink(log.lock_path)
+
     def sweep(self) -> None:
-        """Delete what removed runs have left, a little at a time, since the disk may be full."""
-        some_entries = f"SELECT position FROM log WHERE run = ? LIMIT {_SWEPT_AT_ONCE}"
-        delete = f"DELETE FROM log WHERE position IN ({some_entries}) RETURNING 1"
-        for run_id in schema.removed_runs(self):
+        """Delete what removed runs have left."""
+        run_ids = schema.removed_runs(self)
+        without_blobs = []
+        for run_id in run_ids:
             blobs = self.beside("blobs") / str(run_id)
             shutil.rmtree(blobs, ignore_errors=True)
-            while self.query(delete, run_id):
-                self.shrink()
-            if schema.is_current(self) and not os.path.exists(blobs):
-                self.query("DELETE FROM removed WHERE id = ?", run_id)
+            if not os.path.exists(blobs):
+                without_blobs.append(run_id)
+        try:
+            self._delete_entries(run_ids, _SWEPT_AT_ONCE)
+        except StoreError:  # A deletion needs room too, and a smaller one needs less.
+            self._delete_entries(run_ids, _SWEPT_AT_ONCE_ON_FULL_DISK)
+        if without_blobs and schema.is_current(self):
+            sql = "DELETE FROM removed WHERE id IN (SELECT value FROM json_each(?))"
+            self.query(sql, json.dumps(without_blobs))
         format1.make_shrinkable(self)
         if not self.query("SELECT 1 FROM runs LIMIT 1"):
             self.release_reserve(keeps_half=False)
+
+    def _delete_entries(self, run_ids: list[int], rows_at_once: int) -> None:
+        sql = (
+            "DELETE FROM log WHERE position IN (SELECT position FROM log "
+            "WHERE run IN (SELECT value FROM json_each(?)) LIMIT ?) RETURNING 1"
+        )
+        while run_ids and self.query(sql, json.dumps(run_ids), rows_at_once):
+            self.shrink()
 
 
 class RunLog:
@@ -326,7 +348,7 @@ class RunLog:
         return f"{self._store.path}.blobs/{self.run.id}"
 
     @property
-    def _lock_path(self) -> str:
+    def lock_path(self) -> str:
         return f"{self._store.path}.locks/{self.run.id}"
 
     def news(self) -> list[Entry]:
@@ -504,20 +526,20 @@ class RunLog:
         sql = "SELECT total(length(CAST(entries AS BLOB))) FROM log WHERE run = ?"
         return int(self._store.query(sql, self.run.id)[0][0]) + size_of(self._blobs_path)
 
-    def remove(self, if_ended_before: float | None = None) -> bool:
-        """The time is in epoch seconds. Returns whether it has removed the run."""
+    def remove(self) -> None:
         with self.claimed():
-            if if_ended_before is not None and not self._ended_before(if_ended_before):
-                return False
-            self._store.release_reserve()
-            self._store.query("DELETE FROM runs WHERE id = ?", self.run.id)
-            os.unlink(self._lock_path)
+            self._store.remove_claimed([self])
         with suppress(StoreError):  # the run is gone, and the next removal goes on with the rest
             self._store.sweep()
-        return True
 
-    def _ended_before(self, moment: float) -> bool:
-        """By the real clock. A retry may have taken it up since it was listed."""
+    def ended_before(self, moment: float) -> bool:
+        """Return whether the run ended before a time of the real clock, in epoch seconds.
+
+        Call this with the run's claim, since a retry may have taken it up since it was listed.
+
+        Raises:
+            RunnerError: It has ended, but must be kept.
+        """
         entries, row = self.news(), self._store.find(self.run.name)
         if _awaits_retry(entries):
             raise RunnerError("a retry of it has been requested. durable rm removes it.")
@@ -540,7 +562,7 @@ class RunLog:
 
         with self._store.errors():
             self._store.make_folders()
-            file = open(self._lock_path, "ab", 0, opener=self._store.open_like_it)  # noqa: SIM115
+            file = open(self.lock_path, "ab", 0, opener=self._store.open_like_it)  # noqa: SIM115
         with file:
             # A reader's look at the lock must not turn a runner away, so ask more than once.
             for _ in range(_CLAIM_TRIES):
@@ -565,7 +587,7 @@ class RunLog:
         import fcntl
 
         try:
-            with open(self._lock_path, "rb", buffering=0) as file:
+            with open(self.lock_path, "rb", buffering=0) as file:
                 return not _try_lock(file.fileno(), fcntl.LOCK_SH)
         except FileNotFoundError:
             return False
