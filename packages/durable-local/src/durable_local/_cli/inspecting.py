@@ -65,12 +65,6 @@ def list_runs(
     aws: str | None,
 ) -> None:
     """List the runs."""
-    # Here and below, since rich is slow to import, and most commands draw nothing.
-    from rich.table import Table
-    from rich.text import Text
-
-    from durable_local._views.tree import state_style
-
     earliest = 0.0
     if since is not None:
         earliest = max(0.0, time.time() - read_duration(since))
@@ -86,16 +80,7 @@ def list_runs(
     if not runs:
         which = "such runs" if status or since else "runs"
         return say(f"There are no {which} in {aws or store}.")
-    table = Table("NAME", "STATE", "STARTED", "SIZE", "HANDLER", box=None, pad_edge=False)
-    for run in runs:
-        table.add_row(
-            Text(printable(run["name"])),
-            Text(printable(run["state"]), state_style(run["state"])),
-            f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}",
-            size_text(run["bytes"]) if "bytes" in run else "",
-            Text(printable(Path(run["handler"] or "").name)),
-        )
-    print_rich(table)
+    _print_runs(runs)
     for run in runs:
         if run.get("blocked"):
             say(f"{run['name']} is blocked: {run['blocked']}")
@@ -217,6 +202,25 @@ def _saved_run(store: str, name: str) -> Run | None:
         return None
     opened = existing_store(store)
     return None if opened and opened.find(name) else Run(name, SavedSource(read_json_file(name)))
+
+
+def _print_runs(runs: list[dict[str, Any]]) -> None:
+    # Here and below, since rich is slow to import, and most commands draw nothing.
+    from durable_local._views.columns import draw_columns
+    from durable_local._views.tree import state_style
+
+    rows = [[(heading, "bold") for heading in ("NAME", "STATE", "STARTED", "SIZE", "HANDLER")]]
+    for run in runs:
+        rows.append(
+            [
+                (printable(run["name"]), ""),
+                (printable(run["state"]), state_style(run["state"])),
+                (f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}", ""),
+                (size_text(run["bytes"]) if "bytes" in run else "", ""),
+                (printable(Path(run["handler"] or "").name), ""),
+            ]
+        )
+    print_rich(draw_columns(rows))
 
 
 def _list_store(

@@ -172,7 +172,7 @@ def print_rich(renderable: Any) -> None:
     # Only a terminal has a width to wrap at.
     console = Console(width=None if sys.stdout.isatty() else 1000)
     with console.capture() as capture:
-        console.print(renderable)
+        console.print(renderable, crop=False)
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)
 
 
