@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from durable_core import RunExistsError, RunNotFoundError
+from durable_core import RunEndedError, RunExistsError, RunNotFoundError
 from durable_local import Client
 from durable_local._service.store import Store
 from support import runner_for
@@ -115,3 +115,28 @@ def test_list_and_show_call_a_run_blocked_and_say_why():
     shown = json.loads(cli("show", "stuck", "--json").stdout)
     assert shown["state"] == "blocked"
     assert shown["blocked"] == "The step 'pay' is gone."
+
+
+def test_a_sender_sees_what_others_have_done_since_its_last_message():
+    def receive_three(ctx):
+        inbox = ctx.inbox("notes")
+        return [inbox.receive() for _ in range(3)]
+
+    first = Client("orders").start({}, name="r")
+    second = Client("orders").get("r")
+    first.send("notes", "a", id="a")
+    second.send("notes", "b", id="b")
+    first.send("notes", "b again", id="b")
+    first.send("notes", "c")
+    assert runner_for(receive_three, store=STORE).run({}, "r").result == ["a", "b", "c"]
+    with pytest.raises(RunEndedError):
+        first.send("notes", "too late")
+
+
+def test_a_new_run_of_the_same_name_does_not_inherit_message_ids():
+    client = Client("orders")
+    client.start({}, name="r").send("notes", "old", id="a")
+    cli("rm", "r")
+    client.start({}, name="r").send("notes", "new", id="a")
+    runner = runner_for(lambda ctx: ctx.inbox("notes").receive(), store=STORE)
+    assert runner.run({}, "r").result == "new"

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from datetime import datetime
 from typing import Any
@@ -23,6 +24,8 @@ from durable_local._service.service import (
     execution_started,
 )
 from durable_local._service.store import UNFINISHED_STATES, RunLog, Store, StoredRun, states_with
+
+_MAX_RECIPIENTS = 8  # Each keeps a history in memory.
 
 
 class Client(BaseClient):
@@ -51,10 +54,39 @@ class Client(BaseClient):
         super().__init__(_StoreBackend(opened, name))
 
 
+class _Recipients:
+    """The runs that were last sent a message, so that the next reads only what is new in them.
+
+    Reading the whole history for each message would take quadratic time. A sender takes the run
+    out while it uses it, so threads share none, and one whose sending has failed is not kept.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._sources: dict[tuple[int, int], LocalSource] = {}
+
+    def send(self, run: StoredRun, inbox: str, sealed: str) -> None:
+        # A chain's new execution is read afresh, since the one before may have been pruned.
+        key = run.id, run.begins
+        with self._lock:
+            source = self._sources.pop(key, None)
+        if source is None:
+            source = LocalSource(LocalService(RunLog(self._store, run)))
+        else:
+            source.service.refresh()  # Other writers need not wait for this.
+        source.send(inbox, sealed)
+        with self._lock:
+            self._sources[key] = source
+            if len(self._sources) > _MAX_RECIPIENTS:
+                del self._sources[next(iter(self._sources))]
+
+
 class _StoreBackend(ClientBackend):
     def __init__(self, store: Store, function: str) -> None:
         self._store = store
         self._function = function
+        self._recipients = _Recipients(store)
 
     def start(self, name: str, payload: str) -> RunBackend:
         timeout = int(DEFAULT_EXECUTION_TIMEOUT.total_seconds())
@@ -70,7 +102,7 @@ class _StoreBackend(ClientBackend):
                 f"The run {name!r} was started with a different input. "
                 "Give it the same input, or choose another name."
             )
-        return _StoredRunBackend(self._store, log.run)
+        return _StoredRunBackend(self._store, log.run, self._recipients)
 
     def find(self, name: str) -> RunBackend:
         link = self._store.find_link(name)
@@ -80,7 +112,7 @@ class _StoreBackend(ClientBackend):
                 f"{self._function!r} has no run named {name!r} in {self._store.path}."
             )
         self._store.sync_run(run)
-        return _StoredRunBackend(self._store, run)
+        return _StoredRunBackend(self._store, run, self._recipients)
 
     def list(
         self, status: RunStatus | None, since: datetime | None, limit: int
@@ -89,7 +121,7 @@ class _StoreBackend(ClientBackend):
         if since is not None:
             earliest = math.floor(1000 * since.timestamp())
         runs = self._store.newest_runs(self._function, states_with(status), earliest, limit)
-        return [_StoredRunBackend(self._store, run) for run in runs]
+        return [_StoredRunBackend(self._store, run, self._recipients) for run in runs]
 
 
 def _status_of(service: LocalService) -> RunStatus:
@@ -99,14 +131,15 @@ def _status_of(service: LocalService) -> RunStatus:
 
 
 class _StoredRunBackend(RunBackend):
-    """Each call reads the run anew, so threads share nothing but the store."""
+    """Each call brings the run up to date from the store, so it may be used on any thread."""
 
     max_poll_seconds = 0.05
 
-    def __init__(self, store: Store, run: StoredRun) -> None:
+    def __init__(self, store: Store, run: StoredRun, recipients: _Recipients) -> None:
         self.name = run.name
         self._store = store
         self._id = run.id
+        self._recipients = recipients
 
     def status(self) -> RunStatus:
         run = self._row()
@@ -131,7 +164,7 @@ class _StoredRunBackend(RunBackend):
         return self._source().service.root.custom_state
 
     def send(self, inbox: str, sealed: str) -> None:
-        self._source().send(inbox, sealed)
+        self._recipients.send(self._row(), inbox, sealed)
 
     def find_callback(self, name: str) -> AnswerableCallback:
         return self._source().find_callback(name)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from durable_core.extend.clients import id_envelope
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Entry, Execution, RunStatus
 
@@ -10,7 +11,8 @@ from durable_local._service.execution import Entry, Execution, RunStatus
 class Mail:
     def __init__(self, earlier_ids: Iterable[str] = ()) -> None:
         """`earlier_ids` are the envelopes of the messages that a chain has recently taken."""
-        self._earlier_ids = frozenset(earlier_ids)
+        self._envelopes = set(earlier_ids)
+        """Those of all the messages that have had an id."""
         self.queued: defaultdict[str, dict[int, str]] = defaultdict(dict)
         """By the inbox's name on the wire, and the message's number."""
         self._sent: list[Entry] = []
@@ -25,12 +27,13 @@ class Mail:
     def add(self, entry: Entry) -> None:
         self.queued[entry["Inbox"]][len(self._sent)] = entry["Text"]
         self._sent.append(entry)
+        envelope = id_envelope(entry["Text"])
+        if envelope is not None:
+            self._envelopes.add(envelope)
 
     def has_been_sent(self, envelope: str) -> bool:
         """Return whether the run has been sent a message in this envelope."""
-        if envelope in self._earlier_ids:
-            return True
-        return any(entry["Text"].startswith(envelope) for entry in self._sent)
+        return envelope in self._envelopes
 
     def still_to_deliver(self) -> list[Entry]:
         """Return the entries of the messages that no inbox has accepted, oldest first."""
