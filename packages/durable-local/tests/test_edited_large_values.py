@@ -183,6 +183,22 @@ def test_a_value_that_was_not_read_fails_the_loop_over_a_retried_stream():
     assert len(world.log) == 2
 
 
+@pytest.mark.usefixtures("_time_for_one_reading")
+def test_a_change_deep_in_the_start_of_a_value_that_is_not_read_is_seen():
+    def count_visit(rows):
+        rows[0]["visits"].append(1)
+
+    def handler(ctx):
+        rows = [{"visits": []} for _ in range(100)]
+        for _ in range(3):
+            ctx.step(partial(count_visit, rows))
+        finish(ctx)
+
+    failed = run(handler)
+    world.is_broken = False
+    assert failed.retry().status == "SUCCEEDED"
+
+
 def test_time_that_passes_pays_for_more_readings(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(reading_budget, "monotonic", lambda: clock.now)

@@ -12,10 +12,12 @@ Comparing a list with its copy runs in C, and passes over identical members with
 A library's large object, such as a table, has no such shortcut, and is read again each time.
 
 A *brief* description reads only the size and the start of anything large, and lists the sizes of
-what it has skipped. If it has skipped nothing, it is the same as the full description.
+what it has skipped. If it has skipped nothing, it is the same as the full description. The start
+of a container is remembered as a block is.
 """
 
 import marshal
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from enum import Enum
@@ -38,6 +40,7 @@ _BRIEF_SIZE = 8
 _MAX_FIELDS = 16
 _LONG_TEXT = 2048
 _MAX_REMEMBERED = 8  # Each entry keeps a large value alive until the invocation ends.
+_MAX_WEAK_READINGS = 1024
 
 _TYPES_WITH_STABLE_REPR = frozenset({type(None), bool, float, complex, range})
 _MARSHALLED_TYPES = frozenset({type(None), bool, int, float})
@@ -51,11 +54,17 @@ _remembered: dict[int, Any] = {}
 
 An entry is checked before it is used, so neither a reused id nor another thread can make it wrong.
 """
+_starts: dict[int, "_Block"] = {}
+"""By id, the first members of the last large containers."""
+_weak_readings: dict[int, tuple[weakref.ref[Any], Any]] = {}
+"""By id, what came of reading costly objects. These keep nothing alive, so there may be many."""
 
 
 def forget_large_values() -> None:
     """Let go of the values that were remembered to make the next digest quick."""
     _remembered.clear()
+    _starts.clear()
+    _weak_readings.clear()
 
 
 def describe_scalar(value: Any) -> str | None:
@@ -164,13 +173,13 @@ class _Block:
 
     __slots__ = ("_copies", "_members", "_mutables", "can_be_reused", "digest")
 
-    def __init__(self, members: list[object]) -> None:
+    def __init__(self, members: list[object], skipped: list[int] | None = None) -> None:
         self._members = members
         self._mutables: list[object] = []
         self._copies: list[object] = []
         self.can_be_reused = True
-        """False if it holds a library's object, in which no copy would show a change."""
-        self.digest = digest_texts([_describe_members(members, self)])
+        """False if it holds a library's object, or a skipped part, whose changes no copy shows."""
+        self.digest = digest_texts([_describe_members(members, self, skipped)])
 
     def watch(self, container: Any) -> None:
         """Keep a copy of a container that lies in the block, unless it cannot change."""
@@ -234,8 +243,13 @@ def _describe_members(
             elif skipped is not None and _is_large(member):
                 skipped.append(len(member))
                 texts.append(f"[{len(member)}...]")
-                if id(member) not in numbers:
-                    numbers[id(member)] = len(numbers)
+                if id(member) in numbers:
+                    continue
+                numbers[id(member)] = len(numbers)
+                if block is None:
+                    texts.append(_digest_start(member, skipped))
+                else:
+                    block.can_be_reused = False
                     groups.append(_first_members(member))
             elif id(member) in numbers:
                 texts.append(f"@{numbers[id(member)]}")
@@ -274,6 +288,16 @@ def _is_large(container: Any) -> bool:
     return type(container) in _SIZED_TYPES and len(container) > _BLOCK_SIZE
 
 
+def _digest_start(container: Any, skipped: list[int]) -> str:
+    """Digest the first members of a large container, reading them only if they have changed."""
+    members = _first_members(container)
+    block = _starts.get(id(container))
+    if block is None or not block.is_of(members):
+        block = _Block(members, skipped)
+        _remember(id(container), block, _starts)
+    return block.digest
+
+
 def _first_members(container: Any) -> list[object]:
     if isinstance(container, set | frozenset):
         return []  # Which members come first differs from one process to the next.
@@ -286,10 +310,8 @@ def _describe_other(value: Any, skipped: list[int] | None) -> str:
     """Describe a function, or an object that is a library's or keeps its data in native code."""
     if type(value) is FunctionType:
         return f"{value.__name__}()"
-    known = _remembered.get(id(value))
-    if skipped is not None and type(known) is tuple and known[0] is value:
-        _remember(id(value), known)
-        reading = known[1]
+    reading = _recall_reading(value)
+    if skipped is not None and reading is not None:
         if reading.text is not None:
             skipped.append(reading.size)  # It may have been changed in place since it was read.
         return reading.text or UNREADABLE
@@ -301,8 +323,29 @@ def _describe_other(value: Any, skipped: list[int] | None) -> str:
         if reading.is_partial:
             skipped.append(reading.size)
         if reading.is_costly:
-            _remember(id(value), (value, reading))
+            _remember_reading(value, reading)
     return reading.text or UNREADABLE
+
+
+def _remember_reading(value: object, reading: object) -> None:
+    if len(_weak_readings) >= _MAX_WEAK_READINGS:
+        _weak_readings.clear()
+    try:
+        _weak_readings[id(value)] = weakref.ref(value), reading
+    except TypeError:  # Its class allows no weak reference.
+        _remember(id(value), (value, reading))
+
+
+def _recall_reading(value: object) -> Any:
+    """Return what came of reading a costly object before, or None."""
+    weak = _weak_readings.get(id(value))
+    if weak is not None and weak[0]() is value:
+        return weak[1]
+    known = _remembered.get(id(value))
+    if type(known) is tuple and known[0] is value:
+        _remember(id(value), known)
+        return known[1]
+    return None
 
 
 def _shape_and_members(container: Any) -> tuple[str, list[object]]:
@@ -388,11 +431,11 @@ def _digest_long_text(text: str | bytes) -> str:
     return digest
 
 
-def _remember(key: int, entry: object) -> None:
-    _remembered.pop(key, None)
-    _remembered[key] = entry
-    for oldest in list(_remembered)[:-_MAX_REMEMBERED]:
-        _remembered.pop(oldest, None)
+def _remember(key: int, entry: object, memory: dict[int, Any] = _remembered) -> None:
+    memory.pop(key, None)
+    memory[key] = entry
+    for oldest in list(memory)[:-_MAX_REMEMBERED]:
+        memory.pop(oldest, None)
 
 
 @lru_cache(maxsize=1024)
