@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 
 import durable_parallel as dp
-from durable_local import cached, cached_imap, cached_map, explain
+from durable_local import StoreError, cached, cached_imap, cached_map, explain
 from durable_local._cache.decorator import calling
 from durable_parallel._workers.machine import usable_cores
 from support.processes import python
@@ -503,3 +503,11 @@ def test_inner_results_survive_a_kill_of_the_outer_call():
     again = python("job.py")
     assert again.stdout == "6 2\n"
     assert "reused 0" not in again.stderr
+
+
+def test_a_cache_that_others_may_write_to_is_refused_while_it_is_open():
+    cached_abs = cached(abs)
+    assert cached_abs(-1) == 1
+    Path(".durable/runs.db.cache").chmod(0o777)
+    with pytest.raises(StoreError, match="Others can write"):
+        cached_abs(-2)

@@ -9,7 +9,7 @@ importlib.metadata reads the same files, but importing it would slow every worke
 """
 
 import os
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 _SUFFIX = ".dist-info"
 
@@ -80,13 +80,7 @@ class _InstallFolder:
 
     def __init__(self, path: str) -> None:
         self.modified_at = _modified_at(path)
-        try:
-            names = os.listdir(path)
-        except (OSError, ValueError):
-            names = []
-        self.dist_infos = [
-            DistInfo(os.path.join(path, name)) for name in sorted(names) if name.endswith(_SUFFIX)
-        ]
+        self.dist_infos = [DistInfo(os.path.join(path, name)) for name in _dist_info_names(path)]
         self._by_top_level_name: dict[str, list[DistInfo]] = {}
 
     def candidates_for(self, relative_path: str) -> list[DistInfo]:
@@ -129,11 +123,25 @@ def find_dist_info(path: str) -> DistInfo | None:
 def versions_installed_in(folder: str) -> dict[str, str]:
     """Return the version of each distribution that is in a folder now, by its name."""
     latest: dict[str, DistInfo] = {}
-    for info in _InstallFolder(folder).dist_infos:
+    for info in _named_dist_infos(folder, _dist_info_names(folder)):
         rival = latest.get(info.name)
         if rival is None or info.installed_at() > rival.installed_at():
             latest[info.name] = info
     return {name: info.version for name, info in latest.items()}
+
+
+def _dist_info_names(folder: str) -> tuple[str, ...]:
+    try:
+        names = os.listdir(folder)
+    except (OSError, ValueError):
+        return ()
+    return tuple(sorted([name for name in names if name.endswith(_SUFFIX)]))
+
+
+@lru_cache(maxsize=32)
+def _named_dist_infos(folder: str, names: tuple[str, ...]) -> list[DistInfo]:
+    """Parse the folders' names only once. Their files may change, so do not read those here."""
+    return [DistInfo(os.path.join(folder, name)) for name in names]
 
 
 def _look_at(folder: str, is_for_module: bool) -> _InstallFolder:

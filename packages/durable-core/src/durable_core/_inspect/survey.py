@@ -65,6 +65,9 @@ class Fact(Enum):
     NEW_RULE = auto()
     """The text may differ from the one that format 2 stored for the same value."""
 
+    # Facts are hashed for each object that is read, and an enum's own method is written in Python.
+    __hash__ = object.__hash__
+
 
 Facts = frozenset[tuple[Fact, str]]
 

@@ -20,7 +20,7 @@ from durable_local._cache.options import DEFAULT_WORKERS, CacheOptions
 from durable_local._cache.randomness.seeds import SeedChecker, seeds_for
 from durable_local._cache.running import cancel_async_items
 from durable_local._cache.storing import Finished, Storer
-from durable_local._cache.table import CallStatus, Table, working_directory
+from durable_local._cache.table import CallStatus, Table, kept_table, working_directory
 from durable_local._cache.tasks import CachedFunction, EqualItems, Tasks
 from durable_local._cache.unwatched import UnwatchedReviewer
 from durable_local._cache.validity import Validator
@@ -325,11 +325,17 @@ def describe_call(
     )
 
 
-def open_table(store: str | os.PathLike[str]) -> Table:
-    """Open a call's table, and keep an outer item from depending on the store or its folders."""
+def open_table(store: str | os.PathLike[str], stays_open: bool = False) -> Table:
+    """Open a call's table, and keep an outer item from depending on the store or its folders.
+
+    If it `stays_open`, later calls share its connection.
+    """
     outer = OuterItems(enclosing_items())
     with outer.unobserved():
-        table = Table(store)
+        if stays_open:
+            table = kept_table(working_directory(), store).for_another_call()
+        else:
+            table = Table(store)
     if outer:
         note_inner_cache(str(table.folder))
     return table

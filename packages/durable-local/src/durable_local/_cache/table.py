@@ -11,6 +11,7 @@ them, until one comes that wants only a small share. A row counts how many of it
 `live`, and is removed once newer rows have replaced them all in the index.
 """
 
+import copy
 import json
 import marshal
 import os
@@ -55,6 +56,7 @@ _MAX_SLOTS_INDEXED_AT_ONCE = 200
 _MAX_SLOTS_READ_PER_WANTED = 4
 _PAGE_CACHE_KIB = 32 * 1024
 _LAST_USE_PRECISION_SECONDS = 60
+_MAX_KEPT_TABLES = 4
 
 
 class Entry(NamedTuple):
@@ -126,22 +128,22 @@ class Table:
         self.folder = runs.beside("cache")
         with runs.errors():
             make_folder(self.folder, 0o700)
-            status = self.folder.stat()
-        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            raise StoreError(
-                f"Others can write to {self.folder}, and its pickles would run their code. "
-                "Choose another store, or make that folder yours alone."
-            )
+            self._refuse_shared_folder()
         self.storage = DEFAULT_STORAGE._replace(blobs=CacheBlobs(self.folder / "blobs"))
         self._path = self.folder / "results.db"
-        self._call_statuses: dict[str, CallStatus] = {}
-        self._own_unindexed_ids: set[int] = set()
-        self._used_ids: set[int] = set()
-        self._is_in_transaction = False
+        self._forget_call()
         try:
             self._open()
         except (StoreError, UnicodeDecodeError) as error:
             self._start_anew(error)
+
+    def for_another_call(self) -> "Table":
+        """Return a table that shares this one's connection, but nothing that a call has learned."""
+        with self._db.errors():
+            self._refuse_shared_folder()
+        table = copy.copy(self)
+        table._forget_call()  # noqa: SLF001
+        return table
 
     def is_still_there(self) -> bool:
         """Return whether the file that is open has been neither removed nor replaced."""
@@ -257,6 +259,20 @@ class Table:
             self._call_statuses[call_id] = status
         return self._call_statuses[call_id]
 
+    def _refuse_shared_folder(self) -> None:
+        status = self.folder.stat()
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise StoreError(
+                f"Others can write to {self.folder}, and its pickles would run their code. "
+                "Choose another store, or make that folder yours alone."
+            )
+
+    def _forget_call(self) -> None:
+        self._call_statuses: dict[str, CallStatus] = {}
+        self._own_unindexed_ids: set[int] = set()
+        self._used_ids: set[int] = set()
+        self._is_in_transaction = False
+
     def _unindexed_ids(self, function: str, version: str | None, wanted: int) -> set[int]:
         """Return the rows that a search must read, unless it is better to index them now."""
         sql = (
@@ -353,6 +369,23 @@ class Table:
             file.unlink(missing_ok=True)
         self._own_unindexed_ids.clear()
         self._open()
+
+
+_kept_tables: dict[tuple[int, str, str], Table] = {}
+
+
+def kept_table(folder: str, store: str | os.PathLike[str]) -> Table:
+    """Return a table that stays open for the many small calls of `@cached` functions.
+
+    `folder` is the working directory. A file that has been removed or replaced is opened again.
+    """
+    key = (os.getpid(), folder, os.fspath(store))
+    table = _kept_tables.get(key)
+    if table is None or not table.is_still_there():
+        if len(_kept_tables) >= _MAX_KEPT_TABLES:
+            _kept_tables.clear()
+        table = _kept_tables[key] = Table(store)
+    return table
 
 
 def _index_keys(slots: Iterable[bytes]) -> str:

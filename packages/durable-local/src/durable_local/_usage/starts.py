@@ -9,6 +9,7 @@ counter. Whatever inspects, pickles or compiles the function meanwhile sees no d
 import atexit
 import gc
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache
@@ -17,7 +18,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from durable_core.extend.hosts import is_own_file, is_users_own
-from durable_local._usage.functions import codes_in, named_functions, own_scopes, scope_of
+from durable_local._usage.functions import Scope, codes_in, named_functions, own_scopes, scope_of
 
 Report = Callable[[str, CodeType], None]
 """Takes a module's name, and the code of one of its functions that has started."""
@@ -102,11 +103,12 @@ class _CountedStarts(Starts):
         """The code that has yet to start. Holding it keeps its counter's memory valid."""
         self._counters: list[Any] = []
         self._loans: list[_Loan] = []
+        self._search = _FunctionSearch()
 
     def restart(self) -> None:
         self.poll()
         watched = {id(code) for _, code in self._waiting}
-        for module, function in own_functions():
+        for module, function in self._search.find():
             code = function.__code__
             if id(code) in watched:
                 continue
@@ -158,9 +160,41 @@ def watch_starts(report: Report) -> Starts:
 
 def own_functions() -> list[tuple[str, FunctionType]]:
     """Return each function of the user's loaded modules, wherever it is held, and its module."""
-    scopes = own_scopes()
+    return _own_among(gc.get_objects(), own_scopes())
+
+
+class _FunctionSearch:
+    """Does what `own_functions` does again and again, mostly without a look at the whole heap.
+
+    The collector of Python 3.11 keeps objects in three generations, by their age. Each search
+    leaves a marker. While that is in the two young generations, so is all that was made after it.
+    """
+
+    def __init__(self) -> None:
+        self._marker: list[None] = []
+        self._scope_ids: set[int] | None = None
+        self._found: list[weakref.ref[FunctionType]] = []
+
+    def find(self) -> list[tuple[str, FunctionType]]:
+        next_marker: list[None] = []
+        scopes = own_scopes()
+        scope_ids = set(map(id, scopes.values()))
+        # The youngest are listed first, so that a collection in between can hide none.
+        objects = gc.get_objects(0) + gc.get_objects(1)
+        if scope_ids == self._scope_ids and id(self._marker) in map(id, objects):
+            objects += [reference() for reference in self._found]
+        else:
+            objects = gc.get_objects()
+        found = list(dict.fromkeys(_own_among(objects, scopes)))
+        self._marker = next_marker
+        self._scope_ids = scope_ids
+        self._found = [weakref.ref(function) for _, function in found]
+        return found
+
+
+def _own_among(objects: list[Any], scopes: dict[str, Scope]) -> list[tuple[str, FunctionType]]:
     module_by_scope = {id(scope): name for name, scope in scopes.items()}
-    functions = [found for found in gc.get_objects() if type(found) is FunctionType]
+    functions = [found for found in objects if type(found) is FunctionType]
     if gc.get_freeze_count():  # The collector does not list what has been frozen.
         for scope in scopes.values():
             functions += named_functions(scope)

@@ -16,6 +16,7 @@ from durable_local._cache.functions.definition import Definition
 from durable_local._cache.functions.inputs import call_inputs
 from durable_local._cache.nesting import is_inside_item
 from durable_local._cache.options import read_declared
+from durable_local._cache.session import open_table
 from durable_parallel import Processes, Threads
 from durable_parallel.extend.groups import follow_sklearn_config, read_sklearn_config
 
@@ -48,7 +49,8 @@ def call_once(definition: Definition, args: tuple[Any, ...], kwargs: Named) -> A
     elif isinstance(options.workers, Processes):
         # The only worker of a call gets every core for its native libraries.
         options = options._replace(workers=replace(options.workers, count=1))
-    [result] = map_items(body_of(definition.wrapper, others), [item], options)
+    table = open_table(options.store, stays_open=True)
+    [result] = map_items(body_of(definition.wrapper, others), [item], options, table)
     return result
 
 

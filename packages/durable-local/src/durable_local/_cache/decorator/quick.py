@@ -39,7 +39,7 @@ from durable_local._cache.running import is_async, item_threads
 from durable_local._cache.session import describe_call
 from durable_local._cache.surroundings import keys
 from durable_local._cache.surroundings.settings import raw_settings
-from durable_local._cache.table import Entry, Row, Table
+from durable_local._cache.table import Entry, Row, Table, kept_table
 from durable_local._cache.tasks import EqualItems
 from durable_local._cache.validity import Validator
 from durable_local._changes.description import Description
@@ -56,6 +56,7 @@ _SURROUNDINGS_KINDS = frozenset(
 _NO_LIBRARY_SETTINGS = (keys.LIBRARY_SETTINGS, "[false, {}]")
 """A worker process starts with the libraries' defaults, whatever the caller's settings are."""
 _MAX_DESCRIPTIONS = 64
+_MAX_CHAINS = 256
 
 
 class QuickHits:
@@ -73,6 +74,8 @@ class QuickHits:
         self._surroundings: list[Any] = []
         self._valid_dependencies: set[tuple[str, str]] = set()
         """The dependencies that have been found valid since `_surroundings` last changed."""
+        self._left_in_chains: dict[str, set[tuple[str, str]]] = {}
+        """By a chain's id, those of its dependencies that were not among the valid ones."""
 
     def parameters(self) -> Parameters:
         """Return the function's parameters, which a reload or a patch may have changed."""
@@ -116,7 +119,7 @@ class QuickHits:
             return MISSING
 
         folder = os.getcwd()
-        table = _table_for(folder, options.store)
+        table = kept_table(folder, options.store)
         for row in table.find(description.name, [slot], version):
             offset = row.slots.index(slot) if slot in row.slots else -1
             for entry in row.entries:
@@ -164,6 +167,7 @@ class QuickHits:
         if surroundings != self._surroundings:
             self._surroundings = surroundings
             self._valid_dependencies = {_NO_LIBRARY_SETTINGS}
+            self._left_in_chains.clear()
         unchecked = self._unchecked_states(entry, table)
         if unchecked is None:
             return False
@@ -199,25 +203,23 @@ class QuickHits:
 
     def _unchecked_states(self, entry: Entry, table: Table) -> States | None:
         """Return the dependencies that are not known to hold, or None if they cannot be listed."""
-        pairs = set(entry.states.items())
-        links = StoredLinks(table)
-        link_id = entry.chain
-        while link_id:
-            link = links.read(link_id)
-            if link is None:
+        in_chain = self._left_in_chains.get(entry.chain)
+        if in_chain is None:
+            in_chain = _read_chain(entry.chain, table)
+            if in_chain is None:
                 return None
-            pairs.update(link.lasting.items(), link.maybe_kept.items())
-            link_id = link.previous
-        pairs -= self._valid_dependencies
+            if len(self._left_in_chains) >= _MAX_CHAINS:
+                self._left_in_chains.clear()
+        in_chain = in_chain - self._valid_dependencies
+        self._left_in_chains[entry.chain] = in_chain
+        pairs = in_chain | (entry.states.items() - self._valid_dependencies)
         states = dict(pairs)
         return states if len(states) == len(pairs) else None  # A key may have two states.
 
 
 # This state is kept here and not on the functions, so that it is never fingerprinted or pickled.
 _by_definition: dict[Definition, QuickHits] = {}
-_tables: dict[tuple[int, str, str], Table] = {}
 _MAX_FUNCTIONS = 256
-_MAX_TABLES = 4
 os.register_at_fork(after_in_child=_by_definition.clear)
 
 
@@ -231,15 +233,17 @@ def quick_hits_of(definition: Definition) -> QuickHits:
     return quick
 
 
-def _table_for(folder: str, store: str | os.PathLike[str]) -> Table:
-    """Return an open table, unless its file has been removed or replaced since it was opened."""
-    key = (os.getpid(), folder, os.fspath(store))
-    table = _tables.get(key)
-    if table is None or not table.is_still_there():
-        if len(_tables) >= _MAX_TABLES:
-            _tables.clear()
-        table = _tables[key] = Table(store)
-    return table
+def _read_chain(link_id: str, table: Table) -> set[tuple[str, str]] | None:
+    """Return a chain's dependencies, or None if a link is missing. A link never gains any."""
+    pairs: set[tuple[str, str]] = set()
+    links = StoredLinks(table)
+    while link_id:
+        link = links.read(link_id)
+        if link is None:
+            return None
+        pairs.update(link.lasting.items(), link.maybe_kept.items())
+        link_id = link.previous
+    return pairs
 
 
 def _load(table: Table, row: Row, offset: int) -> Any:

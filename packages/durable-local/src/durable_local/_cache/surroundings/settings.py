@@ -9,6 +9,7 @@ import locale
 import sys
 import time
 import warnings
+from operator import itemgetter
 from typing import Any
 
 from durable_local._cache.dependencies import States
@@ -71,6 +72,8 @@ def _numpy_errors() -> list[tuple[str, str]]:
 
 def _raising_filters() -> list[tuple[Any, ...]]:
     """Return the filters that raise, and those before them that make exceptions to them."""
+    if "error" not in map(itemgetter(0), warnings.filters):
+        return []
     found = []
     raising: list[type] = []
     for action, message, given, module, line in reversed(warnings.filters):
