@@ -102,7 +102,7 @@ ROWS = [
     *rows("map_steps, many small on threads", job(echoing.small_maps, workers=THREADS), JOBLIB_THREADS, {number: 100}),
     *rows("map_steps, many small on processes", job(echoing.small_maps, workers=PROCESSES), JOBLIB_SMALL, {number: 60}),
     *rows("map_steps on Dask", on_dask(services.dask_map_steps), DASK_MAP, {record: 50}),
-    *rows("map_steps on Lambdas", cold(echoing.on_lambdas), POOL, {record: 100, order: 100}),
+    *rows("map_steps on Lambdas", cold(echoing.on_lambdas), POOL, {record: 100, order: 50}),
     *rows("imap on processes, auto", job(echoing.imap, workers=PROCESSES, batch_size="auto"), JOBLIB, {long_string: 50, record: 100}),
     *rows("imap, async", job(echoing.async_imap), JOBLIB_THREADS, {record: 100}),
     *rows("flow, a chain", job(echoing.flow, is_chain=True), DASK_CHAIN, {number: 100}),

@@ -175,3 +175,29 @@ def test_items_that_differ_only_in_their_connection_are_reported():
     described = Digester().describe([(first, "a"), (first, "b"), (second, "a")])
     assert "only in a connection" in described.problem
     assert len(described.texts) == 2
+
+
+class PickledAsEmpty:
+    def __init__(self, value):
+        self.value = value
+
+    def __getstate__(self):
+        return {}
+
+
+def test_items_that_recur_are_described_as_they_are_now():
+    record = {"id": 1, "tags": ["a"]}
+    holder = PickledAsEmpty(1)
+    for number in range(3):
+        record["tags"].append(number)
+        holder.value = number
+        for items in ([record, "text"], [record, "text"], [record, holder]):
+            assert Digester().describe(items, True).texts == Digester().describe(items).texts
+
+
+def test_items_that_recur_are_refused_each_time():
+    too_deep = []
+    for _ in range(150):
+        too_deep = [too_deep]
+    for _ in range(2):
+        assert "nested" in Digester().describe([too_deep], will_recur=True).problem

@@ -58,7 +58,7 @@ class Spread:
         uploads = invocation.storage.blobs is not None and not invocation.runner.is_local
         return Job(
             items=self._items,
-            pair=plan.pairing(self._items, 0),
+            pair=plan.pairing(self._items, 0, will_recur=True),
             fn=plan.fn,
             count=self._count,
             layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size, Kinds.PART.type),

@@ -169,12 +169,13 @@ class MapPlan:
         )
 
     def pairing(
-        self, items: Sequence[Any], first_index: int
+        self, items: Sequence[Any], first_index: int, will_recur: bool = False
     ) -> Callable[[ContextSlot], Facts] | None:
         """Describe the items now, before any of them can change, and return their check."""
         if self.digester is None:
             return None
-        return partial(pair_items, items=self.digester.describe(items), first_index=first_index)
+        described = self.digester.describe(items, will_recur)
+        return partial(pair_items, items=described, first_index=first_index)
 
     def name_item(self, item: Any, index: int) -> str:
         if self.item_name is None:

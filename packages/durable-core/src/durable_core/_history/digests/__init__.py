@@ -12,6 +12,7 @@ Digests are a stored format, which test vectors pin: a running execution fails i
 
     digester.py   the digests of a map's items
     reader.py     describes each item, and refuses those that cannot be told apart
+    recent.py     remembers the descriptions of plain items for later invocations
     walk.py       describes built-in values and containers, and remembers what is shared
     objects.py    describes every other object
     libraries.py  what stands for an array, a table, a database row or a client

@@ -70,8 +70,11 @@ class Digester:
         self._key = key
         self._reader: ItemReader | None = None
 
-    def describe(self, items: Iterable[Any]) -> DescribedItems:
-        """Describe the items of a map or of one window. An unreadable one sets `problem`."""
+    def describe(self, items: Iterable[Any], will_recur: bool = False) -> DescribedItems:
+        """Describe the items of a map or of one window. An unreadable one sets `problem`.
+
+        Pass `will_recur` if later invocations are sure to describe the same items.
+        """
         values: list[Any] = list(items)
         if self._key is not None:
             values = [self._key(item) for item in values]
@@ -84,5 +87,10 @@ class Digester:
             from durable_core._history.digests.reader import ItemReader
 
             self._reader = ItemReader()
-        described.texts, described.problem = self._reader.read(values)
+        if will_recur:
+            from durable_core._history.digests.recent import read_or_recall
+
+            described.texts, described.problem = read_or_recall(self._reader, values)
+        else:
+            described.texts, described.problem = self._reader.read(values)
         return described
