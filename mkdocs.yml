@@ -4,6 +4,9 @@ site_dir: build/site
 use_directory_urls: false
 hooks:
   - tools/site_hooks.py
+  - tools/site_diagrams.py
+extra_css:
+  - site.css
 
 # Any warning fails the build, and these make a warning of every broken link or anchor.
 strict: true
@@ -26,6 +29,7 @@ theme:
     - navigation.footer
     - navigation.sections
     - search.highlight
+    - toc.follow
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -53,12 +57,13 @@ plugins:
               warn_unknown_params: false
               warn_missing_types: false
             docstring_section_style: list
-            filters: public
+            filters: ["!^_"]
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_if_no_docstring: true
+            show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false

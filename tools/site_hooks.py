@@ -5,6 +5,7 @@ an example's source. These hooks make a page of each such file, and point the li
 They also make a page of API reference for each package.
 """
 
+import ast
 import re
 from pathlib import Path
 
@@ -17,14 +18,9 @@ DOCS = ROOT / "docs"
 TOP_LEVEL_PAGES = {"README.md": "overview.md", "CHANGELOG.md": "changelog.md"}
 EXAMPLE_LANGUAGES = {".py": "python", ".yaml": "yaml"}
 
-# Each package, and those of its public modules that users import by name.
-API_MODULES = {
-    "durable_core": ["durable_core.replay_safe", "durable_core.otel"],
-    "durable_runtime": [],
-    "durable_parallel": [],
-    "durable_local": [],
-    "durable_aws": [],
-}
+PACKAGES = ["durable_core", "durable_runtime", "durable_parallel", "durable_local", "durable_aws"]
+# The public modules that no package lists in its `__all__`.
+FURTHER_MODULES = {"durable_core": ["otel"]}
 
 
 def on_files(files, config):
@@ -40,9 +36,15 @@ def on_page_markdown(markdown, page, config, files):
     for name, path in TOP_LEVEL_PAGES.items():
         markdown = markdown.replace(f"](../{name}", f"]({path}")
     markdown = re.sub(r"\]\((examples/[\w/.-]+\.(?:py|yaml))\)", r"](\1.md)", markdown)
+    markdown = re.sub(r"(?m)^\|.*", _unescape_bars_in_code, markdown)
     if page.file.src_uri == "api.md":
         markdown = re.sub(r"(?m)^- `(durable_\w+)`", r"- [`\1`](api/\1.md)", markdown)
     return markdown
+
+
+def _unescape_bars_in_code(table_row):
+    """GitHub needs a backslash before a bar in a table's code, but MkDocs would show it."""
+    return re.sub(r"`[^`]*`", lambda code: code[0].replace("\\|", "|"), table_row[0])
 
 
 def _top_level_pages():
@@ -72,15 +74,32 @@ def _example_pages():
 
 
 def _api_pages():
-    """Have mkdocstrings list each package's `__all__`.
+    """Have mkdocstrings describe each name in each package's `__all__`.
 
     It reads the source without running it, so it finds a lazily exported name by the import under
     `TYPE_CHECKING`.
     """
     pages = {}
-    for package, modules in API_MODULES.items():
-        markdown = f"::: {package}\n    options:\n      heading_level: 1\n"
-        for module in modules:
-            markdown += f"\n::: {module}\n"
-        pages[f"api/{package}.md"] = markdown
+    for package in PACKAGES:
+        (file,) = ROOT.glob(f"packages/*/src/{package}/__init__.py")
+        module = ast.parse(file.read_bytes())
+        sections = [f"# {package}", ast.get_docstring(module)]
+        errors = []
+        for name in _public_names(module) + FURTHER_MODULES.get(package, []):
+            if name.endswith("Error"):
+                # An error names its base class, so it need not repeat that class's members.
+                options = "{heading_level: 3, inherited_members: false, show_bases: true}"
+                errors.append(f"::: {package}.{name}\n    options: {options}")
+            else:
+                sections.append(f"::: {package}.{name}")
+        if errors:
+            sections += ["## Errors", *errors]
+        pages[f"api/{package}.md"] = "\n\n".join(sections)
     return pages
+
+
+def _public_names(module):
+    for statement in module.body:
+        if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == "__all__":
+            return ast.literal_eval(statement.value)
+    raise ValueError("A package's __init__.py must list its public names in __all__.")
