@@ -7,6 +7,7 @@ import random
 import sqlite3
 import threading
 from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
@@ -177,21 +178,22 @@ def test_items_that_differ_only_in_their_connection_are_reported():
     assert len(described.texts) == 2
 
 
+@dataclass
 class PickledAsEmpty:
-    def __init__(self, value):
-        self.value = value
+    value: int
 
-    def __getstate__(self):
-        return {}
+    def __reduce__(self):
+        return list, ()
 
 
 def test_items_that_recur_are_described_as_they_are_now():
     record = {"id": 1, "tags": ["a"]}
     holder = PickledAsEmpty(1)
+    assert digest(holder) != digest(PickledAsEmpty(2))
     for number in range(3):
         record["tags"].append(number)
         holder.value = number
-        for items in ([record, "text"], [record, "text"], [record, holder]):
+        for items in ([record, "text"], [record, "text"], [holder]):
             assert Digester().describe(items, True).texts == Digester().describe(items).texts
 
 
