@@ -1,6 +1,6 @@
 """The client for applications, the SQS dispatcher, the checkpoint client and the S3 blob store.
 
-boto3 loads at the first call.
+Importing this package does not import boto3. The first call to AWS does.
 """
 
 from typing import TYPE_CHECKING

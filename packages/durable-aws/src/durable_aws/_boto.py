@@ -1,4 +1,4 @@
-"""boto3's settings, and which of its failures are worth another invocation."""
+"""Creates boto3 clients, and tells which of their failures are worth another invocation."""
 
 import gc
 import threading
@@ -9,10 +9,10 @@ from typing import Any
 from durable_core import ServiceError
 from durable_core.extend.operations import collection_paused
 
-_creating = threading.Lock()  # boto3's default session is not thread-safe
+_session_lock = threading.Lock()  # boto3's default session is not thread-safe.
 
-# By name, so that classifying the error of a stand-in client does not import botocore.
-_LASTING_ERRORS = {
+# These are listed by name, so that classifying a stand-in client's error does not import botocore.
+_PERMANENT_ERRORS = {
     "KMSAccessDeniedException",
     "KMSDisabledException",
     "KMSInvalidStateException",
@@ -20,8 +20,9 @@ _LASTING_ERRORS = {
     "NoRegionError",
     "ParamValidationError",
 }
-# S3, and the services behind it, report these with a 4xx status.
-_PASSING_WORDS = (
+# An error whose code contains one of these may pass, although S3 and the services behind it report
+# it with a 4xx status.
+_TRANSIENT_WORDS = (
     "Throttl",
     "SlowDown",
     "TooManyRequests",
@@ -36,23 +37,30 @@ _PASSING_WORDS = (
     "PriorRequestNotComplete",
     "IncompleteBody",
 )
-_CONNECTIONS = 256  # each thread of a map may upload at once; they are opened only as needed
+# Every thread of a map may upload at the same time. Connections are opened only as they are needed.
+_MAX_CONNECTIONS = 256
 
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """boto3 loads many objects and no garbage. Looking through them took a fifth of its time."""
+    """Keep the garbage collector away from the objects that are created in the block.
+
+    boto3 loads many objects and no garbage. Looking through them took a fifth of its time.
+    """
     with collection_paused():
         try:
             yield
         finally:
-            if not gc.get_freeze_count():  # this makes them old, without a look at any
+            # Freezing and unfreezing moves the objects to the oldest generation without scanning
+            # them. If the program has frozen objects of its own, those must stay frozen.
+            if not gc.get_freeze_count():
                 gc.freeze()
                 gc.unfreeze()
 
 
 def make_client(service: str, attempts: int = 3) -> Any:
-    with _creating, _without_collections():
+    """Return a new boto3 client for a service, which tries each call up to `attempts` times."""
+    with _session_lock, _without_collections():
         return _make_client(service, attempts)
 
 
@@ -60,36 +68,44 @@ def _make_client(service: str, attempts: int) -> Any:
     import boto3
     from botocore.config import Config
 
-    # Stated in full, because boto3's defaults differ between its versions.
+    # The settings are stated in full, because boto3's defaults differ between its versions.
     retries = {"mode": "standard", "total_max_attempts": attempts}
     config = Config(
-        connect_timeout=5, read_timeout=50, retries=retries, max_pool_connections=_CONNECTIONS
+        connect_timeout=5, read_timeout=50, retries=retries, max_pool_connections=_MAX_CONNECTIONS
     )
     return boto3.client(service, config=config)
 
 
 def error_code(error: Exception) -> str:
-    return str(_reply(error, "Error").get("Code") or type(error).__name__)
+    """Return the code that AWS gave an error, or else the name of the error's class."""
+    return str(reply_part(error, "Error").get("Code") or type(error).__name__)
 
 
-def service_error(doing: str, error: Exception) -> ServiceError:
-    return ServiceError(f"{doing} failed: {error}", is_passing(error))
+def service_error(action: str, error: Exception) -> ServiceError:
+    """Return the `ServiceError` which says that `action` has failed with a boto3 error."""
+    return ServiceError(f"{action} failed: {error}", is_transient(error))
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Return whether the call that raised this may succeed if it is made again."""
     code = error_code(error)
-    if code in _LASTING_ERRORS:
+    if code in _PERMANENT_ERRORS:
         return False
-    status = _reply(error, "ResponseMetadata").get("HTTPStatusCode") or 0
-    message = str(_reply(error, "Error").get("Message")).lower()
+    status = reply_part(error, "ResponseMetadata").get("HTTPStatusCode") or 0
+    message = str(reply_part(error, "Error").get("Message")).lower()
     if status == 400 and message.startswith("invalid checkpoint token"):
         return True
-    if any(word in code for word in _PASSING_WORDS):
+    if any(word in code for word in _TRANSIENT_WORDS):
         return True
-    return status in (408, 429) or not 400 <= status < 500
+    if status in (408, 429):  # The request has timed out, or was throttled.
+        return True
+    is_client_error = 400 <= status < 500
+    return not is_client_error
 
 
-def _reply(error: Exception, part: str) -> dict[str, Any]:
+def reply_part(error: Exception, part: str) -> dict[str, Any]:
+    """Return one part of the reply that caused an error. It is empty if there was no reply."""
     response = getattr(error, "response", None)
-    return (response.get(part) if isinstance(response, dict) else None) or {}
+    if not isinstance(response, dict):
+        return {}
+    return response.get(part) or {}

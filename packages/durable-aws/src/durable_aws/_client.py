@@ -9,13 +9,17 @@ from durable_core.extend.clients import BaseClient
 class Client(BaseClient):
     """Starts and finds the runs of a deployed function. It may be shared between threads.
 
+    Every failure of a call to AWS is raised as a `RunnerError`.
+
     Args:
         function: The function's name or ARN, with a version or an alias, as in "orders:live".
             Only `start` needs the version or the alias.
         lambda_client: A boto3 Lambda client. By default one is made at the first call, with
             boto3's usual profile and Region.
 
-    Every failure of a call to AWS is raised as a `RunnerError`.
+    Raises:
+        TypeError: `function` is not a string, or `lambda_client` is not a boto3 client.
+        RunnerError: `function` does not have the form of a function's name.
     """
 
     def __init__(self, function: str, lambda_client: Any = None) -> None:

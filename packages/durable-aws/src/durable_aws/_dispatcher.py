@@ -20,6 +20,13 @@ def dispatcher(function: str, lambda_client: Any = None) -> Callable[[Any, Any],
     Args:
         function: The durable function, with its alias or version, as in "etl:live".
         lambda_client: A boto3 client for Lambda. By default one is made at the first call.
+
+    Returns:
+        The handler, which takes Lambda's `(event, context)`.
+
+    Raises:
+        TypeError: `function` is not a string, or `lambda_client` is not a boto3 client.
+        RunnerError: `function` does not have the form of a function's name.
     """
     target = AwsFunction(function, lambda_client)
 
@@ -27,7 +34,7 @@ def dispatcher(function: str, lambda_client: Any = None) -> Callable[[Any, Any],
         records = _sqs_records(event)
         unstarted = []
         for position, record in enumerate(records):
-            if _start(target, record):
+            if _try_to_start(target, record):
                 continue
             if record["eventSourceARN"].endswith(".fifo"):
                 # No later message may start before this one, so they all go back to the queue.
@@ -40,7 +47,7 @@ def dispatcher(function: str, lambda_client: Any = None) -> Callable[[Any, Any],
     return handler
 
 
-def _start(target: AwsFunction, record: dict[str, Any]) -> bool:
+def _try_to_start(target: AwsFunction, record: dict[str, Any]) -> bool:
     """Start a record's run, and return whether that run now exists."""
     try:
         name, payload = prepare_start(record, record["messageId"])

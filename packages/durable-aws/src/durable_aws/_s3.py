@@ -1,4 +1,4 @@
-"""Blobs in an S3 bucket."""
+"""A blob store that keeps its blobs in an S3 bucket."""
 
 import functools
 import os
@@ -7,35 +7,65 @@ from typing import Any
 
 from durable_aws._boto import error_code, make_client, service_error
 
-_sharing = threading.Lock()
+_shared_client_lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=1)
 def _shared_client(settings: tuple[tuple[str, str], ...]) -> Any:
-    """One for all S3Blobs, which a worker unpickles afresh for each map."""
+    """Return the client that all `S3Blobs` share, since a worker unpickles a new one for each map.
+
+    `settings` is only the cache's key, so that other AWS_ variables give another client.
+    """
     return make_client("s3")
 
 
 class S3Blobs:
-    """A blob store for `Offload`. Each blob's key is `prefix`, a slash and its hash.
+    """A blob store in an S3 bucket, for `@durable(blobs=...)` and `Offload`.
 
-    A `client` cannot be pickled, so worker processes need the default one.
+    Args:
+        bucket: The name of the bucket.
+        prefix: The folder for the blobs. Each blob's key is this prefix, a slash and its hash.
+        client: A boto3 S3 client. By default one is made at the first call. A client cannot be
+            pickled, so worker processes need the default.
     """
 
-    _is_everywhere = True  # so a cluster's workers write to it themselves
+    # Every machine can reach this store, so a cluster's workers write to it themselves.
+    _is_everywhere = True
 
     def __init__(self, bucket: str, prefix: str = "", *, client: Any = None) -> None:
         self._bucket = bucket
-        self._prefix = prefix if not prefix or prefix.endswith("/") else f"{prefix}/"
+        if prefix and not prefix.endswith("/"):
+            prefix += "/"
+        self._prefix = prefix
         self._client = client
 
     def put(self, key: str, data: bytes) -> None:
+        """Store a blob.
+
+        Args:
+            key: The blob's name below the prefix.
+            data: The blob's content.
+
+        Raises:
+            ServiceError: The write has failed. It is `retryable` if a later one may succeed.
+        """
         try:
             self._s3().put_object(Bucket=self._bucket, Key=self._prefix + key, Body=data)
         except Exception as error:
             raise service_error(f"Writing to {self}", error) from error
 
     def get(self, key: str) -> bytes | None:
+        """Read a blob.
+
+        Args:
+            key: The blob's name below the prefix.
+
+        Returns:
+            The blob's content, or None if the bucket has no such blob.
+
+        Raises:
+            ServiceError: The read has failed. It is `retryable` if a later one may succeed.
+        """
         try:
             reply = self._s3().get_object(Bucket=self._bucket, Key=self._prefix + key)
             return bytes(reply["Body"].read())
@@ -48,8 +78,11 @@ class S3Blobs:
         if self._client:
             return self._client
         # A warm worker is sent its parent's environment, and must follow changes to it.
-        settings = tuple(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        with _sharing:  # or each thread that arrives first would make its own
+        settings = tuple(
+            (name, value) for name, value in os.environ.items() if name.startswith("AWS_")
+        )
+        # Without the lock, each of the first threads to arrive would make a client of its own.
+        with _shared_client_lock:
             return _shared_client(settings)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""Lambda's event and context in, its response out."""
+"""The `@durable` decorator, and the Lambda handler that it makes of a workflow."""
 
 import functools
 import inspect
@@ -29,7 +29,10 @@ Workflow = Callable[[Any, Context], object] | Callable[[Any, Any], Awaitable[obj
 
 
 class DurableHandler:
-    """What `@durable` returns: a Lambda handler, called with `(event, context)`."""
+    """The Lambda handler that `@durable` makes of a workflow.
+
+    Use the decorator to create one. Its arguments have the same meanings as there.
+    """
 
     def __init__(
         self,
@@ -57,17 +60,26 @@ class DurableHandler:
             self._warm_up()
 
     def __call__(self, event: Any, context: object) -> Response:
-        if not (
-            isinstance(event, dict)
-            and event.get("DurableExecutionArn")
-            and event.get("CheckpointToken")
-        ):
+        """Run one invocation of a durable execution. Lambda and `LocalRunner` call this.
+
+        Args:
+            event: The invocation's event, which names the execution and holds its history.
+            context: Lambda's context object.
+
+        Returns:
+            The response which tells the service that the execution has succeeded, has failed, or
+            is waiting.
+
+        Raises:
+            UsageError: The event is not from a durable execution.
+        """
+        if not _is_durable_event(event):
             raise UsageError(
                 "This event is not from a durable execution: it has no DurableExecutionArn or "
                 "CheckpointToken. On Lambda, give the function a DurableConfig. In a test, use "
                 "durable_local.LocalRunner."
             )
-        return serve(self._call_workflow, event, context, self._host(context))  # type: ignore[arg-type]
+        return serve(self._call_workflow, event, context, self._host(context))
 
     def _call_workflow(self, input_text: str, ctx: Context) -> object:
         if self._decorated_async_code is not None:
@@ -76,22 +88,32 @@ class DurableHandler:
 
     @functools.cached_property
     def _input_reader(self) -> InputReader:
-        # Not at decoration, when a class further down the module is still undefined.
+        # This is not made at decoration, since the annotation may name a class that is defined
+        # further down the module.
         return InputReader(self._workflow)
 
     def _warm_up(self) -> None:
-        """Lambda's init runs at full speed, and ahead of time if concurrency is provisioned."""
-        with suppress(Exception):  # the first call meets the same fault, and reports it properly
-            self._client = self._client or _lambda_client()
-            if connect := getattr(self._client, "connect", None):
+        """Create the client during Lambda's init.
+
+        The init runs at full speed, and ahead of time if concurrency is provisioned.
+        """
+        # If this fails, the first invocation meets the same fault, and reports it properly.
+        with suppress(Exception):
+            connect = getattr(self._service_client(), "connect", None)
+            if connect:
                 connect()
+
+    def _service_client(self) -> ServiceClient:
+        """Return the client that was given, or else a `LambdaClient`, which is made only once."""
+        if not self._client:
+            self._client = _lambda_client()
+        return self._client
 
     def _host(self, context: object) -> Host:
         # The local runner's host wins over `client`, so that a test never reaches AWS.
         host = getattr(context, "durable_host", None)
         if not isinstance(host, Host):
-            self._client = self._client or _lambda_client()
-            host = LambdaHost(self._client)
+            host = LambdaHost(self._service_client())
         return host.with_options(
             self._announce_steps, self._observers, self.__durable__, self.cancellable
         )
@@ -119,15 +141,31 @@ def durable(
     blobs: Blobs | None = None,
     serde: Serde[Any] | None = None,
     cancellable: bool = False,
-) -> Any:
-    """Make `workflow(event, ctx)` a durable Lambda handler.
+) -> DurableHandler | Callable[[Workflow], DurableHandler]:
+    """Make a function of `(event, ctx)` a durable Lambda handler.
 
-    `announce_steps` stores each step's start before it runs, which gives true durations in the
-    history for one more call a step. Whatever is too large for a checkpoint goes to `blobs`.
-    `serde` replaces the default serde wherever an operation names none.
+    Write `@durable` above the function, or `@durable(...)` to pass options.
 
-    The runs of a `cancellable` handler can be asked to wind up, by `run.cancel()`, which raises
-    `Cancelled` in them. That costs one more call for each execution, and for each step.
+    Args:
+        workflow: The function, which may be an `async def`. If its first parameter is annotated
+            with a dataclass or a pydantic model, the event is converted to that type.
+        client: The `ServiceClient` that stores the checkpoints on Lambda. The default is a
+            `LambdaClient`. A local run does not use it.
+        announce_steps: Whether each step's start is stored before the step runs. That gives true
+            durations in the history, and costs one more call for each step.
+        observers: The observers that are told what each invocation does.
+        blobs: The store for whatever is too large for a checkpoint.
+        serde: The serde that is used wherever an operation names none, instead of the default.
+        cancellable: Whether `run.cancel()` may ask a run to wind up, which raises `Cancelled` in
+            it. That costs one more call for each execution, and for each step.
+
+    Returns:
+        The handler, or a decorator that makes one if `workflow` is left out.
+
+    Raises:
+        TypeError: `client`, `blobs` or `serde` is the wrong kind of object. Or the function does
+            not take two arguments, is async while durable-parallel is not installed, or is a plain
+            function under an async decorator.
     """
     if client is not None and not hasattr(client, "checkpoint"):
         raise TypeError("client must be a ServiceClient. Wrap a boto3 client in LambdaClient.")
@@ -141,14 +179,24 @@ def durable(
             workflow, client, announce_steps, observers, blobs, serde, bool(cancellable)
         )
 
-    return decorate if workflow is None else decorate(workflow)
+    if workflow is None:
+        return decorate
+    return decorate(workflow)
+
+
+def _is_durable_event(event: object) -> bool:
+    if not isinstance(event, dict):
+        return False
+    return bool(event.get("DurableExecutionArn") and event.get("CheckpointToken"))
 
 
 def _check_workflow(workflow: Workflow) -> None:
+    """Raise `TypeError` if a function cannot be a durable handler."""
     name = getattr(workflow, "__name__", "The handler")
     if inspect.iscoroutinefunction(inspect.unwrap(workflow)):
         try:
-            import_module("durable_parallel")  # which gives core its async bridge
+            # Importing it registers the bridge through which durable_core runs async code.
+            import_module("durable_parallel")
         except ImportError as error:
             raise TypeError(
                 f"{name} is async, which needs the durable-parallel package."
@@ -165,12 +213,16 @@ def _check_workflow(workflow: Workflow) -> None:
 
 
 def _has_async_wrapper(workflow: Workflow) -> bool:
+    """Return whether a function, or any function that it wraps, is async."""
     return inspect.iscoroutinefunction(inspect.unwrap(workflow, stop=inspect.iscoroutinefunction))
 
 
 def _is_plain_handler(innermost: object) -> bool:
     """Return whether this is a plain def. One with `*args` may be a wrapper without `wraps`."""
-    return inspect.isfunction(innermost) and not innermost.__code__.co_flags & inspect.CO_VARARGS
+    if not inspect.isfunction(innermost):
+        return False
+    takes_varargs = innermost.__code__.co_flags & inspect.CO_VARARGS
+    return not takes_varargs
 
 
 def _decorated_async_code(workflow: Workflow) -> CodeType | None:
@@ -182,8 +234,10 @@ def _decorated_async_code(workflow: Workflow) -> CodeType | None:
 
 
 def _is_lambda_init() -> bool:
-    names = "AWS_LAMBDA_FUNCTION_NAME", "AWS_LAMBDA_RUNTIME_API"
-    return any(name in os.environ for name in names) and not ThisProcess.is_worker
+    """Return whether this is Lambda's own process, and not a worker that it has started."""
+    lambda_variables = ("AWS_LAMBDA_FUNCTION_NAME", "AWS_LAMBDA_RUNTIME_API")
+    is_on_lambda = any(name in os.environ for name in lambda_variables)
+    return is_on_lambda and not ThisProcess.is_worker
 
 
 def _lambda_client() -> ServiceClient:

@@ -6,9 +6,10 @@ from durable_core.extend.hosts import Facts, Host, Storage
 
 
 class LambdaHost(Host):
-    """Lambda learns all that it needs from the checkpoints and the response."""
+    """The host on Lambda, which learns all that it needs from the checkpoints and the response."""
 
     def choose_storage(self, handlers: Storage) -> Storage:
+        """Return the handler's own storage, since Lambda has none to offer instead."""
         return handlers
 
     def note_suspension(self, awaits: Collection[str]) -> None:

@@ -43,6 +43,10 @@ class InputReader:
             self._load_model = Json(annotation).loads
 
     def call_handler(self, input_text: str, ctx: Context) -> object:
+        """Call the handler with an execution's input, which is JSON text, and return its result.
+
+        Raises `SerializationError` if the input does not fit the handler's annotation.
+        """
         handler = self._handler
         if self._load_model is None:
             return handler(_read(json.loads, input_text), ctx)
@@ -98,6 +102,7 @@ def _convert_below_wrappers(handler: Handler, convert: Callable[[object], object
 
 
 def _holds(cell: CellType, value: object) -> bool:
+    """Return whether a cell of a closure holds this very object."""
     try:
         return cell.cell_contents is value
     except ValueError:  # The variable has not been assigned.

@@ -1,4 +1,7 @@
-"""Finds the open callbacks of a run on AWS, and answers them. No call lists them."""
+"""Finds the open callbacks of a run on AWS, and answers them.
+
+AWS has no call that lists callbacks, so they are read from the run's history.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar

@@ -5,7 +5,8 @@ execution's own work: the parts of a map, and a `recurse`. The execution may sta
 we answer, since it hears of the request only from the reply to its next checkpoint. So we watch it
 until an invocation has ended since our answer, or else for a limited time.
 
-An execution that hands over decides what to pass on after it has stored its `Closing` step:
+An execution that calls `continue_as_new` first stores a step named `Closing`. It then decides what
+its successor inherits, which includes a request to cancel. So the order of two events matters:
 
     our answer ... Closing      it has heard of the request, so there is nothing more to do
     Closing ... our answer      it may not have, so the successor is asked too
@@ -26,10 +27,9 @@ from durable_core.extend.clients import (
 )
 from durable_core.extend.hosts import Kinds
 
-# How long we wait for an execution to open its callback, or to finish handing over.
+# How long we wait for an execution to open its callback, or to start its successor.
 _CANCEL_SECONDS = 120.0
-# How long an invocation is watched for new callees. The short time applies if it has made a
-# checkpoint since our answer, or will make one at the end of a step before it starts anything.
+# How long an invocation is watched for new callees. `_seconds_to_watch` chooses between these.
 _SHORT_WATCH_SECONDS = 2.0
 _LONG_WATCH_SECONDS = 30.0
 
@@ -56,6 +56,7 @@ class _Target:
     asked_at: float | None = None
     """The monotonic time at which we knew that its callback was answered."""
     is_done: bool = False
+    """Whether it needs no further look, since it has ended or has been asked and watched."""
 
 
 class Canceller:
@@ -64,7 +65,7 @@ class Canceller:
     def __init__(self) -> None:
         self.has_asked = False
         """Whether an execution has taken our answer."""
-        self._targets: dict[str, _Target] = {}
+        self._callees: dict[str, _Target] = {}
 
     def cancel(self, execution: AwsExecution) -> None:
         """Return once an execution and its callees have been asked.
@@ -72,14 +73,14 @@ class Canceller:
         Raises `RunEndedError` if it ends first, as it does when the request is for its successor.
         """
         root = _Target(execution.arn)
-        self._targets = {}
+        self._callees = {}
         deadline = time.monotonic() + _CANCEL_SECONDS
         pause = _FIRST_PAUSE
         while True:
             if not root.is_done:
                 self._advance_root(execution, root)
             self._advance_callees(execution.api)
-            if root.is_done and all(callee.is_done for callee in self._targets.values()):
+            if root.is_done and all(callee.is_done for callee in self._callees.values()):
                 return
             if time.monotonic() > deadline:
                 raise RunnerError(
@@ -91,23 +92,24 @@ class Canceller:
             pause = min(_PAUSE_GROWTH * pause, _MAX_PAUSE)
 
     def _advance_root(self, execution: AwsExecution, root: _Target) -> None:
+        """Look at the run's own execution once, and ask it if that is possible by now."""
         history = execution.read_history()
-        answered_at = history.ended_in.get(CANCEL_REQUEST_ID)
-        closed_at = history.ended_in.get(CLOSING_ID)
-        is_for_successor = closed_at is not None and not (answered_at and answered_at < closed_at)
+        is_for_successor = _has_closed_before_answer(history)
         if not history.is_running:
             if root.asked_at is None or is_for_successor:
                 raise execution.ended_error()
             root.is_done = True
             return
-        if closed_at is None and _will_open_no_callback(history):
+        has_closed = CLOSING_ID in history.end_event_ids
+        if not has_closed and _will_open_no_callback(history):
             raise not_cancellable(execution.run_name)
-        self._advance(execution.api, root, history)
-        if is_for_successor:
-            root.is_done = False
+        is_done = self._ask(execution.api, root, history)
+        # If the successor must be asked too, we go on looking until this execution has ended.
+        root.is_done = is_done and not is_for_successor
 
     def _advance_callees(self, api: LambdaApi) -> None:
-        for callee in list(self._targets.values()):
+        """Look once at each callee that is not done, and ask it if that is possible by now."""
+        for callee in list(self._callees.values()):
             if callee.is_done:
                 continue
             try:
@@ -117,32 +119,34 @@ class Canceller:
             if not history.is_running or _will_open_no_callback(history):
                 callee.is_done = True
             else:
-                self._advance(api, callee, history)
+                callee.is_done = self._ask(api, callee, history)
 
-    def _advance(self, api: LambdaApi, target: _Target, history: History) -> None:
-        """Answer a running execution's callback if it is open, and then note its callees."""
+    def _ask(self, api: LambdaApi, target: _Target, history: History) -> bool:
+        """Answer a running execution's callback if it is open, and then note its callees.
+
+        Returns whether the execution needs no further look.
+        """
         if CANCEL_REQUEST_ID not in history.operations:
-            return
-        answered_at = history.ended_in.get(CANCEL_REQUEST_ID)
+            return False
+        answer_event_id = history.end_event_ids.get(CANCEL_REQUEST_ID)
         if target.asked_at is None:
-            if answered_at is None and not self._answer(api, history):
-                return
+            if answer_event_id is None and not self._answer(api, history):
+                return False
             target.asked_at = time.monotonic()
         if target.has_only_steps:
-            target.is_done = True
-            return
-        if answered_at is None:  # Only a history that shows the answer has all that came before.
-            return
+            return True
+        if answer_event_id is None:
+            # Only a history that shows the answer is sure to have all the callees from before it.
+            return False
 
         knows_all_callees = self._note_callees(history)
-        has_heard = history.last_invocation_ended_in > answered_at
-        is_watch_over = time.monotonic() - target.asked_at >= _seconds_to_watch(
-            history, answered_at
-        )
-        target.is_done = knows_all_callees and (has_heard or is_watch_over)
+        has_heard = history.last_invocation_end_event_id > answer_event_id
+        seconds_watched = time.monotonic() - target.asked_at
+        is_watch_over = seconds_watched >= _seconds_to_watch(history, answer_event_id)
+        return knows_all_callees and (has_heard or is_watch_over)
 
     def _answer(self, api: LambdaApi, history: History) -> bool:
-        """Return whether AWS has taken our answer. If not, the history will show why."""
+        """Answer the callback, and return whether AWS took it. If not, the history shows why."""
         callback_id = history.starts[CANCEL_REQUEST_ID]["CallbackId"]
         try:
             api.call("send_durable_execution_callback_success", CallbackId=callback_id)
@@ -163,16 +167,32 @@ class Canceller:
                 continue
             details = history.starts[invoke["Id"]]
             has_only_steps = is_part_of_map_steps(invoke.get("SubType"), details)
-            self._targets.setdefault(arn, _Target(arn, has_only_steps))
+            self._callees.setdefault(arn, _Target(arn, has_only_steps))
         return knows_all
 
 
-def _seconds_to_watch(history: History, answered_at: int) -> float:
+def _has_closed_before_answer(history: History) -> bool:
+    """Return whether an execution had stored its `Closing` step before any request to cancel it."""
+    closing_event_id = history.end_event_ids.get(CLOSING_ID)
+    if closing_event_id is None:
+        return False
+    answer_event_id = history.end_event_ids.get(CANCEL_REQUEST_ID)
+    return answer_event_id is None or answer_event_id > closing_event_id
+
+
+def _seconds_to_watch(history: History, answer_event_id: int) -> float:
+    """Return how long after our answer an invocation is watched for new callees.
+
+    A step ends with a checkpoint, whose reply tells the invocation of the request. So if a step has
+    ended since our answer, the invocation knows. If one is still running, the invocation will know
+    before it goes on from there. A short watch is enough in both cases. Otherwise it may be busy
+    with code outside any step, and start a callee much later without having heard.
+    """
     for operation in history.operations.values():
         if operation["Type"] != "STEP":
             continue
-        ended_at = history.ended_in.get(operation["Id"])
-        if ended_at is None or ended_at > answered_at:
+        end_event_id = history.end_event_ids.get(operation["Id"])
+        if end_event_id is None or end_event_id > answer_event_id:
             return _SHORT_WATCH_SECONDS
     return _LONG_WATCH_SECONDS
 

@@ -1,5 +1,7 @@
 """Finds the later executions of a run that has called `continue_as_new`.
 
+Such a run is a chain of executions, and each of them is a link. The first has the number 0.
+
 An execution's result gives only its successor's name, and anyone may give a run such a name. So an
 execution counts as a link of the chain only if its input says so.
 
@@ -10,24 +12,15 @@ then halves. From link 1 of 21:
     found      y  y  y  y   n     n   y   n   y
 
 This search may stop short, where a link was deleted or is in another function. That costs only
-time, since the caller asks again for as long as the execution that it holds has handed over.
+time, since the caller asks again for as long as the execution that it holds has a successor.
 """
 
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
 
-from durable_aws._runs.execution import (
-    DELETING,
-    RUNNING_STATUSES,
-    AwsExecution,
-    Summary,
-    find_execution,
-    list_executions,
-    until_visible,
-)
+from durable_aws._runs.execution import DELETING, RUNNING_STATUSES, AwsExecution, until_visible
 from durable_aws._runs.lambda_api import MAX_PAGE_SIZE, Denied, Function, LambdaApi
+from durable_aws._runs.listing import find_execution, list_executions
 from durable_aws._runs.tail import HistoryTail
 from durable_core import RunnerError, RunNotFoundError
 from durable_core.extend.clients import (
@@ -49,12 +42,17 @@ def find_later(execution: AwsExecution, status: RunStatus) -> AwsExecution | Non
     if successor_name is None:
         return None
 
-    later = (
-        _find_link(execution, execution.number + 1, execution.function_name)
-        or find_successor(execution, waits=False)
-        or find_after_deleted(execution)
-        or find_successor(execution, waits=True)
-    )
+    # The successor is usually in the same function, and looking there needs no history.
+    later = _find_link(execution, execution.number + 1, execution.function_name)
+    if later is None:
+        # The run may have moved to another function, which the history names.
+        later = find_successor(execution, waits=False)
+    if later is None:
+        # AWS may have deleted the successor, while a later link still exists.
+        later = find_after_deleted(execution)
+    if later is None:
+        # The successor may be so new that AWS does not list it yet.
+        later = find_successor(execution, waits=True)
     if later is None:
         raise RunnerError(
             f"The run {execution.run_name!r} has gone on as {successor_name!r}, which AWS does not "
@@ -91,6 +89,7 @@ def find_successor(execution: AwsExecution, waits: bool) -> AwsExecution | None:
 
 
 def _function_of_successor(execution: AwsExecution) -> str:
+    """Return the function that an execution's `Closing` step names, or else its own function."""
     tail = HistoryTail(execution.api, execution.arn)
     with suppress(Denied):
         execution.when_visible(tail.refresh)
@@ -135,7 +134,9 @@ def _find_link(earlier: AwsExecution, number: int, function_name: str) -> AwsExe
         is_same_chain = succession.predecessor_arn == earlier.arn
     else:
         is_same_chain = candidate.started_at() >= earlier.started_at()
-    return candidate if is_same_chain else None
+    if not is_same_chain:
+        return None
+    return candidate
 
 
 def find_after_deleted(execution: AwsExecution) -> AwsExecution | None:
@@ -149,53 +150,20 @@ def search(
     """Return a link of a chain whose number is above `after`, without knowing that number.
 
     AWS cannot filter by a prefix, so this reads through all the running executions. It then reads
-    the newest of any status, for a chain that has ended lately or has handed over meanwhile.
+    the newest of any status, for a chain that has ended lately or has just moved on a link.
     """
     running = list_executions(api, function_name, Statuses=RUNNING_STATUSES)
     newest = islice(list_executions(api, function_name), MAX_PAGE_SIZE)
     for summaries in (running, newest):
         for summary in summaries:
-            name, number = split_successor_name(summary["DurableExecutionName"]) or ("", 0)
-            if name != first_name or number <= after or summary["Status"] == DELETING:
+            name_and_number = split_successor_name(summary["DurableExecutionName"])
+            if name_and_number is None or summary["Status"] == DELETING:
+                continue
+            name, number = name_and_number
+            if name != first_name or number <= after:
                 continue
             candidate = AwsExecution.from_summary(api, function_name, summary)
             with suppress(RunNotFoundError):
                 if candidate.succession() is not None:
                     return candidate
     return None
-
-
-class ListedLink(NamedTuple):
-    """The newest execution that a listing has of one run."""
-
-    execution: AwsExecution
-    summary: Summary
-
-
-def one_for_each_run(
-    api: LambdaApi, function_name: str, summaries: Iterable[Summary]
-) -> Iterator[ListedLink]:
-    """Leave each chain's earlier executions out of a listing that has the newest first.
-
-    This costs one call for each chain, and none for any other run.
-    """
-    last_numbers: dict[str, int] = {}
-    for summary in summaries:
-        if summary["Status"] == DELETING:
-            continue
-        name = summary["DurableExecutionName"]
-        first_name, number = split_successor_name(name) or (name, 0)
-        if name in last_numbers:  # A chain's first name may itself look like a successor's.
-            continue
-        if number < last_numbers.get(first_name, 0):
-            continue
-        execution = AwsExecution.from_summary(api, function_name, summary)
-        try:
-            succession = execution.succession()
-        except RunNotFoundError:
-            continue
-        if succession is not None:
-            if first_name in last_numbers:  # An older chain had the same name.
-                continue
-            last_numbers[first_name] = number
-        yield ListedLink(execution, summary)

@@ -1,29 +1,27 @@
-"""One execution on AWS."""
+"""One execution on AWS: its status, its outcome, its history and its place in a chain."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Self, TypeVar
 
 from durable_aws._runs.callbacks import AwsCallback, find_callback
 from durable_aws._runs.history import History, fetch_events
-from durable_aws._runs.lambda_api import LambdaApi, NotFound, Rejected
+from durable_aws._runs.lambda_api import LambdaApi, NotFound
 from durable_aws._runs.sending import Sender
 from durable_aws._runs.tail import HistoryTail
 from durable_core import RunEndedError, RunnerError, RunNotFoundError
 from durable_core.extend.clients import (
     STATE_SUBTYPES,
-    STOPPED,
     RunOutcome,
     RunStatus,
     Succession,
     check_not_ended,
     continued_as,
     id_envelope,
-    is_valid_run_name,
     split_successor_name,
 )
-from durable_core.extend.hosts import Kinds, latest_state
+from durable_core.extend.hosts import latest_state
 
 Summary = dict[str, Any]
 """An execution, as AWS lists it."""
@@ -40,7 +38,7 @@ DELETING = "DELETING"
 
 
 class AwsExecution:
-    """An execution. `is_new` says that it may not be visible to readers yet.
+    """One execution on AWS. `is_new` says that it may not be visible to readers yet.
 
     On AWS an execution that has ended stays as it is, so its status and outcome are read once.
     """
@@ -63,7 +61,7 @@ class AwsExecution:
         if is_new:
             self.visible_by += _APPEAR_SECONDS
         self.final_status: RunStatus | None = None
-        """How it has ended, if we have seen that."""
+        """The status with which it has ended, or None if we have not seen it end."""
         self.is_known_to_be_last = False
         """Whether it has ended without success, and we have looked for a successor in vain."""
         self._final_outcome: RunOutcome | None = None
@@ -83,7 +81,8 @@ class AwsExecution:
     @classmethod
     def from_arn(cls, api: LambdaApi, function_name: str, arn: str) -> Self:
         """Return an execution by its ARN, which ends in `/NAME/ID`. Any other serves as a name."""
-        name = arn.rpartition("/")[0].rpartition("/")[2]
+        without_id, _, _ = arn.rpartition("/")
+        _, _, name = without_id.rpartition("/")
         return cls(api, function_name, name or arn, arn)
 
     # Its place in a chain
@@ -103,19 +102,24 @@ class AwsExecution:
     def run_name(self) -> str:
         """The name of its chain's first execution, which may be its own."""
         succession = self.succession()
-        return self.name if succession is None else succession.first_name
+        if succession is None:
+            return self.name
+        return succession.first_name
 
     @property
     def number(self) -> int:
         """Its place in its chain, in which the first execution has the number 0."""
         succession = self.succession()
-        return 0 if succession is None else succession.number
+        if succession is None:
+            return 0
+        return succession.number
 
     def successor_name(self) -> str | None:
-        """Return the name of the execution to which it has handed over, or None."""
+        """Return the name of the successor that its `continue_as_new` has started, or None."""
         return continued_as(self.outcome().result)
 
     def started_at(self) -> datetime:
+        """Return the time at which AWS started the execution."""
         if self._started_at is None:
             self._started_at = self.describe(with_data=False)["StartTimestamp"]
         return self._started_at
@@ -134,18 +138,20 @@ class AwsExecution:
             time.sleep(_APPEAR_PAUSE)
 
     def status(self) -> RunStatus:
+        """Return the execution's status. A paused execution counts as running."""
         if self.final_status is not None:
             return self.final_status
         return self._note_status(self.describe(with_data=False)["Status"])
 
     def outcome(self) -> RunOutcome:
+        """Return the execution's result and error. Both are None while it is running."""
         if self._final_outcome is not None:
             return self._final_outcome
         description = self.describe(with_data=True)
         if self._note_status(description["Status"]) == RunStatus.RUNNING:
             return RunOutcome(None, None)
         outcome = RunOutcome(description.get("Result"), description.get("Error"))
-        if not any(outcome):
+        if not outcome.result and not outcome.error:
             self._check_data_is_included(description, "result")
         self._final_outcome = outcome
         return outcome
@@ -183,6 +189,7 @@ class AwsExecution:
         return self.final_status
 
     def custom_state(self) -> Any:
+        """Return the state that the execution has set last, or else the one that it inherited."""
         tail = HistoryTail(self.api, self.arn)
         self.when_visible(tail.refresh)
         for event in tail.newest_first():
@@ -190,7 +197,9 @@ class AwsExecution:
             if is_state and event["EventType"] == "StepSucceeded":
                 return latest_state(History([event]).operations.values())
         succession = self.succession()
-        return None if succession is None else succession.state
+        if succession is None:
+            return None
+        return succession.state
 
     def read_history(self) -> History:
         """Return its whole history, as it is now."""
@@ -199,20 +208,27 @@ class AwsExecution:
     # Answering
 
     def find_callback(self, name: str) -> AwsCallback:
+        """Return the one open callback with this name, path or id.
+
+        Raises `LookupError` unless there is exactly one, and `RunEndedError` after the execution's
+        end.
+        """
         history = self.read_history()
         if not history.is_running:
             raise self.ended_error()
         return find_callback(self.api, history, name, self._check_running)
 
     def send(self, inbox: str, sealed: str) -> None:
+        """Deliver a message to an inbox. Raise `RunEndedError` if the execution ends without it."""
         succession = self.succession()
         if succession is not None and id_envelope(sealed) in succession.message_ids:
-            return
+            return  # An earlier execution of the run has accepted a message with this id.
         sender = Sender(self.api, self.arn, inbox, sealed, self.visible_by)
         if not sender.send():
             raise self.ended_error()
 
     def _check_running(self) -> None:
+        """Raise `RunEndedError` if the execution has ended."""
         status = self.status()
         if status == RunStatus.SUCCEEDED and self.successor_name() is not None:
             raise RunEndedError(
@@ -230,82 +246,12 @@ class AwsExecution:
             return error
         return RunEndedError(f"The run {self.run_name!r} has already ended.")
 
-    # Stopping
-
-    def stop(self) -> tuple[bool, History]:
-        """Stop the execution and its parts. AWS's own stop reaches nothing that it has invoked.
-
-        Returns whether any of them was still running, and the execution's final history.
-        """
-        was_running = self.status() == RunStatus.RUNNING
-        if was_running:
-            try:
-                self._stop_execution(self.arn)
-            except Rejected:
-                if self.status() == RunStatus.RUNNING:
-                    raise
-                was_running = False
-        history = until_visible(self._read_final_history) or self.read_history()
-        has_stopped_parts = self._stop_parts(history)
-        return was_running or has_stopped_parts, history
-
-    def _read_final_history(self) -> History | None:
-        history = self.read_history()
-        return None if history.is_running else history
-
-    def _stop_parts(self, history: History) -> bool:
-        """Stop the open parts of an execution, and theirs. Return whether any was still running."""
-        parts = [
-            invoke
-            for invoke in history.open_operations("CHAINED_INVOKE")
-            if invoke.get("SubType") == Kinds.PART.subtype
-        ]
-        has_stopped_any = False
-        for part in parts:
-            arn = history.callee_arn(part)
-            if not arn:
-                continue
-            try:
-                self._stop_execution(arn)
-            except (NotFound, Rejected):  # The part has already ended.
-                continue
-            has_stopped_any = True
-
-        for part in parts:
-            part_history = history.fetch_callee(self.api, part)
-            if part_history is not None and self._stop_parts(part_history):
-                has_stopped_any = True
-        return has_stopped_any
-
-    def _stop_execution(self, arn: str) -> None:
-        self.api.call("stop_durable_execution", DurableExecutionArn=arn, Error=STOPPED)
-
 
 def until_visible(look: Callable[[], T]) -> T:
     """Call `look` until it finds something, for as long as AWS may take to show a change."""
     deadline = time.monotonic() + _APPEAR_SECONDS
     while True:
-        found = look()
-        if found or time.monotonic() > deadline:
-            return found
+        result = look()
+        if result or time.monotonic() > deadline:
+            return result
         time.sleep(_APPEAR_PAUSE)
-
-
-def list_executions(api: LambdaApi, function_name: str, **filters: Any) -> Iterator[Summary]:
-    """Yield a function's executions, newest first."""
-    return api.list_all(
-        "list_durable_executions_by_function",
-        "DurableExecutions",
-        FunctionName=function_name,
-        **filters,
-    )
-
-
-def find_execution(api: LambdaApi, function_name: str, name: str) -> AwsExecution | None:
-    """Return the newest execution with this name, on any version."""
-    if not is_valid_run_name(name):
-        return None
-    for summary in list_executions(api, function_name, DurableExecutionName=name):
-        if summary["DurableExecutionName"] == name and summary["Status"] != DELETING:
-            return AwsExecution.from_summary(api, function_name, summary)
-    return None

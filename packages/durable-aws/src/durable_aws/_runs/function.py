@@ -1,4 +1,4 @@
-"""Starts, finds and lists the executions of a deployed function."""
+"""Starts, finds and lists the runs of a deployed function."""
 
 import threading
 import time
@@ -9,15 +9,9 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from durable_aws._runs import chains
-from durable_aws._runs.execution import (
-    RUNNING_STATUSES,
-    AwsExecution,
-    Summary,
-    find_execution,
-    list_executions,
-    until_visible,
-)
+from durable_aws._runs.execution import RUNNING_STATUSES, AwsExecution, Summary, until_visible
 from durable_aws._runs.lambda_api import MAX_PAGE_SIZE, Denied, Function, LambdaApi, NameTaken
+from durable_aws._runs.listing import find_execution, list_executions, one_for_each_run
 from durable_aws._runs.run import AwsRun
 from durable_core import RunExistsError, RunnerError, RunNotFoundError
 from durable_core.extend.clients import ClientBackend, RunStatus, is_same_input, is_valid_run_name
@@ -28,7 +22,7 @@ class ListedRun(NamedTuple):
 
     run: AwsRun
     summary: Summary
-    """That of its newest listed execution, but with the name and the status of the whole run."""
+    """The summary of its newest listed execution, with the name and the status of the whole run."""
 
 
 class AwsFunction(ClientBackend):
@@ -38,10 +32,11 @@ class AwsFunction(ClientBackend):
         self.function = Function.parse(function)
         self.api = LambdaApi(lambda_client)
         self._new_executions: OrderedDict[str, AwsExecution] = OrderedDict()
-        """Those that we have just started and AWS may not list yet, oldest first."""
+        """The executions that we have just started and AWS may not list yet, oldest first."""
         self._lock = threading.Lock()
 
     def start(self, name: str, payload: str) -> AwsRun:
+        """Start a run, or return the one that has this name and this input already."""
         try:
             return AwsRun(self.invoke(name, payload))
         except NameTaken as refusal:
@@ -69,7 +64,9 @@ class AwsFunction(ClientBackend):
             raise RunnerError(
                 f"A durable function is started by a version or an alias, as in {function}:live."
             )
-        tenant = {} if tenant_id is None else {"TenantId": tenant_id}
+        tenant = {}
+        if tenant_id is not None:
+            tenant["TenantId"] = tenant_id
         reply = self.api.call(
             "invoke",
             FunctionName=function.name,
@@ -92,6 +89,7 @@ class AwsFunction(ClientBackend):
         return execution
 
     def _forget_listed_executions(self) -> None:
+        """Drop the new executions that AWS must be listing by now. The caller holds the lock."""
         while self._new_executions:
             oldest = next(iter(self._new_executions.values()))
             if oldest.visible_by > time.monotonic():
@@ -119,6 +117,7 @@ class AwsFunction(ClientBackend):
     def list(
         self, status: RunStatus | None, since: datetime | None, limit: int
     ) -> Iterator[AwsRun]:
+        """Yield up to `limit` runs, newest first, that have this status and began since then."""
         wanted_statuses: tuple[str, ...] = ()
         if status == RunStatus.RUNNING:
             wanted_statuses = RUNNING_STATUSES
@@ -127,7 +126,8 @@ class AwsFunction(ClientBackend):
 
         filters: dict[str, Any] = {"page_size": min(limit, MAX_PAGE_SIZE)}
         if status == RunStatus.SUCCEEDED:
-            # An execution that has handed over has succeeded too, so we must see its successors.
+            # An execution with a successor has succeeded too. To leave it out, we must see that
+            # successor, whatever its status. So AWS is not asked to filter.
             filters["page_size"] = MAX_PAGE_SIZE
         elif wanted_statuses:
             filters["Statuses"] = wanted_statuses
@@ -155,7 +155,7 @@ class AwsFunction(ClientBackend):
     def runs_in(self, summaries: Iterable[Summary]) -> Iterator[ListedRun]:
         """Yield each run once, given the summaries of executions with the newest first."""
         is_one_version = (self.function.qualifier or "").isdecimal()
-        for execution, summary in chains.one_for_each_run(self.api, self.function.name, summaries):
+        for execution, summary in one_for_each_run(self.api, self.function.name, summaries):
             run = AwsRun(execution)
             status = summary["Status"]
             # Its successor may be on a version or in a function that this listing leaves out.

@@ -20,20 +20,21 @@ class History:
     def __init__(self, events: Iterable[Event]) -> None:
         self.is_running = True
         self.operations: dict[str, Operation] = {}
-        """All but the execution's own, in the order in which they started."""
+        """The operations by id, in the order in which they started, without the execution's own."""
         self.starts: dict[str, dict[str, Any]] = {}
         """The details with which each operation started, by its id."""
-        self.ended_in: dict[str, int] = {}
-        """The number of the event that ended each operation, by the operation's id."""
-        self.last_invocation_ended_in = 0
-        """The number of the latest event that ended an invocation."""
+        self.end_event_ids: dict[str, int] = {}
+        """The event that ended each operation, by the operation's id. Event ids count upwards."""
+        self.last_invocation_end_event_id = 0
+        """The id of the latest event that ended an invocation."""
         for event in events:
             if event["EventType"] in EVENT_MEANINGS:
                 self._apply(event)
             elif event["EventType"] == "InvocationCompleted":
-                self.last_invocation_ended_in = event["EventId"]
+                self.last_invocation_end_event_id = event["EventId"]
 
     def _apply(self, event: Event) -> None:
+        """Update the operation, or the execution, that an event is about."""
         kind, status = EVENT_MEANINGS[event["EventType"]]
         if kind == "EXECUTION":
             self.is_running = status == "STARTED"
@@ -48,7 +49,7 @@ class History:
         if status == "STARTED":
             self.starts[event["Id"]] = details
         else:
-            self.ended_in[event["Id"]] = event["EventId"]
+            self.end_event_ids[event["Id"]] = event["EventId"]
         result = details.get("Result") or {}
         operation[DETAILS[kind]] = {"Result": result.get("Payload") or ""}
         self.operations[event["Id"]] = operation

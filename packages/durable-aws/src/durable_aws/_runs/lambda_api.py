@@ -1,4 +1,4 @@
-"""Lambda's API, for those who operate executions. Every failure becomes one clear line."""
+"""Calls Lambda's API, and turns every failure into a `RunnerError` with a one-line message."""
 
 import re
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from durable_aws._boto import make_client
+from durable_aws._boto import error_code, make_client, reply_part
 from durable_core import RunnerError
 
 # A function's name may be an ARN, which has colons of its own.
@@ -31,7 +31,7 @@ class Denied(RunnerError):
 
 
 class Rejected(RunnerError):
-    """The request makes no sense, or no longer does."""
+    """Lambda has refused the request as invalid, such as a stop of an execution that has ended."""
 
 
 class NameTaken(RunnerError):
@@ -59,6 +59,7 @@ class Function(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Function":
+        """Split a text such as "orders:live". Raise `RunnerError` if it names no function."""
         if not isinstance(text, str):
             raise TypeError(f'A function is given by its name, as in "orders:live", not {text!r}.')
         match = _FUNCTION.fullmatch(text.strip())
@@ -120,12 +121,11 @@ def _explaining_errors(method: str) -> Iterator[None]:
 
 def _explain(method: str, error: Exception) -> RunnerError:
     """Return the error that tells a user why a call failed."""
-    details = _details_from_aws(error)
-    code = str(details.get("Code") or type(error).__name__)
+    code = error_code(error)
     if code in _REMEDIES:
         return RunnerError(_REMEDIES[code])
 
-    message = str(details.get("Message") or error)
+    message = str(reply_part(error, "Error").get("Message") or error)
     message = " ".join(message.split())
     action = _iam_action(method)
     if code in ("AccessDeniedException", "AccessDenied"):
@@ -133,14 +133,6 @@ def _explain(method: str, error: Exception) -> RunnerError:
 
     error_class = _ERROR_CLASSES.get(code, RunnerError)
     return error_class(f"{action} failed with {code}: {message}")
-
-
-def _details_from_aws(error: Exception) -> dict[str, Any]:
-    """Return the code and the message in AWS's reply. An error from before any reply has none."""
-    response = getattr(error, "response", None)
-    if not isinstance(response, dict):
-        return {}
-    return response.get("Error") or {}
 
 
 def _iam_action(method: str) -> str:

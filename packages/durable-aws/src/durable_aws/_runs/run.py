@@ -1,7 +1,7 @@
 """A run on AWS: one execution, or the chain of them that `continue_as_new` makes.
 
-Whatever is asked of a run goes to its last execution. That may hand over at any moment, so a
-request that finds it ended is made again of its successor.
+Whatever is asked of a run goes to its last execution. That may start a successor and end at any
+moment, so a request that finds it ended is made again of the successor.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from durable_aws._runs import chains
 from durable_aws._runs.callbacks import AwsCallback
 from durable_aws._runs.cancelling import Canceller
 from durable_aws._runs.execution import AwsExecution
+from durable_aws._runs.stopping import stop_with_parts
 from durable_core import RunEndedError, RunnerError, RunNotFoundError
 from durable_core.extend.clients import SUCCESSOR_ID, RunBackend, RunOutcome, RunStatus
 from durable_core.service import Status
@@ -24,7 +25,11 @@ class AwsRun(RunBackend):
     def __init__(self, execution: AwsExecution) -> None:
         self.name = execution.run_name
         self.execution = execution
-        """The latest execution that we know of. Threads may set it back, which only costs calls."""
+        """The latest execution that we know of.
+
+        No lock guards it, so a slow thread may replace it with an earlier execution. The next
+        request then follows the chain from there, which costs a few calls and does no harm.
+        """
 
     # Following the chain
 
@@ -50,7 +55,7 @@ class AwsRun(RunBackend):
             self.execution = later
 
     def _ask_last(self, ask: Callable[[AwsExecution], T]) -> T:
-        """Return what `ask` does with the last execution, even if the run hands over meanwhile."""
+        """Call `ask` with the last execution, and again if that gets a successor meanwhile."""
         execution = self.last_execution()
         while True:
             try:
@@ -103,10 +108,10 @@ class AwsRun(RunBackend):
         has_stopped_any = False
         execution = self.last_execution()
         while True:
-            has_stopped, history = execution.stop()
+            has_stopped, history = stop_with_parts(execution)
             has_stopped_any |= has_stopped
-            starting = history.operations.get(SUCCESSOR_ID)
-            if starting is None or starting["Status"] == Status.FAILED:
+            successor_step = history.operations.get(SUCCESSOR_ID)
+            if successor_step is None or successor_step["Status"] == Status.FAILED:
                 break
             is_expected = has_stopped or execution.successor_name() is not None
             successor = chains.find_successor(execution, waits=is_expected)

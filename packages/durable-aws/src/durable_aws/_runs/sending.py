@@ -58,7 +58,8 @@ class _InboxCallback:
     @property
     def is_closed(self) -> bool:
         """Whether the inbox's context or its execution has ended."""
-        if left_id(self.start.get("ParentId") or "", self.start["Name"]) in self.tail.starts:
+        context_id = self.start.get("ParentId") or ""
+        if left_id(context_id, self.start["Name"]) in self.tail.starts:
             return True
         return self.tail.has_ended or self.tail.is_abandoned(self.start)
 
@@ -66,7 +67,8 @@ class _InboxCallback:
 def _answer_in(event: Event) -> str:
     """Return the text with which an event answers a callback, or "" if it is another event."""
     details = event.get("CallbackSucceededDetails") or {}
-    return (details.get("Result") or {}).get("Payload") or ""
+    result = details.get("Result") or {}
+    return result.get("Payload") or ""
 
 
 class Sender:
@@ -106,7 +108,8 @@ class Sender:
         while True:
             # The root is read first, so that we see any receipt that came before it ended.
             self._refresh_root()
-            if self._is_accepted():
+            is_accepted = self._poll_target()
+            if is_accepted:
                 return True
             if self._target is None and not self._root.has_ended:
                 self._target = self._find_target()
@@ -129,8 +132,11 @@ class Sender:
             if time.monotonic() > self._visible_by:
                 raise
 
-    def _is_accepted(self) -> bool:
-        """Look at our callback again, and let go of it if it can no longer accept the message."""
+    def _poll_target(self) -> bool:
+        """Look at our callback again, and return whether it has accepted the message.
+
+        If it no longer can, we let go of it, so that another is chosen.
+        """
         target = self._target
         if target is None:
             return False
@@ -166,6 +172,7 @@ class Sender:
         return False
 
     def _try_to_answer(self) -> None:
+        """Answer our callback if it is still open, and note what holds the message up."""
         target = self._target
         if target is None:
             self._obstacle = f"no inbox {typed_name(self._inbox)!r} is open"

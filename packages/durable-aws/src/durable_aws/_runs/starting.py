@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from durable_aws._boto import error_code, is_passing
+from durable_aws._boto import error_code, is_transient
 from durable_aws._runs.function import AwsFunction, name_is_taken
 from durable_aws._runs.lambda_api import NameTaken
 from durable_core import RunExistsError, RunnerError, ServiceError
@@ -28,10 +28,12 @@ def start_run(lambda_client: Any, arn: str, new_run: NewRun) -> None:
         code = error_code(cause)
         if code == _LOOP_DETECTED:
             message += " Give the function RecursiveLoop: Allow."
-        raise ServiceError(message, is_passing(cause) or code == _NOT_READY) from cause
+        is_retryable = is_transient(cause) or code == _NOT_READY
+        raise ServiceError(message, is_retryable) from cause
 
 
 def _start_once(function: AwsFunction, arn: str, new_run: NewRun) -> None:
+    """Start the run. If its name is taken, raise `RunExistsError` unless we started it earlier."""
     try:
         function.invoke(new_run.name, new_run.payload, new_run.tenant_id)
     except NameTaken as refusal:

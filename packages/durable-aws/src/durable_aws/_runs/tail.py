@@ -73,7 +73,8 @@ class HistoryTail:
             self._read_newer()
         else:
             self._older = _EventsBackwards(self._api, self.arn)
-        # The execution's end may not be the newest event: its last invocation may end later.
+        # Reading an event notes it. The execution's end may not be the newest event, since its last
+        # invocation may end later. So we read back to the first event of another type.
         for event in self.newest_first():
             if event["EventType"] != "InvocationCompleted":
                 break
@@ -117,12 +118,13 @@ class HistoryTail:
                 break
             is_context_end = event["EventType"] in ("ContextSucceeded", "ContextFailed")
             if is_context_end and event.get("SubType") not in Kinds.RACES:
-                its_start = self.starts.get(event["Id"])
-                if its_start is None or its_start["EventId"] < start["EventId"]:
+                context_start = self.starts.get(event["Id"])
+                if context_start is None or context_start["EventId"] < start["EventId"]:
                     return True
         return False
 
     def _find_start(self, operation_id: str) -> Event:
+        """Read back to the event that started an operation. It is empty if there is none."""
         while operation_id not in self.starts:
             if not self._read_older():
                 return {}
@@ -141,7 +143,8 @@ class HistoryTail:
     def _note(self, event: Event) -> None:
         event_type = event["EventType"]
         if event_type.startswith("Execution"):
-            self.has_ended |= event_type.endswith(_ENDINGS)
+            if event_type.endswith(_ENDINGS):
+                self.has_ended = True
         elif event_type.endswith("Started"):
             self.starts[event["Id"]] = event
         elif event_type.endswith(_ENDINGS):

@@ -1,1 +1,1 @@
-"""The seam for durable_local. It is not for users, and may change in any release."""
+"""The names that durable_local imports. They are not for users, and may change in any release."""

@@ -1,4 +1,4 @@
-"""For tools that show more of a run on AWS than `Client` does."""
+"""The names for tools that show more of a run on AWS than `Client` does."""
 
 from durable_aws._runs.callbacks import answer_callback, choose_callback
 from durable_aws._runs.execution import AwsExecution
