@@ -1,7 +1,7 @@
-"""What the runner itself, not a handler, can fail with."""
+"""The errors that the runner itself raises, as opposed to those of a handler."""
 
 import sys
-from typing import Any
+from types import TracebackType
 
 from durable_core import RunnerError as RunnerError
 
@@ -19,12 +19,17 @@ class OutageError(RunnerError):
 
 
 def without_traceback(interrupt: KeyboardInterrupt) -> KeyboardInterrupt:
-    """It can still be caught. If it ends the program, nothing more is printed."""
-    hook = sys.excepthook
+    """Return `interrupt`, arranged so that Python prints nothing if it ends the program.
 
-    def show_others(kind: Any, error: BaseException, traceback: Any) -> None:
+    It can still be caught like any other exception.
+    """
+    previous_hook = sys.excepthook
+
+    def show_others(
+        error_type: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
         if error is not interrupt:
-            hook(kind, error, traceback)
+            previous_hook(error_type, error, traceback)
 
     sys.excepthook = show_others
     return interrupt.with_traceback(None)

@@ -10,12 +10,15 @@ from durable_local._runner.runner import LocalRunner
 from durable_local._runs.run import Run
 
 _RUNS = pytest.StashKey[dict[str, Run]]()
-_MOST_TREES = 5
+_MAX_TREES = 5
 
 
 @pytest.fixture
 def durable_runner(request: pytest.FixtureRequest) -> Callable[..., LocalRunner]:
-    """Makes a `LocalRunner`, from the same arguments."""
+    """Return a function that makes a `LocalRunner`, and takes the same arguments.
+
+    If the test fails, its report shows the trees of the last five runs that those runners opened.
+    """
     runs = request.node.stash.setdefault(_RUNS, {})
 
     class ReportingRunner(LocalRunner):
@@ -31,11 +34,16 @@ def durable_runner(request: pytest.FixtureRequest) -> Callable[..., LocalRunner]
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Add the trees of a test's latest runs to its report, if it has failed."""
     report = yield
     if report.failed:
-        for run in list(item.stash.get(_RUNS, {}).values())[-_MOST_TREES:]:
-            trace = f"\n\n{run.error.stack_trace}" if run.error else ""
-            report.sections.append((f"durable run {run.name}", run.tree() + trace))
+        runs = list(item.stash.get(_RUNS, {}).values())
+        for run in runs[-_MAX_TREES:]:
+            text = run.tree()
+            if run.error:
+                text += f"\n\n{run.error.stack_trace}"
+            report.sections.append((f"durable run {run.name}", text))
     if call.when == "teardown":
-        item.stash[_RUNS] = {}  # pytest keeps its items to the end of the session
+        # pytest keeps its items until all tests have run, and they would keep the runs in memory.
+        item.stash[_RUNS] = {}
     return report

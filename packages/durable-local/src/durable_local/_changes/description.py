@@ -41,6 +41,7 @@ _DYNAMIC_IMPORTS = frozenset({"__import__", "eval", "exec", "import_module"})
 
 
 def policy_of_descriptions(ignore: Iterable[str]) -> Policy:
+    """Return the rules by which a `Description` fingerprints values, leaving out these names."""
     return Policy(is_cautious=True, sees_definitions=True, ignored=frozenset(ignore))
 
 
@@ -51,13 +52,13 @@ class Reached:
         self.survey = Survey(policy, buffers)
         self.parts: Parts = {}
         self.facts: dict[str, Facts] = {}
-        """What came to light in each part."""
+        """What fingerprinting each part has revealed, such as an open file or unreadable state."""
         self.values: dict[str, Any] = {}
         self.variables: dict[str, Variable] = {}
         """The parts that are variables of a module or a class."""
 
-        own_name = short_name(name_of(fn))
-        for name, value in self._bound_to(fn, own_name):
+        function_name = short_name(name_of(fn))
+        for name, value in self._bound_to(fn, function_name):
             fact_count = len(self.survey.facts)
             self._add(name, value, fingerprint(value, self.survey), fact_count)
 
@@ -67,7 +68,8 @@ class Reached:
             text = fingerprint_without_closure(code, self.survey)
         else:
             text = fingerprint(code, self.survey)
-        self._add(own_name if policy.sees_code else "", code, text, fact_count)
+        part_name = function_name if policy.sees_code else ""
+        self._add(part_name, code, text, fact_count)
         self.read_variables()
 
     def read_variables(self) -> bool:
@@ -82,30 +84,44 @@ class Reached:
         return bool(texts)
 
     def _add(self, name: str, value: Any, text: str, fact_count: int) -> None:
+        """Add a part, with the facts that the survey has noted after its first `fact_count`."""
         self.parts[name] = digest_of(text)
         self.facts[name] = self.survey.facts_since(fact_count)
         self.values[name] = value
 
-    def _bound_to(self, fn: Any, own_name: str) -> Iterator[tuple[str, Any]]:
+    def _bound_to(self, fn: Any, function_name: str) -> Iterator[tuple[str, Any]]:
         """Yield the arguments of each partial around a function, and then its closure."""
+        # Nested partials may bind the same name, so each level adds a prime: x, x', x''.
         suffix = ""
         while isinstance(fn, partial):
             arguments, keywords = bound_arguments(fn, self.survey)
-            yield f"what is bound to {own_name}{suffix}", (len(arguments), list(keywords), vars(fn))
+            shape = (len(arguments), list(keywords), vars(fn))
+            yield f"what is bound to {function_name}{suffix}", shape
             for number, argument in enumerate(arguments, 1):
-                yield f"argument {number} of {own_name}{suffix}", argument
+                yield f"argument {number} of {function_name}{suffix}", argument
             for name, argument in keywords.items():
                 yield f"the argument {name}{suffix}", argument
             fn = fn.func
             if isinstance(fn, partial):
                 suffix += "'"
         if type(fn) is FunctionType:
-            for name, value in self.survey.without_ignored(closure_of(fn), fn.__name__).items():
+            closure = self.survey.without_ignored(closure_of(fn), fn.__name__)
+            for name, value in closure.items():
                 yield f"the variable {name}{suffix}", value
 
 
 class Description:
-    """All that can be told of a function before it runs."""
+    """The code and the data that a function reaches, as far as can be told before it runs.
+
+    `parts` has a digest for each thing, under a name such as `app.RATE`, `the argument size` or
+    `the version of numpy`. Comparing the parts of two descriptions tells what has changed.
+
+    Args:
+        fn: The function, or a partial of one.
+        buffers: The arrays and files that have been hashed already.
+        ignore: The names of variables and parameters to leave out.
+        is_read: Whether `fn` is given to code that may read its docstrings.
+    """
 
     counts_surroundings = True
     """Whether open files count, and modules that happen to be loaded and could be looked up."""
@@ -113,7 +129,6 @@ class Description:
     def __init__(
         self, fn: Any, buffers: Buffers, ignore: Iterable[str] = (), *, is_read: bool = False
     ) -> None:
-        """`is_read` says that `fn` is given to code which may read its docstrings."""
         self._fn = fn
         self._buffers = buffers
         self._policy = policy_of_descriptions(ignore)
@@ -161,7 +176,8 @@ class Description:
         for name in reached.variables:
             if issubclass(type(reached.values[name]), (*METHODS, type, ModuleType)):
                 del parts[name]
-        parts["where it is defined"] = digest_of(_origin_of(self.name.partition(":")[0]))
+        module_name = self.name.partition(":")[0]
+        parts["where it is defined"] = digest_of(_origin_of(module_name))
         if "__main__" in reached.survey.own_modules:
             parts["the script"] = digest_of(_origin_of("__main__"))
         return parts
@@ -212,18 +228,23 @@ class Description:
                 return
 
     def _reach_through_strings(self) -> None:
+        """Reach the globals that a string may name, in code that evaluates strings."""
         survey = self._reached.survey
         for scope, evaluators in survey.evaluating_scopes:
             for name, value in globals_named_in(survey.strings, scope, evaluators).items():
                 survey.reach(Variable(scope.get("__name__", ""), "", name), value)
 
     def _reach_through_imports(self) -> None:
-        """Code that looks a module up may read its variables, and no code of it need run."""
+        """Reach all of the user's loaded modules, if the code looks modules up by name.
+
+        Such code may read a module's variables without running any of that module's code.
+        """
         survey = self._reached.survey
-        uses_table = "sys" in survey.libraries and "modules" in survey.attribute_names
-        imports = "import_module" in survey.attribute_names
-        imports = imports or not _DYNAMIC_IMPORTS.isdisjoint(survey.global_names)
-        if not self.counts_surroundings or not (uses_table or imports):
+        uses_sys_modules = "sys" in survey.libraries and "modules" in survey.attribute_names
+        calls_importlib = "import_module" in survey.attribute_names
+        calls_importer = not _DYNAMIC_IMPORTS.isdisjoint(survey.global_names)
+        may_look_up_modules = uses_sys_modules or calls_importlib or calls_importer
+        if not self.counts_surroundings or not may_look_up_modules:
             return
         for name, module in list(sys.modules.items()):
             is_wanted = name != "__main__" or name in survey.own_modules
@@ -231,6 +252,7 @@ class Description:
                 survey.note_module(module)
 
     def _add_statements(self) -> None:
+        """Add the modules' bare statements, and the statements that made each unreadable value."""
         reached = self._reached
         for module_name in list(reached.survey.own_modules):
             texts = bare_statements_of(module_name, reached.survey)
@@ -257,6 +279,7 @@ class Description:
         return None
 
     def _add_parts(self, is_read: bool) -> None:
+        """Fill `parts` with the values, open files, docstrings and versions that were reached."""
         survey = self._reached.survey
         if self.counts_surroundings:
             for path, state in states_of_open_files(survey.facts, self._buffers).items():

@@ -49,6 +49,7 @@ def _uses_unknown_library(survey: Survey) -> bool:
 
 def _passed_around(root: object, survey: Survey) -> list[Any]:
     """Return the definitions that a library could be given, as a model is given its tools."""
+    # Only a function that is called by name, and never used as a value, is sure to stay unread.
     only_called = {id(root)}
     passed = set()
     for variable, value in survey.values.items():

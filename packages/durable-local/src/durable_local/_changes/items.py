@@ -40,6 +40,10 @@ class ItemWalker:
         self._survey.libraries = self.libraries
         self._survey.cached_functions = self.cached_functions
         self._described: dict[tuple[int, bool], tuple[Any, Description]] = {}
+        """The code described so far, by its id and whether docstrings count.
+
+        Each entry holds the object too, so that its id cannot be reused.
+        """
         self._is_sharing = False
         self._are_docstrings_read = True
 
@@ -89,10 +93,10 @@ class ItemWalker:
         text = fingerprint(item, survey)
         # The item may be a query, such as "x < @LIMIT", that names one of the function's globals.
         for scope, evaluators in scopes:
-            named = globals_named_in(_strings_in(item), scope, evaluators)
-            named = survey.without_ignored(named, scope.get("__name__", ""))
-            if named:
-                text += fingerprint(named, survey)
+            variables = globals_named_in(_strings_in(item), scope, evaluators)
+            variables = survey.without_ignored(variables, scope.get("__name__", ""))
+            if variables:
+                text += fingerprint(variables, survey)
 
         survey.strings.clear()
         if not self._is_sharing:

@@ -11,6 +11,7 @@ from durable_local._changes.description import Description, Parts, Reached, vers
 from durable_local._changes.names import digest_of
 from durable_local._changes.on_disk import Buffers
 
+# This part is stored with each fingerprint, and holds the number of its format. Format 2 had none.
 _KIND = "the kind of fingerprint"
 _UNKNOWN = "not comparable"
 _ADDRESS = re.compile(r"(tcp|tls|ucx|wss?)://\S+:\d+")
@@ -23,7 +24,7 @@ _PLACEMENTS = {
 
 
 class RunDescription(Description):
-    """A description for the check of a known name.
+    """The description that tells whether a run's name is used again with the same code and data.
 
     A run is not observed, so the environment variables that its strings name count, and so does
     `sys.argv`. The content of open files does not, since a run may well write to them.
@@ -35,6 +36,7 @@ class RunDescription(Description):
         super().__init__(fn, buffers)
         values = dict(self._reached.values)
         self._inherited: Parts = {}
+        """The parts that come from the process: environment variables and `sys.argv`."""
         names = self.attribute_names | self.global_names
         if "environ" in names or "getenv" in names:
             for name in self.strings & os.environ.keys():
@@ -77,9 +79,12 @@ class Format2Description(RunDescription):
         # changes the code or the data that leads to it.
         changed = []
         for name in super().names_changed(earlier):
-            texts = (self.parts.get(name), earlier.get(name))
-            is_inherited = name.startswith("$")
-            if _UNKNOWN not in texts and (None not in texts or is_inherited):
+            digests = (self.parts.get(name), earlier.get(name))
+            if _UNKNOWN in digests:
+                continue
+            is_in_both = None not in digests
+            is_environment_variable = name.startswith("$")
+            if is_in_both or is_environment_variable:
                 changed.append(name)
         return changed
 
@@ -92,7 +97,9 @@ def kind_of(stored: Parts) -> type[RunDescription]:
 
 
 def _is_placement(value: object, names_dask: bool) -> bool:
+    """Return whether a value is an executor, a Dask client, or the address of a Dask cluster."""
     if type(value) is str:
         return names_dask and _ADDRESS.fullmatch(value) is not None
     cls = type(value)
-    return (str(cls.__module__).partition(".")[0], cls.__name__) in _PLACEMENTS
+    package = str(cls.__module__).partition(".")[0]
+    return (package, cls.__name__) in _PLACEMENTS

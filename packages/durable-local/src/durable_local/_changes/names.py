@@ -7,6 +7,7 @@ from typing import Any
 
 
 def digest_of(*texts: object) -> str:
+    """Return 32 hex digits that stand for the `repr` of the arguments."""
     return sha256(ascii(texts).encode()).hexdigest()[:32]
 
 
@@ -16,6 +17,7 @@ def short_path(path: str, folder: str) -> str:
 
 
 def without_partials(fn: Any) -> Any:
+    """Return the callable inside any number of `functools.partial` objects."""
     while isinstance(fn, partial):
         fn = fn.func
     return fn
@@ -31,4 +33,6 @@ def name_of(fn: Any) -> str:
 
 def short_name(name: str) -> str:
     """Return a function's name without its module and the functions around it."""
-    return name.partition(":")[2].rpartition("<locals>.")[2] or name
+    _, _, qualified_name = name.partition(":")
+    _, _, innermost_name = qualified_name.rpartition("<locals>.")
+    return innermost_name or name

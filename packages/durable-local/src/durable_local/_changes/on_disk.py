@@ -42,7 +42,8 @@ def _installed_in(site: str) -> list[str]:
 
 def state_of_extension(module_name: str) -> str | None:
     """Return a digest of a compiled module, or None if the module is not compiled."""
-    path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    scope = getattr(sys.modules.get(module_name), "__dict__", {})
+    path = scope.get("__file__")
     if isinstance(path, str) and path.endswith(tuple(EXTENSION_SUFFIXES)):
         return _first_state_of(path)
     return None
@@ -50,7 +51,10 @@ def state_of_extension(module_name: str) -> str | None:
 
 @cache
 def _first_state_of(path: str) -> str:
-    """A process cannot reload a compiled module, so a later build is not the one that it runs."""
+    """Return the state that a compiled module had when this was first asked.
+
+    A process cannot reload a compiled module, so a later build is not the one that it runs.
+    """
     return state_of_file(path, {})
 
 
@@ -65,7 +69,8 @@ def state_of_file(path: str, buffers: Buffers, may_open: bool = True) -> str:
         if status.st_size > MAX_HASHED_BYTES or not may_open:
             return digest_of(identity)
         if (path, identity) not in buffers:
-            buffers[path, identity], _ = hash_file(path)
+            digest, _ = hash_file(path)
+            buffers[path, identity] = digest
         return str(buffers[path, identity])
     except OSError:
         return "empty"

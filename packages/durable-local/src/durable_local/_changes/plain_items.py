@@ -16,6 +16,7 @@ _MAX_TEXT_LENGTH = 2**16
 
 def encode_plain(items: Sequence[Any]) -> list[bytes | None]:
     """Return bytes for each plain item, and None for any other. Only equal items get the same."""
+    # For speed, a list of scalars is checked and encoded without a loop in Python.
     if (_NUMBERS | _TEXTS).issuperset(map(type, items)):
         return list(map(marshal.dumps, items, repeat(_MARSHAL_VERSION)))
     return [marshal.dumps(item, _MARSHAL_VERSION) if _is_plain(item) else None for item in items]

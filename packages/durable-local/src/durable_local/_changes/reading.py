@@ -50,6 +50,7 @@ def hash_file(path: str) -> tuple[str, os.stat_result]:
 
 
 def _take_kept(path: str) -> int | None:
+    """Return a kept descriptor of this file, rewound to its start, or None if there is none."""
     if not _kept:
         return None
     file_id = _id_of(os.stat(path))
@@ -65,7 +66,9 @@ def _take_kept(path: str) -> int | None:
 def _close_when_safe(descriptor: int) -> None:
     """Close this descriptor and those kept earlier, unless their file may be locked."""
     with _lock:
-        descriptors = [descriptor, *(kept for same in _kept.values() for kept in same)]
+        descriptors = [descriptor]
+        for descriptors_of_file in _kept.values():
+            descriptors += descriptors_of_file
         _kept.clear()
         for candidate in descriptors:
             if _may_be_locked(candidate, descriptors):
@@ -86,7 +89,10 @@ def _may_be_locked(descriptor: int, ours: list[int]) -> bool:
 
 
 def _is_open_elsewhere(descriptor: int, ours: list[int]) -> bool:
-    """Where locks cannot be asked about, any other descriptor of the file may stand for one."""
+    """Return whether the process has a descriptor of the same file that is not one of `ours`.
+
+    Where the system cannot be asked about locks, any such descriptor may stand for one.
+    """
     file_id = _id_of(os.fstat(descriptor))
     for other in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # The listing's own descriptor is closed by now.
@@ -100,6 +106,7 @@ def _id_of(status: os.stat_result) -> tuple[int, int]:
 
 
 def _renew_lock() -> None:
+    """Give a forked child a new lock, since a thread of its parent may have held the old one."""
     global _lock
     _lock = threading.Lock()
 

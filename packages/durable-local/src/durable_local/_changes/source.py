@@ -13,6 +13,8 @@ _BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
 class Statement(NamedTuple):
+    """One statement that a module runs as it is imported, and the variables that it involves."""
+
     node: ast.AST
     conditions: tuple[ast.AST, ...]
     """The expressions in the heads of the `if`, `for` and `with` statements around it."""
@@ -24,10 +26,13 @@ class Statement(NamedTuple):
     """For a bare statement, such as `a.b(c)` or `a.b = c`, the variable that it starts from."""
 
     def text(self) -> str:
+        """Return the statement and its conditions as code, in a standard layout."""
         return " ".join(ast.unparse(node) for node in (*self.conditions, self.node))
 
 
 class Source(NamedTuple):
+    """The top-level statements of one module."""
+
     statements: list[Statement]
     rebound: frozenset[str]
     """The variables that functions declare `global`."""
@@ -35,9 +40,11 @@ class Source(NamedTuple):
 
 _NO_SOURCE = Source([], frozenset())
 _sources: dict[str, tuple[object, object, Source]] = {}
+"""Each module's source by its name, with the globals and the spec that it had when it was read."""
 
 
 def scope_of(module_name: str) -> dict[str, Any]:
+    """Return a module's globals, or an empty dict if it is not loaded."""
     return getattr(sys.modules.get(module_name), "__dict__", {})
 
 
@@ -73,21 +80,28 @@ def _read(path: object, is_script: bool) -> Source:
 def _flatten(
     nodes: Sequence[ast.AST], conditions: tuple[ast.AST, ...], is_script: bool
 ) -> Iterator[Statement]:
+    """Yield the statements among `nodes`, and those inside their blocks, in order.
+
+    For example, `if DEBUG: level = 1` gives two statements: the test `DEBUG`, and `level = 1`.
+    Both have that test as their condition.
+    """
     for node in nodes:
         if isinstance(node, DEFINITIONS):
             _drop_function_bodies(node)
-            yield Statement(
-                node, conditions, frozenset([node.name]), _used([node, *conditions]), None
-            )
+            used = _used([node, *conditions])
+            yield Statement(node, conditions, frozenset([node.name]), used, None)
         elif isinstance(node, ast.If) and tests_for_script(node):
-            yield from _flatten(node.body if is_script else node.orelse, conditions, is_script)
+            branch = node.body if is_script else node.orelse
+            yield from _flatten(branch, conditions, is_script)
         elif any(hasattr(node, block) for block in _BLOCKS):
-            children = [child for block in _BLOCKS for child in getattr(node, block, ())]
+            children: list[ast.AST] = []
+            for block in _BLOCKS:
+                children += getattr(node, block, ())
             head = tuple(child for child in ast.iter_child_nodes(node) if child not in children)
-            inner = conditions + head
+            inner_conditions = conditions + head
             for part in head:
-                yield Statement(part, inner, _bound(part), _used(inner), None)
-            yield from _flatten(children, inner, is_script)
+                yield Statement(part, inner_conditions, _bound(part), _used(inner_conditions), None)
+            yield from _flatten(children, inner_conditions, is_script)
         else:
             used = _used([node, *conditions])
             yield Statement(node, conditions, _bound(node), used, _subject_of(node))
@@ -106,11 +120,17 @@ def _drop_function_bodies(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Cla
 
 
 def _used(nodes: Sequence[ast.AST]) -> frozenset[str]:
-    names = [name for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name)]
-    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Load))
+    """Return the variables that these nodes read."""
+    names = set()
+    for node in nodes:
+        for child in ast.walk(node):
+            if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Load):
+                names.add(child.id)
+    return frozenset(names)
 
 
 def _bound(node: ast.AST) -> frozenset[str]:
+    """Return the variables that a node assigns or imports."""
     if isinstance(node, ast.Import | ast.ImportFrom):
         return frozenset(map(variable_of, node.names))
     names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
@@ -118,6 +138,7 @@ def _bound(node: ast.AST) -> frozenset[str]:
 
 
 def _subject_of(node: ast.AST) -> str | None:
+    """Return `a` for a statement such as `a.b(c)` or `a[b] = c`, and None for any other."""
     part: ast.AST
     match node:
         case ast.Expr(value=part) | ast.Assign(targets=[part, *_]) | ast.AugAssign(target=part):

@@ -6,7 +6,7 @@ an object's state cannot be read, the statements that made it stand in for it.
 
 import ast
 from importlib.util import resolve_name
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from durable_core.extend.fingerprints import Survey, Variable
 from durable_core.extend.hosts import is_users_own
@@ -63,12 +63,14 @@ def _is_setting(statement: Statement, package: str, survey: Survey) -> bool:
 
 
 def _package_of(value: object) -> str:
+    """Return the top-level package that a module, a function, a class or an instance is from."""
     if isinstance(value, ModuleType):
         module_name = value.__name__
-    elif isinstance(value, FunctionType | type) or type(value) is type(abs):
+    elif isinstance(value, FunctionType | type) or type(value) is BuiltinFunctionType:
         module_name = str(value.__module__)
     else:
         module_name = str(type(value).__module__)
+    # A compiled module such as `_decimal` belongs to the package without the underscore.
     return module_name.partition(".")[0].lstrip("_")
 
 
@@ -80,7 +82,9 @@ def statements_that_made(variable: Variable, survey: Survey) -> list[str] | None
     module_name = variable.module
     name = variable.owner.partition(".")[0] or variable.name
     source = source_of(module_name)
-    if name in source.rebound or not any(name in found.bound for found in source.statements):
+    if name in source.rebound:
+        return None
+    if not any(name in statement.bound for statement in source.statements):
         return None
 
     texts = []
@@ -94,7 +98,8 @@ def statements_that_made(variable: Variable, survey: Survey) -> list[str] | None
         if module_name == "__main__" and not _OUTSIDE_VALUES.isdisjoint(words):
             return None
         texts.append(statement.text())
-        has_maker = has_maker or _may_make_object(statement, name)
+        if _may_make_object(statement, name):
+            has_maker = True
         survey.note_attributes(words)
         for used in statement.used:
             _reach(module_name, used, survey)
@@ -122,6 +127,7 @@ def _changes_from(module_name: str, name: str, survey: Survey) -> list[str]:
 
 
 def _words_in(statement: Statement) -> set[str]:
+    """Return the names of the variables and the attributes that a statement uses."""
     words = set(statement.used)
     for node in (statement.node, *statement.conditions):
         words.update(part.attr for part in ast.walk(node) if isinstance(part, ast.Attribute))
@@ -129,13 +135,19 @@ def _words_in(statement: Statement) -> set[str]:
 
 
 def _may_make_object(statement: Statement, name: str) -> bool:
-    """After `CLIENTS = {}` or `CLIENT = None`, something else has put the object there."""
-    return bool(statement.used - {name}) or not isinstance(
-        statement.node, ast.Assign | ast.AnnAssign
-    )
+    """Return whether a statement may be what has put an unreadable object in a variable.
+
+    An assignment that uses no other variable cannot be. After `CLIENTS = {}` or `CLIENT = None`,
+    something else has put the object there.
+    """
+    if not isinstance(statement.node, ast.Assign | ast.AnnAssign):
+        return True
+    other_variables = statement.used - {name}
+    return bool(other_variables)
 
 
 def _reach_imported(node: ast.ImportFrom, name: str, importer: str, survey: Survey) -> None:
+    """Reach the variable that `from ... import` has brought in as `name`, if it is the user's."""
     package = scope_of(importer).get("__package__")
     if node.level and not package:
         return

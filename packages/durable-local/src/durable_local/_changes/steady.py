@@ -2,8 +2,12 @@
 
 A description is made of values that the function reaches. If each of them is immutable, or is a
 container whose elements we can list, then comparing identities shows that nothing has changed.
-Only the kinds of value in `_visit` are known to be like that. With any other, the function must be
-described again for each call.
+Only the kinds of value in `_IMMUTABLE` and `_parts_of` are known to be like that. With any other,
+the function must be described again for each call.
+
+Each thing that may change gets a reader, which is a function that lists what it holds now. For a
+global `RATES = {"eu": 0.2}`, one reader gives the dict that the name refers to, and another gives
+that dict's keys and values. `holds` calls all the readers, and compares with what they first gave.
 """
 
 import re
@@ -38,6 +42,7 @@ _REFLECTION = frozenset(
     }
 )
 _MAX_ELEMENTS = 100_000
+# This stands for a missing variable. It also separates one reader's values from the next one's.
 _ABSENT = object()
 
 Reader = Callable[[], list[Any]]
@@ -48,10 +53,12 @@ class _Unknown(Exception):
 
 
 class Steadiness:
-    """All that a description was made from, as it was at one moment."""
+    """A record of the objects that a description was made from, to compare with later.
+
+    `open_types` are further classes whose instances have all their state in `__dict__`.
+    """
 
     def __init__(self, fn: Any, description: Description, open_types: tuple[type, ...]) -> None:
-        """`open_types` are further classes whose instances have all their state in `__dict__`."""
         self._open_types = open_types
         self._readers: list[Reader] = []
         self._values: list[Any] = []
@@ -91,6 +98,7 @@ class Steadiness:
             self._watch_module(module_name, description)
 
     def _watch(self, read: Reader) -> list[Any]:
+        """Add a reader, and return the values that it gives now."""
         values = read()
         self._readers.append(read)
         self._values += [*values, _ABSENT]
@@ -99,6 +107,7 @@ class Steadiness:
         return values
 
     def _watch_names(self, scope: dict[str, Any], names: Iterable[str]) -> list[Any]:
+        """Watch which objects some variables refer to, and return those objects."""
         wanted = list(names)
         absents = [_ABSENT] * len(wanted)
         return self._watch(lambda: list(map(scope.get, wanted, absents)))
@@ -148,18 +157,23 @@ class Steadiness:
         raise _Unknown
 
     def _parts_of_function(self, fn: FunctionType) -> list[Any]:
-        is_own = is_users_own(fn.__globals__.get("__name__"))
-        if not is_own and not is_users_own(fn.__module__) and "<locals>" not in fn.__qualname__:
+        has_users_globals = is_users_own(fn.__globals__.get("__name__"))
+        if (
+            not has_users_globals
+            and not is_users_own(fn.__module__)
+            and "<locals>" not in fn.__qualname__
+        ):
             return []  # Only the name of a library's function counts.
 
         self._watch(lambda: [fn.__code__, fn.__doc__, fn.__qualname__, fn.__module__])
-        parts = self._watch(lambda: [fn.__defaults__, fn.__kwdefaults__, fn.__dict__])
+        parts: list[Any] = []
+        parts += self._watch(lambda: [fn.__defaults__, fn.__kwdefaults__, fn.__dict__])
         if fn.__closure__:
-            parts = parts + self._watch(lambda: list(closure_of(fn).values()))
-        if is_own:
+            parts += self._watch(lambda: list(closure_of(fn).values()))
+        if has_users_globals:
             try:
-                parts = parts + self._watch(lambda: [fn.__annotations__])
+                parts += self._watch(lambda: [fn.__annotations__])
             except NameError:  # From Python 3.14, one may name what only a type checker imports.
                 raise _Unknown from None
-            parts = parts + self._watch_names(fn.__globals__, read_code(fn.__code__).globals)
+            parts += self._watch_names(fn.__globals__, read_code(fn.__code__).globals)
         return parts

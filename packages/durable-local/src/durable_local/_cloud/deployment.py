@@ -43,8 +43,9 @@ class Deployment:
 
     def runs(self) -> list[dict[str, Any]]:
         """Return the function's runs as the service describes executions, oldest first."""
+        # `runs_in` needs the newest first.
         summaries = sorted(
             self._backend.summaries(), key=lambda summary: summary["StartTimestamp"], reverse=True
         )
         newest_first = [listed.summary for listed in self._backend.runs_in(summaries)]
-        return newest_first[::-1]
+        return list(reversed(newest_first))

@@ -24,6 +24,7 @@ _MAX_PAUSE_WHEN_FOLLOWING = 5.0
 # How long the service may take to invoke a function again.
 _SETTLE_SECONDS = 3.0
 
+# Reading a callee costs a call. A glance is a quick look at a run, which reads only this many.
 _MAX_CALLEES_IN_A_GLANCE = 10
 
 
@@ -94,12 +95,12 @@ class CloudSource(RunSource):
         return link.when_visible(lambda: history.fetch_execution(self._api, link.arn))
 
     def _fetch_last(self) -> Execution:
-        """Read the run's last execution. A run that has never handed over costs no further call."""
+        """Read the run's last execution. A run with only one execution costs no further call."""
         while True:
             link = self._run.execution
             try:
                 execution = self._fetch(link)
-            except RunNotFoundError:  # AWS may have deleted it since it handed over.
+            except RunNotFoundError:  # AWS may have deleted it since its successor began.
                 if self._run.last_execution() is link:
                     raise
                 continue
@@ -163,8 +164,8 @@ class CloudSource(RunSource):
         if history.may_be_invoked_again(execution) and not has_settled:
             return False
 
-        found = open_in([execution]) + open_in([execution], of_inboxes=True)
-        callbacks = self._as_callbacks(found)
+        open_operations = open_in([execution]) + open_in([execution], of_inboxes=True)
+        callbacks = self._as_callbacks(open_operations)
         # If one that we have answered still looks open, the history is behind.
         if any(callback.id in self._answered_callback_ids for callback in callbacks):
             return False
@@ -213,11 +214,13 @@ class CloudSource(RunSource):
         return choose_callback(awaited, abandoned, name)
 
     def _find_open_callbacks(self) -> list[tuple[Execution, str]]:
+        """Return each open callback of the run and its callees, as its execution and its id."""
         return open_in(self._with_callees(self._current()))
 
-    def _as_callbacks(self, found: list[tuple[Execution, str]]) -> list[OpenCallback]:
+    def _as_callbacks(self, operations: list[tuple[Execution, str]]) -> list[OpenCallback]:
         return [
-            OpenCallback(execution, operation_id, self._answer) for execution, operation_id in found
+            OpenCallback(execution, operation_id, self._answer)
+            for execution, operation_id in operations
         ]
 
     def _answer(self, callback: OpenCallback, event_type: str, **details: Any) -> None:

@@ -1,4 +1,4 @@
-"""Keeps the zip's dist-info folders true, so that each file has the owner that it has at home.
+"""Keeps the zip's dist-info folders true, so that each file has the same owner as it has locally.
 
 On Lambda, libraries lie beside the user's code. `durable_core._inspect.origin` tells them apart by
 two files in each dist-info folder:
@@ -130,7 +130,7 @@ def _write_record(folder: Path, rows: list[list[str]]) -> None:
 
 
 def _is_edited_by_user(library: Distribution, project: Project | None) -> bool:
-    """Return whether a library in the zip is a workspace member, or is editable at home."""
+    """Return whether a library in the zip is a workspace member, or an editable install here."""
     folder = source_folder(library)
     if folder is None:
         return False

@@ -128,7 +128,9 @@ class Exclusions:
 
         # git also lists a folder that is not ignored itself, if everything in it is. It then lists
         # the contents too, which is how we recognize such a folder.
-        parents = {parent for path in paths for parent in path.parents}
+        parents: set[Path] = set()
+        for path in paths:
+            parents.update(path.parents)
         return paths - parents
 
     def _run_git(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:

@@ -152,11 +152,11 @@ class Installer:
 def _check_uv_version(uv: str) -> None:
     """Refuse an old uv, whose errors read as if the libraries or the lock were at fault."""
     process = subprocess.run([uv, "--version"], capture_output=True, text=True, check=False)
-    found = re.search(r"(\d+)\.(\d+)\.(\d+)", process.stdout)
-    if found and tuple(map(int, found.groups())) < _OLDEST_UV:
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", process.stdout)
+    if version and tuple(map(int, version.groups())) < _OLDEST_UV:
         oldest = ".".join(map(str, _OLDEST_UV))
         raise RunnerError(
-            f"The build needs uv {oldest} or newer, but {uv} is {found[0]}. "
+            f"The build needs uv {oldest} or newer, but {uv} is {version[0]}. "
             "Run: uv self update, or pip install --upgrade uv"
         )
 

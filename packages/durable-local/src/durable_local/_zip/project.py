@@ -27,6 +27,7 @@ class Project(NamedTuple):
 
     @property
     def dependencies(self) -> list[str]:
+        """The requirements that the [project] table lists."""
         dependencies: list[str] = self.table.get("dependencies", [])
         return dependencies
 

@@ -45,7 +45,8 @@ def trim_to_fit(root: Path, libraries: list[Path], warn: Callable[[str], None]) 
 def _describe_largest(root: Path) -> str:
     sizes = [(_size_of(entry), entry.name) for entry in root.iterdir()]
     sizes.sort(reverse=True)
-    return ", ".join(f"{name} ({size // MIB} MiB)" for size, name in sizes[:3])
+    largest = sizes[:3]
+    return ", ".join(f"{name} ({size // MIB} MiB)" for size, name in largest)
 
 
 def _size_of(path: Path) -> int:
