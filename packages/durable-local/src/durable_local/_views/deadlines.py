@@ -51,7 +51,8 @@ def describe_heartbeat(execution: Execution, id: str) -> str | None:
     """Say how often an open callback needs a heartbeat. A history does not show the last one."""
     if (id, "heartbeat") not in execution.timers:
         return None
-    return f"needs a heartbeat every {duration_text(execution.starts[id]['HeartbeatTimeout'])}"
+    seconds = execution.starts[id]["HeartbeatTimeout"]
+    return f"needs a heartbeat every {duration_text(seconds)}"
 
 
 def _timer_kind_of(execution: Execution, id: str) -> _TimerKind | None:

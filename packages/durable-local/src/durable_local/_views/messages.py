@@ -1,4 +1,4 @@
-"""What has become of a run's messages."""
+"""Tells what has become of a run's messages, and which inboxes it waits on."""
 
 import json
 from typing import NamedTuple
@@ -10,26 +10,38 @@ from durable_local._service.unreceived import find_unreceived
 
 
 class Message(NamedTuple):
+    """A message, with the inbox's name and the text as its sender gave them."""
+
     inbox: str
     text: str
 
 
 def received_by(execution: Execution, receive: Record) -> str | None:
-    message = execution.operations.get(json.loads(receive.result or "null"))
-    return unseal(Record(message).result) if message else None
+    """Return the text of the message that a `receive` has taken, or None if it has taken none."""
+    # The result of a receive is the id of the callback that holds the message.
+    callback_id = json.loads(receive.result or "null")
+    callback = execution.operations.get(callback_id)
+    if not callback:
+        return None
+    return unseal(Record(callback).result)
 
 
 def awaited_inboxes(execution: Execution) -> list[str]:
-    """Those that are open, while a `receive` or a `wait_any` is."""
-    operations = list(execution.operations.items())
-    live = [
-        e for id, e in operations if e["Status"] == "STARTED" and not execution.is_abandoned(id)
+    """Return the names of the open inboxes, if a `receive` or a `wait_any` is waiting."""
+    open_operations = [
+        operation
+        for id, operation in list(execution.operations.items())
+        if operation["Status"] == "STARTED" and not execution.is_abandoned(id)
     ]
-    if not any(each.get("SubType") in Kinds.RACES for each in live):
+    if not any(operation.get("SubType") in Kinds.RACES for operation in open_operations):
         return []
-    callbacks = [each for each in live if each.get("SubType") == Kinds.MESSAGE.subtype]
-    names = [each["Name"] for each in callbacks if not is_inbox_closed(each, execution.operations)]
-    return list(dict.fromkeys(typed_name(name) or "" for name in names))
+
+    names = []
+    for operation in open_operations:
+        is_inbox = operation.get("SubType") == Kinds.MESSAGE.subtype
+        if is_inbox and not is_inbox_closed(operation, execution.operations):
+            names.append(typed_name(operation["Name"]) or "")
+    return list(dict.fromkeys(names))
 
 
 def never_received(root: Execution) -> list[Message]:

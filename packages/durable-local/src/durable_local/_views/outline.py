@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from heapq import nlargest
 from itertools import islice
+from typing import NamedTuple
 
 from durable_core import Progress
 from durable_core.extend.hosts import Kinds, Outcomes, Record, short_id
@@ -13,63 +14,95 @@ from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline, describe_heartbeat
 from durable_local._views.operations import Operation, items_of, operations_of
-from durable_local._views.text import batch_end
+from durable_local._views.text import batch_end, plural
+
+_BATCHES = (*Kinds.BATCHES, Kinds.FLOW.subtype)
+# An item that the user has not named gets a name like this, which says no more than its path.
+_DEFAULT_NAME = re.compile(r"(map-items?|parallel-branch)-[\d-]+")
+_MAX_UNFOLDED_CHILDREN = 12
+_SLOWEST_SHOWN = 3
 
 
-def count_in_parts(parent: Execution, ids: Iterable[str]) -> tuple[int, int]:
-    """How many items have succeeded in these parts, and how many have failed."""
-    counts = [_count_in_part(parent, id) for id in ids]
-    return sum(each[0] for each in counts), sum(each[1] for each in counts)
+class _Counts(NamedTuple):
+    """How many items a batch has, and how many of them have succeeded and failed."""
+
+    total: int
+    successes: int
+    failures: int
 
 
 def progress_around(service: LocalService, arn: str) -> Progress | None:
-    """If that execution is a part: the progress of its map, with its own items left out."""
-    part = next((each for each in reversed(service.executions) if each.arn == arn), None)
-    if not (part and part.is_part and part.caller):
+    """Return how far the other parts of a map have come, if this execution is one of its parts."""
+    part = _find_execution(service, arn)
+    if part is None or not part.is_part or not part.caller:
         return None
-    parent, own = service.executions[part.caller[0]], part.caller[1]
-    batch = parent.operations.get(own, {"ParentId": ""}).get("ParentId", "")
-    if batch not in parent.progress:
+    parent = service.executions[part.caller[0]]
+    invoke_id = part.caller[1]
+    batch_id = ""
+    if invoke_id in parent.operations:
+        batch_id = parent.operations[invoke_id].get("ParentId", "")
+    if batch_id not in parent.progress:
         return None
-    others = [
-        id
-        for id in parent.callees
-        if id != own and parent.operations[id].get("ParentId") == batch and _is_part(parent, id)
-    ]
-    total = parent.progress[batch][0]
-    return Progress(batch, parent.path(batch), total, *count_in_parts(parent, others))
+
+    other_part_ids = []
+    for id in parent.callees:
+        if id == invoke_id:
+            continue
+        invoke = parent.operations[id]
+        if invoke.get("ParentId") == batch_id and invoke.get("SubType") == Kinds.PART.subtype:
+            other_part_ids.append(id)
+    total, _, _ = parent.progress[batch_id]
+    successes, failures = _count_in_parts(parent, other_part_ids)
+    return Progress(batch_id, parent.path(batch_id), total, successes, failures)
 
 
-def _is_part(parent: Execution, id: str) -> bool:
-    return parent.operations[id].get("SubType") == Kinds.PART.subtype
+def _find_execution(service: LocalService, arn: str) -> Execution | None:
+    for execution in reversed(service.executions):
+        if execution.arn == arn:
+            return execution
+    return None
+
+
+def _count_in_parts(parent: Execution, ids: Iterable[str]) -> tuple[int, int]:
+    """Return how many items have succeeded in these parts, and how many have failed."""
+    total_successes = 0
+    total_failures = 0
+    for id in ids:
+        successes, failures = _count_in_part(parent, id)
+        total_successes += successes
+        total_failures += failures
+    return total_successes, total_failures
 
 
 def _count_in_part(parent: Execution, id: str) -> tuple[int, int]:
-    record, size = Record(parent.operations[id]), parent.facts_of(id)["Items"][1]
+    record = Record(parent.operations[id])
+    _, item_count = parent.facts_of(id)["Items"]
     if record.status not in ("STARTED", "SUCCEEDED"):
-        return 0, size
-    if part := parent.callees.get(id):
-        its_map = next(islice(part.operations, 1, None), "")  # the first after its execution
-        _, successes, failures = part.progress.get(its_map, (0, 0, 0))
+        return 0, item_count
+
+    part = parent.callees.get(id)
+    if part:
+        # A part's first record is its own, and the second is that of the map which it runs.
+        map_id = next(islice(part.operations, 1, None), "")
+        _, successes, failures = part.progress.get(map_id, (0, 0, 0))
         return successes, failures
-    if record.status == "STARTED":  # on AWS, where the part's own history is not at hand
+
+    # On AWS the part's own history is not at hand, so nothing is known until it has ended.
+    if record.status == "STARTED":
         return 0, 0
     stored = Outcomes.read(record.result)
     failures = stored.statuses.count("F") if stored else 0
-    return size - failures, failures
-
-
-_BATCHES = (*Kinds.BATCHES, Kinds.FLOW.subtype)
-_DEFAULT_NAME = re.compile(r"(map-items?|parallel-branch)-[\d-]+")
-_MOST_UNFOLDED = 12
-_SLOWEST = 3
+    return item_count - failures, failures
 
 
 class Outline:
+    """An execution's operations by parent, with the words that describe each of them."""
+
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
         self._paths: dict[str | None, str] = {None: ""}
         self.children: defaultdict[str | None, list[Operation]] = defaultdict(list)
+        """The operations by their parent's id, which is None at the top level."""
         self._interrupted_ids: set[str] = set()
         """The `short_id` of each operation whose wait a cancellation has ended."""
         if execution.is_asked_to_cancel:
@@ -84,35 +117,46 @@ class Outline:
             self._paths[operation.id] = operation.path
 
     def label(self, operation: Operation) -> str:
-        """Its path below its parent, with the name of a named item."""
-        label = operation.path.removeprefix(self._paths[operation.parent_id]).removeprefix("/")
+        """Return an operation's path below its parent, with the name of a named item."""
+        parent_path = self._paths[operation.parent_id]
+        label = operation.path.removeprefix(parent_path).removeprefix("/")
         name = operation.name or ""
-        is_default = _DEFAULT_NAME.fullmatch(name)
-        return label if is_default or label.endswith(name) else f"{label} {name}"
+        if _DEFAULT_NAME.fullmatch(name) or label.endswith(name):
+            return label
+        return f"{label} {name}"
 
     def failed_items(self, chunk: Operation) -> list[Operation]:
+        """Return the failed items of a chunk or a part. Other operations have none."""
         return items_of(self._execution, chunk, only_failed=True)
 
     def slowest(self, batch: Operation) -> list[tuple[float, Operation]]:
-        timed = [(self._seconds(each), each) for each in self.children[batch.id]]
-        return [each for each in nlargest(_SLOWEST, timed, key=lambda pair: pair[0]) if each[0]]
+        """Return the few children of a batch that took longest, each with its seconds."""
+        timed = [(self._seconds(child), child) for child in self.children[batch.id]]
+        slowest = nlargest(_SLOWEST_SHOWN, timed, key=lambda pair: pair[0])
+        return [(seconds, child) for seconds, child in slowest if seconds]
 
     def is_folded(self, operation: Operation) -> bool:
-        is_large = len(self.children[operation.id]) > _MOST_UNFOLDED
+        """Return whether an operation is a batch that is summarized, and not shown in full."""
+        is_large = len(self.children[operation.id]) > _MAX_UNFOLDED_CHILDREN
         return operation.subtype in _BATCHES and (is_large or self.has_parts(operation))
 
     def has_parts(self, operation: Operation) -> bool:
-        return any(each.subtype == Kinds.PART.subtype for each in self.children[operation.id][:1])
+        """Return whether an operation is a map whose items run in other executions."""
+        children = self.children[operation.id]
+        return bool(children) and children[0].subtype == Kinds.PART.subtype
 
     def status(self, operation: Operation) -> str:
+        """Return the word for an operation's state, which may say more than its stored status."""
         status = operation.status.lower()
         if not operation.ended and short_id(operation.id) in self._interrupted_ids:
             return "cancelled"
-        if (operation.type, status) == ("WAIT", "started") and self._execution.is_abandoned(
-            operation.id
-        ):
+        is_open_wait = operation.type == "WAIT" and status == "started"
+        if is_open_wait and self._execution.is_abandoned(operation.id):
             return "abandoned"
-        return batch_end(status, *counts) if (counts := self._counts(operation)) else status
+        counts = self._counts(operation)
+        if counts is None:
+            return status
+        return batch_end(status, counts.total, counts.successes, counts.failures)
 
     def deadlines(self, operation: Operation) -> list[str]:
         """Say when an open wait or retry delay ends, or when a callback times out."""
@@ -125,41 +169,56 @@ class Outline:
         return [phrase for phrase in phrases if phrase]
 
     def tally(self, operation: Operation) -> str | None:
-        """For a batch, how far it has come: `19/40 done, 1 failed`."""
-        if (counts := self._counts(operation)) is None:
+        """Return how far a batch has come, as in `19/40 done, 1 failed`. Others give None."""
+        counts = self._counts(operation)
+        if counts is None:
             return None
-        total, done, failed = counts
-        facts = [f"{done}/{total} done"]
-        if failed:
-            facts.append(f"{failed} failed")
+        phrases = [f"{counts.successes}/{counts.total} done"]
+        if counts.failures:
+            phrases.append(f"{counts.failures} failed")
         if self.has_parts(operation):
-            count = len(self.children[operation.id])
-            facts.append("in 1 part" if count == 1 else f"in {count} parts")
-        return ", ".join(facts)
+            part_count = len(self.children[operation.id])
+            phrases.append(f"in {plural(part_count, 'part')}")
+        return ", ".join(phrases)
 
     def _seconds(self, operation: Operation) -> float:
-        if not (operation.started and operation.ended):
+        """Return how long an operation took, or 0 if that is not known."""
+        if not operation.started or not operation.ended:
             return 0
-        if part := self._execution.callees.get(operation.id):  # it may have queued for long
+        part = self._execution.callees.get(operation.id)
+        if part:
+            # It may have been queued for long, so only the time of its invocations counts.
             return sum(end - start for start, end in part.invocation_times()) / 1000
         return (operation.ended - operation.started).total_seconds()
 
-    def _counts(self, operation: Operation) -> tuple[int, int, int] | None:
+    def _counts(self, operation: Operation) -> _Counts | None:
+        """Count the items of a batch or a part. Return None for any other operation."""
         if operation.subtype == Kinds.PART.subtype:
-            return operation.facts["Items"][1], *count_in_parts(self._execution, [operation.id])
+            _, total = operation.facts["Items"]
+            successes, failures = _count_in_parts(self._execution, [operation.id])
+            return _Counts(total, successes, failures)
         if operation.subtype not in _BATCHES:
             return None
-        children = [e for e in self.children[operation.id] if e.facts.get("Role") != "internal"]
-        noted = self._execution.progress.get(operation.id)
-        if statuses := Outcomes.expand(operation.facts.get("Statuses", "")):
-            return len(statuses), statuses.count("S"), statuses.count("F")
-        total, done, failed = noted or (len(children), 0, 0)
+
+        # A batch that has ended has the status of each item in its facts.
+        statuses = Outcomes.expand(operation.facts.get("Statuses", ""))
+        if statuses:
+            return _Counts(len(statuses), statuses.count("S"), statuses.count("F"))
+
+        children = [
+            child for child in self.children[operation.id] if child.facts.get("Role") != "internal"
+        ]
+        reported = self._execution.progress.get(operation.id)
+        total, successes, failures = reported or (len(children), 0, 0)
         if self.has_parts(operation):
-            if not noted:
-                total = sum(each.facts["Items"][1] for each in children)
-            return total, *count_in_parts(self._execution, [each.id for each in children])
-        # What was noted can be ahead of what was stored, so count where children are items.
-        if not noted or (children and children[0].facts.get("Role") == "item"):
-            done = sum(each.status == "SUCCEEDED" for each in children)
-            failed = sum(each.status == "FAILED" for each in children)
-        return total, done, failed
+            if not reported:
+                total = sum(part.facts["Items"][1] for part in children)
+            successes, failures = _count_in_parts(self._execution, [part.id for part in children])
+            return _Counts(total, successes, failures)
+
+        # The reported progress can be ahead of what was stored, so we count the items if we can.
+        are_children_items = bool(children) and children[0].facts.get("Role") == "item"
+        if not reported or are_children_items:
+            successes = sum(child.status == "SUCCEEDED" for child in children)
+            failures = sum(child.status == "FAILED" for child in children)
+        return _Counts(total, successes, failures)

@@ -11,30 +11,65 @@ from durable_core import DurableError
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Execution
 from durable_local._views.messages import never_received
-from durable_local._views.operations import Operation, abandoned_undos, failed_undo_steps
+from durable_local._views.operations import Operation
 from durable_local._views.outline import Outline
-from durable_local._views.text import brief, duration_text, printable
+from durable_local._views.text import brief, duration_text, plural, printable
+from durable_local._views.undos import abandoned_undos, failed_undo_steps
 
-_MOST_OF_A_FOLD = 5
-_MOST_MESSAGES = 20
-_GOOD, _BAD, _OPEN = ("✓", "green"), ("✗", "red"), ("…", "yellow")
-_MIXED = "!", "yellow"
+_MAX_ITEMS_WHEN_FOLDED = 5
+_MAX_MESSAGES = 20
+
+# Each line begins with one of these marks, which is a symbol and its color.
+_GOOD = ("✓", "green")
+_BAD = ("✗", "red")
+_OPEN = ("…", "yellow")
+_MIXED = ("!", "yellow")
 _MARKS = {"SUCCEEDED": _GOOD, "STARTED": _OPEN, "PENDING": _OPEN, "READY": _OPEN}
-_KINDS = {"CHAINED_INVOKE": "invoke", "CONTEXT": ""}
-_STARTS_RUN = {Kinds.SPAWN.subtype: "spawn", Kinds.SUCCESSOR.subtype: ""}
+
+# An operation is called by its type in lower case, unless its subtype or its type is listed here.
+_WORDS_BY_SUBTYPE = {
+    Kinds.PART.subtype: "part",
+    Kinds.SPAWN.subtype: "spawn",
+    Kinds.SUCCESSOR.subtype: "",
+}
+_WORDS_BY_TYPE = {"CHAINED_INVOKE": "invoke", "CONTEXT": ""}
+
+_SUBTYPES_THAT_START_RUNS = (Kinds.SPAWN.subtype, Kinds.SUCCESSOR.subtype)
+_STATE_STYLES = {"succeeded": "green", "failed": "red", "timed_out": "red"}
 
 
 def state_style(state: str) -> str:
-    return {"succeeded": "green", "failed": "red", "timed_out": "red"}.get(state.lower(), "yellow")
+    """Return the color in which a run's state is shown."""
+    return _STATE_STYLES.get(state.lower(), "yellow")
 
 
 def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False) -> Tree:
-    own = execution.operations[execution.id]
+    """Return a run's tree. Large batches and long lists are summarized, unless `unfold` is set."""
+    tree = Tree(_title(name, execution, state), guide_style="dim")
+    outline = Outline(execution)
+    _add_operations(tree, outline.children[None], outline, unfold)
+    _add_unreceived_messages(tree, execution, unfold)
+    return tree
+
+
+def tree_text(name: str, execution: Execution) -> str:
+    """Return a run's tree as plain text, without colors."""
+    file = io.StringIO()
+    console = Console(file=file, width=200, color_system=None)
+    console.print(draw_tree(name, execution, execution.status))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
+def _title(name: str, execution: Execution, state: str) -> Text:
+    """Return the lines above the operations, which are about the run as a whole."""
     title = Text.assemble((printable(name), "bold"), "  ", (state.lower(), state_style(state)))
-    facts = [f"{execution.invocations} invocation{'s' * (execution.invocations != 1)}"]
-    if "EndTimestamp" in own:
-        facts.append(duration_text((own["EndTimestamp"] - own["StartTimestamp"]) / 1000))
-    title.append("  " + ", ".join(facts), "dim")
+    details = [plural(execution.invocations, "invocation")]
+    record = execution.operations[execution.id]
+    if "EndTimestamp" in record:
+        milliseconds = record["EndTimestamp"] - record["StartTimestamp"]
+        details.append(duration_text(milliseconds / 1000))
+    title.append("  " + ", ".join(details), "dim")
+
     succession = execution.succession
     if succession is not None and succession.name != name:
         title.append(
@@ -44,8 +79,10 @@ def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False)
         title.append(f"\ncontinued as: {printable(execution.successor_name)}")
     if execution.is_asked_to_cancel:
         title.append("\nasked to cancel", "yellow")
-    if (custom_state := execution.custom_state) is not None:
+    custom_state = execution.custom_state
+    if custom_state is not None:
         title.append("\nstate: " + brief(json.dumps(custom_state, ensure_ascii=False), 400))
+
     if execution.error:
         title.append("\n" + brief(str(DurableError.as_raised(execution.error)), 400), "red")
     for error in execution.earlier_errors:
@@ -55,74 +92,97 @@ def draw_tree(name: str, execution: Execution, state: str, unfold: bool = False)
         title.append(f"\nnot undone: {reason}", "red")
     for reason in abandoned_undos(execution):
         title.append(f"\nnot undone: {brief(reason, 200)}", "red")
-    tree, outline = Tree(title, guide_style="dim"), Outline(execution)
+    return title
 
-    def add(branch: Tree, operations: list[Operation]) -> None:
-        for operation in operations:
-            twig = branch.add(_line(outline, operation))
-            children = outline.children[operation.id]
-            add_some(twig, outline.failed_items(operation))
-            if unfold or not outline.is_folded(operation):
-                add(twig, children)
-                continue
-            notable = [each for each in children if each.status != "SUCCEEDED"]
-            notable += [item for each in children for item in outline.failed_items(each)]
-            add_some(twig, sorted(notable, key=lambda each: each.status != "FAILED"))
-            if slowest := outline.slowest(operation):
-                times = (f"{brief(outline.label(e))} {duration_text(took)}" for took, e in slowest)
-                twig.add(Text(f"slowest: {', '.join(times)}", "dim"))
 
-    def add_some(branch: Tree, operations: list[Operation]) -> None:
-        shown = operations if unfold else operations[:_MOST_OF_A_FOLD]
-        add(branch, shown)
-        if len(operations) > len(shown):
-            branch.add(Text(f"and {len(operations) - len(shown)} more", "dim"))
+def _add_operations(
+    parent: Tree, operations: list[Operation], outline: Outline, unfold: bool
+) -> None:
+    """Add a node for each operation, with what lies below it."""
+    for operation in operations:
+        node = parent.add(_line(outline, operation))
+        _add_first_few(node, outline.failed_items(operation), outline, unfold)
+        if unfold or not outline.is_folded(operation):
+            _add_operations(node, outline.children[operation.id], outline, unfold)
+        else:
+            _add_summary(node, operation, outline)
 
-    add(tree, outline.children[None])
+
+def _add_first_few(
+    parent: Tree, operations: list[Operation], outline: Outline, unfold: bool
+) -> None:
+    shown = operations if unfold else operations[:_MAX_ITEMS_WHEN_FOLDED]
+    _add_operations(parent, shown, outline, unfold)
+    if len(operations) > len(shown):
+        parent.add(Text(f"and {len(operations) - len(shown)} more", "dim"))
+
+
+def _add_summary(node: Tree, batch: Operation, outline: Outline) -> None:
+    """Add the items of a folded batch that have not succeeded, and name its slowest."""
+    children = outline.children[batch.id]
+    notable = [child for child in children if child.status != "SUCCEEDED"]
+    for child in children:
+        notable += outline.failed_items(child)
+    failed_first = sorted(notable, key=lambda item: item.status != "FAILED")
+    _add_first_few(node, failed_first, outline, unfold=False)
+
+    slowest = [
+        f"{brief(outline.label(item))} {duration_text(seconds)}"
+        for seconds, item in outline.slowest(batch)
+    ]
+    if slowest:
+        node.add(Text(f"slowest: {', '.join(slowest)}", "dim"))
+
+
+def _add_unreceived_messages(tree: Tree, execution: Execution, unfold: bool) -> None:
     messages = never_received(execution)
-    shown = messages if unfold else messages[:_MOST_MESSAGES]
+    shown = messages if unfold else messages[:_MAX_MESSAGES]
     label = "not received yet" if execution.status == "RUNNING" else "never received"
     for inbox, text in shown:
         tree.add(Text.assemble(_MIXED, f" {brief(inbox)}  ", (label, "yellow"), f"  {brief(text)}"))
     if len(messages) > len(shown):
         tree.add(Text(f"and {len(messages) - len(shown)} more messages", "dim"))
-    return tree
-
-
-def tree_text(name: str, execution: Execution) -> str:
-    file = io.StringIO()
-    Console(file=file, width=200, color_system=None).print(
-        draw_tree(name, execution, execution.status)
-    )
-    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
 def _line(outline: Outline, operation: Operation) -> Text:
+    """Return an operation's line, such as `✓ charge  succeeded  step, 2 attempts, 1.2 s`."""
     if operation.subtype == Kinds.CANCELLATION.subtype:
         return Text.assemble(_MIXED, " ", ("Cancelled was raised here", "yellow"))
-    mark, style = _MARKS.get(operation.status, _BAD)
-    if (status := outline.status(operation)) != operation.status.lower():
+
+    status = outline.status(operation)
+    if status == operation.status.lower():
+        mark, style = _MARKS.get(operation.status, _BAD)
+    else:
         mark, style = _MIXED
     line = Text.assemble((mark, style), " ", brief(outline.label(operation)), "  ")
     line.append(printable(status), style)
-    if tally := outline.tally(operation):
+    tally = outline.tally(operation)
+    if tally:
         line.append(f"  {tally}", "bold")
-    facts = [_KINDS.get(operation.type, operation.type.lower())]
-    if operation.subtype == Kinds.PART.subtype:
-        facts = ["part"]
-    elif operation.subtype in _STARTS_RUN:
-        facts = [_STARTS_RUN[operation.subtype]]
-    if operation.attempts > 1 or (operation.attempts and not operation.ended):
-        facts.append(f"{operation.attempts} attempt{'s' * (operation.attempts > 1)}")
-    if operation.started and operation.ended:
-        facts.append(duration_text((operation.ended - operation.started).total_seconds()))
-    facts += outline.deadlines(operation)
-    line.append("  " + ", ".join(filter(None, facts)), "dim")
+    line.append("  " + ", ".join(_details(outline, operation)), "dim")
+
     if operation.subtype == Kinds.RECEIVE.subtype and operation.payload:
         line.append(f"  {brief(operation.payload)}")
-    if operation.subtype in _STARTS_RUN and operation.payload:
+    if operation.subtype in _SUBTYPES_THAT_START_RUNS and operation.payload:
         line.append(f"  started {brief(str(operation.result))}")
-    shown_below = any(each.error for each in outline.children[operation.id])
-    if (error := operation.error) and not shown_below:
+    error = operation.error
+    is_error_shown_below = any(child.error for child in outline.children[operation.id])
+    if error and not is_error_shown_below:
         line.append("  " + brief(f"{error.error_type}: {error.message}"), "red")
     return line
+
+
+def _details(outline: Outline, operation: Operation) -> list[str]:
+    """Return the phrases for an operation's kind, attempts, duration and deadlines."""
+    details = []
+    if operation.subtype in _WORDS_BY_SUBTYPE:
+        kind = _WORDS_BY_SUBTYPE[operation.subtype]
+    else:
+        kind = _WORDS_BY_TYPE.get(operation.type, operation.type.lower())
+    if kind:
+        details.append(kind)
+    if operation.attempts > 1 or (operation.attempts and not operation.ended):
+        details.append(plural(operation.attempts, "attempt"))
+    if operation.started and operation.ended:
+        details.append(duration_text((operation.ended - operation.started).total_seconds()))
+    return details + outline.deadlines(operation)

@@ -1,63 +1,89 @@
-"""Stored values, decoded for a reader who has no handler. A batch's is its `BatchResult`."""
+"""Decodes stored results without the handler's code. A batch's result is a `BatchResult`."""
 
 import json
 from collections import defaultdict
 from importlib import import_module
 from typing import Any
 
-from durable_core import ChildContextError, Serde, SerializationError, StepError
+from durable_core import ChildContextError, DurableError, Serde, SerializationError, StepError
 from durable_core.extend.hosts import Failure, Kinds, Outcome, Outcomes, Record
+from durable_core.service import ErrorObject
 from durable_local._service.execution import Execution
 
+# A batch stores one letter for the status of each item.
 _STATUSES = {"S": "SUCCEEDED", "F": "FAILED", "R": "STARTED", "C": "CANCELLED"}
 
 
 def value_of(execution: Execution, id: str | None, kind: str, text: str, serde: Serde[Any]) -> Any:
-    """`id` is None for an item of a chunk, which has no record."""
+    """Return the value that an operation of the type `kind` has stored as `text`.
+
+    `id` is needed only to recognize a batch. It is None for an item of a chunk, which has no
+    record.
+    """
     if kind == "CALLBACK":
         return text
     if kind == "CHAINED_INVOKE":
         return json.loads(text)
     if id and execution.operations[id].get("SubType") in Kinds.BATCHES:
         stored = Outcomes.read(text)
-        if stored and "layout" in stored.header:  # or a serde of the user's has written it
+        # Without a layout, the result was written by a serde of the user's.
+        if stored and "layout" in stored.header:
             return _batch_result(execution, id, stored, serde)
     return execution.reader.read(serde, text)
 
 
 def _batch_result(execution: Execution, id: str, stored: Outcomes, serde: Serde[Any]) -> Any:
-    dp, facts = import_module("durable_parallel"), execution.facts_of(id)
+    """Rebuild the `BatchResult` that a map or a parallel has returned."""
+    # This package does not depend on durable-parallel, but whoever has run a batch has it.
+    parallel = import_module("durable_parallel")
+    batch_path = execution.facts_of(id)["Path"]
     outcomes = stored.items or _outcomes_inside(execution, id)
     items = []
     for index, letter in enumerate(stored.statuses):
-        status, path = dp.ItemStatus(_STATUSES[letter]), f"{facts['Path']}[{index}]"
-        if letter not in "SF":
-            items.append(dp.BatchItem(index, status))
-        elif (outcome := outcomes[index]) is None:
-            raise SerializationError(f"{path} is too large to have been stored by itself.")
-        elif outcome.error is None:
-            items.append(dp.BatchItem(index, status, execution.reader.read(serde, outcome.text)))
-        elif stored.header["layout"] in ("nested", "flat"):
-            error = ChildContextError(Failure.from_wire(outcome.error, path))
-            items.append(dp.BatchItem(index, status, error=error))
-        else:
-            items.append(
-                dp.BatchItem(index, status, error=StepError.as_raised(outcome.error, path))
-            )
-    return dp.BatchResult(items, dp.CompletionReason(stored.header["reason"]))
-
-
-def _outcomes_inside(execution: Execution, batch: str) -> defaultdict[int, Outcome | None]:
-    """A large batch stores only a summary, and its results lie with its items."""
-    found: defaultdict[int, Outcome | None] = defaultdict(lambda: None)
-    first = execution.facts_of(batch).get("FirstIndex", 0)
-    for id, operation in execution.operations.items():
-        if operation.get("ParentId") != batch:
+        status = parallel.ItemStatus(_STATUSES[letter])
+        has_ended = letter in "SF"
+        if not has_ended:
+            items.append(parallel.BatchItem(index, status))
             continue
-        facts, record = execution.facts_of(id), Record(operation)
+
+        path = f"{batch_path}[{index}]"
+        outcome = outcomes[index]
+        if outcome is None:
+            raise SerializationError(f"{path} is too large to have been stored by itself.")
+        if outcome.error is None:
+            value = execution.reader.read(serde, outcome.text)
+            items.append(parallel.BatchItem(index, status, value))
+        else:
+            error = _item_error(outcome.error, path, stored.header["layout"])
+            items.append(parallel.BatchItem(index, status, error=error))
+    return parallel.BatchResult(items, parallel.CompletionReason(stored.header["reason"]))
+
+
+def _item_error(error: ErrorObject, path: str, layout: str) -> DurableError:
+    """Return the exception of a failed item, which is either a child context or a step."""
+    if layout in ("nested", "flat"):
+        return ChildContextError(Failure.from_wire(error, path))
+    return StepError.as_raised(error, path)
+
+
+def _outcomes_inside(execution: Execution, batch_id: str) -> defaultdict[int, Outcome | None]:
+    """Return the outcomes that a batch's children have stored, by index. A missing one is None.
+
+    A large batch stores only a summary itself, so its results must be collected from there.
+    """
+    outcomes: defaultdict[int, Outcome | None] = defaultdict(lambda: None)
+    first_index = execution.facts_of(batch_id).get("FirstIndex", 0)
+    for id, operation in execution.operations.items():
+        if operation.get("ParentId") != batch_id:
+            continue
+        facts = execution.facts_of(id)
+        record = Record(operation)
         if facts.get("Role") == "chunk":
-            inner = Outcomes.read(record.result, execution.reader.get_text)
-            found |= enumerate(inner.items or () if inner else (), facts["Items"][0] - first)
+            chunk = Outcomes.read(record.result, execution.reader.get_text)
+            if chunk and chunk.items:
+                index = facts["Items"][0] - first_index
+                outcomes.update(enumerate(chunk.items, index))
         elif facts.get("Role") == "item" and not record.details.get("ReplayChildren"):
-            found[facts["Items"][0] - first] = Outcome(record.result, record.error or None)
-    return found
+            index = facts["Items"][0] - first_index
+            outcomes[index] = Outcome(record.result, record.error or None)
+    return outcomes
