@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 from durable_local import Client, LocalRunner
-from durable_local._cli.shared import open_run
+from durable_local._cli.places import open_run
 from durable_local._service.removing import remove_run
 from durable_local._service.store import Store
 from durable_runtime import durable

@@ -1,15 +1,46 @@
-"""The `durable` command. Results go to stdout, and all else to stderr."""
+"""The `durable` command. Results go to stdout, and all else to stderr.
+
+The docstring of each command is its --help text. These modules have the commands:
+
+running.py       run, resume, retry, advance and replay
+serving.py       serve
+listing.py       list
+inspecting.py    show and history
+steering.py      callback, send, cancel and stop
+pruning.py       rm and prune
+caching.py       cache list and cache rm
+building.py      build
+
+And these have what the commands share:
+
+shared.py        options, errors, and the reading of arguments and printing of results
+places.py        finds a run, in a store or on AWS
+loading.py       finds and imports a handler
+next_steps.py    suggests the commands with which a run can go on
+logs.py          sends what a handler prints and logs to stderr
+"""
 
 from typing import Any
 
 import click
 
-from durable_local._cli import building, caching, inspecting, pruning, running, serving, steering
+from durable_local._cli import (
+    building,
+    caching,
+    inspecting,
+    listing,
+    pruning,
+    running,
+    serving,
+    steering,
+)
 from durable_local._cli.shared import BadUsage
 from durable_local._errors import RunnerError
 
 
 class _Commands(click.Group):
+    """The group of all commands. It reports a `RunnerError` as one line, with no traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -17,6 +48,7 @@ class _Commands(click.Group):
             raise BadUsage(str(error)) from None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Return the commands in the order in which they were given, and not sorted."""
         return list(self.commands)
 
 
@@ -28,7 +60,7 @@ class _Commands(click.Group):
         running.retry,
         running.advance,
         serving.serve,
-        inspecting.list_runs,
+        listing.list_runs,
         inspecting.show,
         inspecting.history,
         steering.callback,

@@ -3,6 +3,7 @@
 import os
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,7 +12,7 @@ from durable_local._cli.loading import locate_module, split_target
 from durable_local._cli.shared import BadUsage, say
 from durable_local._views.text import printable
 
-_MOST_NAMED = 100
+_MAX_PATHS_NAMED = 100
 
 
 @click.command()
@@ -27,7 +28,7 @@ def build(
 
     It holds bytecode, so run this with the version of Python that the function will have.
     """
-    # Here, since no other command needs what these import.
+    # These are imported here so that the other commands start no slower.
     from durable_local._zip.archive import build_zip
     from durable_local._zip.libraries import PYTHON
     from durable_local._zip.project import find_project
@@ -45,20 +46,24 @@ def build(
             raise BadUsage(f"Lambda cannot import {file}. Give it a name such as app.py.")
         root, module = locate_module(file)
         project = find_project(file.resolve())
-        if project and "dependencies" in project.settings.get("tool", {}).get("poetry", ()):
+        if project and _has_poetry_dependencies(project.settings):
             warn("Only [project] dependencies are read, and not Poetry's. Pass those with --with.")
-        top = project.workspace if project and root.is_relative_to(project.workspace) else root
+        top = root
+        if project and root.is_relative_to(project.workspace):
+            top = project.workspace
         sources = Sources(root, top, Path(output))
         sources.add_handler(file.resolve(), module)
         for path in include:
             sources.include(path)
         sources.note_unshipped_data()
-        build_zip(sources, project, list(map(_from_here, extra)), arch, Path(output), warn)
+        extra_requirements = [_with_absolute_path(requirement) for requirement in extra]
+        build_zip(sources, project, extra_requirements, arch, Path(output), warn)
     except OSError as error:
         raise BadUsage(f"Cannot use {error.filename}: {error.strerror}.") from None
     _say_left_out(sources.left_out)
+    mebibytes = Path(output).stat().st_size / MIB
     lines = [
-        f"{output}: {Path(output).stat().st_size / MIB:.1f} MiB. Give the function these settings:",
+        f"{output}: {mebibytes:.1f} MiB. Give the function these settings:",
         f"  Runtime: python{PYTHON}",
         f"  Architectures: [{arch}]",
         f"  Handler: {module}.{name}",
@@ -69,17 +74,22 @@ def build(
     )
 
 
+def _has_poetry_dependencies(settings: dict[str, Any]) -> bool:
+    poetry = settings.get("tool", {}).get("poetry", ())
+    return "dependencies" in poetry
+
+
 def _say_left_out(reasons: dict[Path, str]) -> None:
     if reasons:
         say("Left out of the zip. To ship one, pass --include PATH:")
-    for path, reason in sorted(reasons.items())[:_MOST_NAMED]:
+    for path, reason in sorted(reasons.items())[:_MAX_PATHS_NAMED]:
         say(f"  {shlex.quote(os.path.relpath(path))}: {reason}")
-    if len(reasons) > _MOST_NAMED:
-        say(f"  and {len(reasons) - _MOST_NAMED:,} more")
+    if len(reasons) > _MAX_PATHS_NAMED:
+        say(f"  and {len(reasons) - _MAX_PATHS_NAMED:,} more")
 
 
-def _from_here(requirement: str) -> str:
-    """The installer runs in the project's folder, which need not be this one."""
+def _with_absolute_path(requirement: str) -> str:
+    """Make a requirement absolute if it is a path, since uv runs in the project's folder."""
     is_path = requirement.startswith(".") or requirement.endswith(".whl") or "/" in requirement
     if is_path and Path(requirement).exists():
         return str(Path(requirement).resolve())

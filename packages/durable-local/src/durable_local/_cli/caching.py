@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from durable_local._changes.names import short_name
+from durable_local._cli.places import existing_store
 from durable_local._cli.shared import (
     BadUsage,
-    existing_store,
+    count_of,
     json_option,
     print_json,
     print_rich,
@@ -20,6 +21,8 @@ from durable_local._runs.hints import command
 from durable_local._views.text import duration_text, printable, size_text
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from durable_local._cache.upkeep import FunctionUsage, Removal, Upkeep
 
 
@@ -74,20 +77,27 @@ def existing_cache(store: str) -> "Upkeep | None":
 
 
 def say_removed(removal: "Removal | None") -> None:
+    """Report how many cached results were removed. `removal` is None if there was no cache."""
     count = removal.results if removal else 0
-    say("Removed 1 cached result." if count == 1 else f"Removed {count:,} cached results.")
+    say(f"Removed {count_of(count, 'cached result')}.")
     if removal and removal.kept_bytes:
         kept = size_text(removal.kept_bytes)
         say(f"Kept {kept} of new files that a running call may need. The next prune frees them.")
 
 
-def _names_matching(given: str, names: set[str]) -> list[str]:
-    if given in names:
-        return [given]
+def _names_matching(wanted: str, names: set[str]) -> list[str]:
+    """Return the full names of the functions that a user may mean.
+
+    `app:Model.fit` may be written like that, or as `app.Model.fit`, `Model.fit` or `fit`.
+    """
+    if wanted in names:
+        return [wanted]
     matching = []
     for name in sorted(names):
-        short = short_name(name)
-        if given in (name.replace(":", "."), short, short.rpartition(".")[2]):
+        dotted_name = name.replace(":", ".")
+        name_in_module = short_name(name)
+        bare_name = name_in_module.rpartition(".")[2]
+        if wanted in (dotted_name, name_in_module, bare_name):
             matching.append(name)
     return matching
 
@@ -104,7 +114,7 @@ def _facts_of(usage: "FunctionUsage") -> dict[str, Any]:
     }
 
 
-def _table_of(usages: "list[FunctionUsage]") -> Any:
+def _table_of(usages: "list[FunctionUsage]") -> "Table":
     from rich.table import Column, Table
     from rich.text import Text
 

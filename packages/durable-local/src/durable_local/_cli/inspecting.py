@@ -1,90 +1,36 @@
-"""The commands that only look: list, show and history."""
+"""The commands that look at one run: show and history."""
 
 import json
-import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from durable_core import DurableError, SerializationError
-from durable_core.extend.hosts import Kinds, moment
+from durable_core.extend.hosts import Kinds
+from durable_local._cli.next_steps import blocked_reason, say_what_next, say_what_was_not_read
+from durable_local._cli.places import existing_store, find_earlier_execution, look_at, place_of
 from durable_local._cli.shared import (
     BadUsage,
     aws_option,
-    blocked_reason,
-    existing_store,
-    find_earlier_execution,
     json_option,
-    look_at,
-    place_of,
     print_json,
     print_rich,
-    read_duration,
     read_json_file,
     say,
-    say_what_next,
-    say_what_was_not_read,
     store_option,
 )
 from durable_local._runs.run import Run
 from durable_local._runs.saved import SavedSource
-from durable_local._service.execution import Execution, RunStatus
-from durable_local._service.log import state_of
-from durable_local._service.store import RunLog, Store, StoredRun, size_of, states_with, status_in
+from durable_local._service.execution import Execution
 from durable_local._views.deadlines import deadline_of
 from durable_local._views.messages import never_received
 from durable_local._views.operations import Operation, history_of, with_parts
-from durable_local._views.text import brief, printable, size_text
+from durable_local._views.text import brief, printable
 
-if TYPE_CHECKING:
-    from durable_local._cloud.deployment import Deployment
-
-_BLOCKED = "BLOCKED"
-
-
-@click.command("list")
-@click.option(
-    "--status",
-    type=click.Choice([*(status.value for status in RunStatus), _BLOCKED], case_sensitive=False),
-    help="Only runs with this status. A run that waits or is blocked counts as running.",
-)
-@click.option("--since", metavar="DURATION", help="Only runs that started within this time, as 2d.")
-@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the newest N runs.")
-@json_option
-@store_option
-@aws_option
-def list_runs(
-    status: str | None,
-    since: str | None,
-    limit: int | None,
-    wants_json: bool,
-    store: str,
-    aws: str | None,
-) -> None:
-    """List the runs."""
-    earliest = 0.0
-    if since is not None:
-        earliest = max(0.0, time.time() - read_duration(since))
-    if not isinstance(place := place_of(store, aws), str):
-        runs = _list_cloud(place, status, earliest, limit)
-    else:
-        opened = existing_store(store)
-        runs = _list_store(opened, status, earliest, limit) if opened else []
-    if wants_json:
-        return print_json(runs)
-    if isinstance(place, str) and opened and (cached := size_of(opened.beside("cache"))):
-        say(f"Cached results take {size_text(cached)}.")
-    if not runs:
-        which = "such runs" if status or since else "runs"
-        return say(f"There are no {which} in {aws or store}.")
-    _print_runs(runs)
-    for run in runs:
-        if run.get("blocked"):
-            say(f"{run['name']} is blocked: {run['blocked']}")
-    return None
+# `show --json` leaves these fields of an `Operation` out.
+_UNLISTED_FIELDS = ("execution_arn", "payload", "facts", "_execution")
 
 
 @click.command()
@@ -109,61 +55,27 @@ def show(
     The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part. NAME may also
     be a file that durable history --json or the AWS command line has written.
     """
-    from durable_local._views.timeline import timeline_page
-    from durable_local._views.tree import draw_tree
-
     place = place_of(store, aws)
-    saved = _saved_run(store, name) if aws is None else None
-    saved = saved or find_earlier_execution(place, name)
-    run = saved or look_at(place, name, is_glance=True)
+    # A saved history and an earlier execution of a chain can only be looked at, and never go on.
+    read_only_run = None
+    if aws is None:
+        read_only_run = _saved_run(store, name) or find_earlier_execution(place, name)
+    run = read_only_run or look_at(place, name, is_glance=True)
     source = run.__durable__
     root = source.read_with_messages() if path is None else source.read(path)
     state = source.state()
     if timeline:
-        try:
-            Path(timeline).write_text(timeline_page(name, root, state), encoding="utf-8")
-        except OSError as error:
-            raise BadUsage(f"Cannot write {timeline}: {error.strerror}.") from None
-        say(f"Wrote {timeline}")
+        _write_timeline(timeline, name, root, state)
+
     if path is not None:
-        try:
-            operation = run.operation(path)
-        except LookupError as error:
-            raise BadUsage(str(error)) from None
-        if not wants_json and (part := _part_of(root, operation)):
-            return print_rich(draw_tree(operation.path, part, part.status, unfold))
-        if (
-            operation.type in ("STEP", "CONTEXT")
-            and operation.payload
-            and operation.subtype != Kinds.RECEIVE.subtype
-        ):
-            with suppress(SerializationError):  # it lies in the handler's own store
-                operation = replace(operation, payload=root.reader.get_text(operation.payload))
-        return print_json(_facts(operation)) if wants_json else _show_operation(operation)
-    if wants_json:
-        callbacks = [{"id": c.id, "name": c.name, "path": c.path} for c in run.callbacks]
-        say_what_was_not_read(run)
-        return print_json(
-            {
-                "name": name,
-                "status": run.status,
-                "state": state,
-                "blocked": blocked_reason(run),
-                "custom_state": root.custom_state,
-                "execution": root.name,
-                "continued_as": root.successor_name,
-                "asked_to_cancel": root.is_asked_to_cancel,
-                "result": run.result,
-                "error": _error_facts(run.error),
-                "invocations": run.invocations,
-                "callbacks": callbacks,
-                "unreceived": [each._asdict() for each in never_received(root)],
-                "operations": [_facts(each) for each in run.operations],
-            }
-        )
-    print_rich(draw_tree(name, root, state, unfold))
-    _show_handlers_traceback(run.error)
-    return None if saved else say_what_next(place, run)
+        _show_path(run, root, path, unfold, wants_json)
+    elif wants_json:
+        _print_run_as_json(name, run, root, state)
+    else:
+        _print_tree(name, root, state, unfold)
+        _show_handlers_traceback(run.error)
+        if read_only_run is None:
+            say_what_next(place, run)
 
 
 @click.command()
@@ -180,102 +92,129 @@ def history(name: str, wants_json: bool, store: str, aws: str | None) -> None:
         say(f"These are the events of its last execution, {execution.name}.")
     events = history_of(execution, has_facts=True)
     if wants_json:
-        return print_json(events)
+        print_json(events)
+        return
     for event in events:
-        id = event.get("Id", execution.id)
-        is_live = id != execution.id and id in execution.operations
-        path = execution.path(id) if is_live else execution.facts.get(id, {}).get("Path", "")
-        when = f"{event['EventTimestamp'].astimezone():%Y-%m-%d %H:%M:%S.%f}"[:-3]
-        line = f"{event['EventId']:>4}  {when}  {printable(event['EventType']):<23} "
-        parts = (path, _gist(event[f"{event['EventType']}Details"]))
-        click.echo((line + "  ".join(brief(part, 80) for part in parts if part)).rstrip())
-    return None
+        click.echo(_event_line(execution, event))
 
 
-def _part_of(root: Execution, operation: Operation) -> Execution | None:
-    owner = next(each for each in with_parts(root) if each.arn == operation.execution_arn)
-    return owner.callees.get(operation.id) if operation.subtype == Kinds.PART.subtype else None
+def _event_line(execution: Execution, event: dict[str, Any]) -> str:
+    """Return an event's number, time, type, path and gist, as one line."""
+    id = event.get("Id", execution.id)
+    if id != execution.id and id in execution.operations:
+        path = execution.path(id)
+    else:
+        # The event is about the execution itself, or about an operation that it no longer has.
+        path = execution.facts.get(id, {}).get("Path", "")
+    gist = _gist(event[f"{event['EventType']}Details"])
+    description = "  ".join(brief(text, 80) for text in (path, gist) if text)
+
+    local_time = event["EventTimestamp"].astimezone()
+    when = f"{local_time:%Y-%m-%d %H:%M:%S}.{local_time.microsecond // 1000:03}"
+    line = f"{event['EventId']:>4}  {when}  {printable(event['EventType']):<23} {description}"
+    return line.rstrip()
 
 
 def _saved_run(store: str, name: str) -> Run | None:
+    """Return the run in the JSON file that `name` names, unless a stored run has that very name."""
     if not name.lower().endswith(".json"):
         return None
     opened = existing_store(store)
-    return None if opened and opened.find(name) else Run(name, SavedSource(read_json_file(name)))
+    if opened and opened.find(name):
+        return None
+    return Run(name, SavedSource(read_json_file(name)))
 
 
-def _print_runs(runs: list[dict[str, Any]]) -> None:
-    # Here and below, since rich is slow to import, and most commands draw nothing.
-    from durable_local._views.columns import draw_columns
-    from durable_local._views.tree import state_style
+def _write_timeline(file: str, name: str, execution: Execution, state: str) -> None:
+    from durable_local._views.timeline import timeline_page  # No other command needs it.
 
-    rows = [[(heading, "bold") for heading in ("NAME", "STATE", "STARTED", "SIZE", "HANDLER")]]
-    for run in runs:
-        rows.append(
-            [
-                (printable(run["name"]), ""),
-                (printable(run["state"]), state_style(run["state"])),
-                (f"{run['started'].astimezone():%Y-%m-%d %H:%M:%S}", ""),
-                (size_text(run["bytes"]) if "bytes" in run else "", ""),
-                (printable(Path(run["handler"] or "").name), ""),
-            ]
-        )
-    print_rich(draw_columns(rows))
-
-
-def _list_store(
-    store: Store, status: str | None, earliest: float, limit: int | None
-) -> list[dict[str, Any]]:
-    """Return the facts of the newest runs that match, with the newest last."""
-    only_blocked = status == _BLOCKED
-    states = None if only_blocked else states_with(status)
-    rows = store.newest_runs(None, states, int(1000 * earliest), limit, only_blocked)
-    return [_run_facts(store, row) for row in sorted(rows, key=lambda row: row.id)]
-
-
-def _list_cloud(
-    deployment: "Deployment", status: str | None, earliest: float, limit: int | None
-) -> list[dict[str, Any]]:
-    """Return the facts of the newest executions that match, with the newest last."""
-    runs = [
-        run
-        for run in map(_cloud_facts, deployment.runs())
-        if status in (None, run["status"]) and run["started"].timestamp() >= earliest
-    ]
-    return runs if limit is None else runs[-limit:]
-
-
-def _cloud_facts(described: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "name": described["DurableExecutionName"],
-        "status": described["Status"],
-        "state": described["Status"].lower(),
-        "started": described["StartTimestamp"],
-        "handler": described.get("FunctionArn", "").split(":function:", 1)[-1],
-    }
-
-
-def _run_facts(store: Store, row: StoredRun) -> dict[str, Any]:
-    facts: dict[str, Any] = {
-        "name": row.name,
-        "status": status_in(row.state),
-        "blocked": row.blocked,
-        "bytes": RunLog(store, row).size(),
-    }
     try:
-        return facts | {
-            "state": state_of(row.state, RunLog(store, row)),
-            "started": moment(row.started),
-            "handler": str(json.loads(row.source)["handler"]) if row.source else row.function,
+        Path(file).write_text(timeline_page(name, execution, state), encoding="utf-8")
+    except OSError as error:
+        raise BadUsage(f"Cannot write {file}: {error.strerror}.") from None
+    say(f"Wrote {file}")
+
+
+def _print_tree(name: str, execution: Execution, state: str, unfold: bool) -> None:
+    # This is imported here, since rich is slow to import, and most commands draw nothing.
+    from durable_local._views.tree import draw_tree
+
+    print_rich(draw_tree(name, execution, state, unfold))
+
+
+def _print_run_as_json(name: str, run: Run, root: Execution, state: str) -> None:
+    callbacks = [
+        {"id": callback.id, "name": callback.name, "path": callback.path}
+        for callback in run.callbacks
+    ]
+    say_what_was_not_read(run)
+    print_json(
+        {
+            "name": name,
+            "status": run.status,
+            "state": state,
+            "blocked": blocked_reason(run),
+            "custom_state": root.custom_state,
+            "execution": root.name,
+            "continued_as": root.successor_name,
+            "asked_to_cancel": root.is_asked_to_cancel,
+            "result": run.result,
+            "error": _error_facts(run.error),
+            "invocations": run.invocations,
+            "callbacks": callbacks,
+            "unreceived": [message._asdict() for message in never_received(root)],
+            "operations": [_operation_facts(operation) for operation in run.operations],
         }
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        return facts | {"status": None, "state": "damaged", "started": moment(0), "handler": None}
+    )
+
+
+def _show_path(run: Run, root: Execution, path: str, unfold: bool, wants_json: bool) -> None:
+    """Print the result or the traceback of the operation at a path, or the tree of a part."""
+    try:
+        operation = run.operation(path)
+    except LookupError as error:
+        raise BadUsage(str(error)) from None
+    if wants_json:
+        print_json(_operation_facts(_with_full_payload(root, operation)))
+        return
+    part = _part_of(root, operation)
+    if part is not None:
+        _print_tree(operation.path, part, part.status, unfold)
+    else:
+        _show_operation(_with_full_payload(root, operation))
+
+
+def _part_of(root: Execution, operation: Operation) -> Execution | None:
+    """Return the execution that runs a part of a map, or None for any other operation."""
+    if operation.subtype != Kinds.PART.subtype:
+        return None
+    for owner in with_parts(root):
+        if owner.arn == operation.execution_arn:
+            return owner.callees.get(operation.id)
+    return None
+
+
+def _with_full_payload(root: Execution, operation: Operation) -> Operation:
+    """Return an operation with the text of its result, where only a reference to that is stored."""
+    if operation.type not in ("STEP", "CONTEXT") or not operation.payload:
+        return operation
+    if operation.subtype == Kinds.RECEIVE.subtype:
+        return operation
+    try:
+        return replace(operation, payload=root.reader.get_text(operation.payload))
+    except SerializationError:  # The text lies in a blob store that only the handler knows.
+        return operation
 
 
 def _gist(details: dict[str, Any]) -> str:
-    if error := details.get("Error", {}).get("Payload"):
+    """Return the error, the result or the input in an event's details, whichever comes first."""
+    error = details.get("Error", {}).get("Payload")
+    if error:
         return f"{error.get('ErrorType')}: {error.get('ErrorMessage')}"
-    return str(details.get("Result", details.get("Input", {})).get("Payload", ""))
+    for key in ("Result", "Input"):
+        if key in details:
+            return str(details[key].get("Payload", ""))
+    return ""
 
 
 def _show_handlers_traceback(error: DurableError | None) -> None:
@@ -292,14 +231,19 @@ def _show_handlers_traceback(error: DurableError | None) -> None:
 
 def _show_operation(operation: Operation) -> None:
     say(f"{operation.path}: {operation.status.lower()}")
-    if error := operation.error:
+    error = operation.error
+    if error:
         click.echo(printable(error.stack_trace or str(error), keep="\n"))
     elif operation.payload is not None:
         print_json(_stored_value(operation))
 
 
 def _stored_value(operation: Operation) -> Any:
-    """Tags stay as they are stored, since the handler's classes are not loaded here."""
+    """Return an operation's result as plain JSON, or as text if it is not JSON.
+
+    The tags that stand for other types stay as they are, since the handler's classes are not loaded
+    here.
+    """
     if operation.payload is None or operation.type == "CALLBACK":
         return operation.payload
     try:
@@ -308,13 +252,21 @@ def _stored_value(operation: Operation) -> Any:
         return operation.payload
 
 
-def _facts(operation: Operation) -> dict[str, Any]:
-    facts = vars(operation) | {"result": _stored_value(operation)}
-    del facts["execution_arn"], facts["payload"], facts["facts"], facts["_execution"]
-    deadline = deadline_of(operation._execution, operation.id)  # noqa: SLF001
-    return facts | {"error": _error_facts(operation.error), "deadline": deadline}
+def _operation_facts(operation: Operation) -> dict[str, Any]:
+    """Return an operation as `show --json` prints it."""
+    facts = {name: value for name, value in vars(operation).items() if name not in _UNLISTED_FIELDS}
+    facts["error"] = _error_facts(operation.error)
+    facts["result"] = _stored_value(operation)
+    facts["deadline"] = deadline_of(operation._execution, operation.id)  # noqa: SLF001
+    return facts
 
 
 def _error_facts(error: DurableError | None) -> dict[str, str] | None:
-    fields = ("error_type", "message", "path", "stack_trace")
-    return {field: getattr(error, field) for field in fields} if error else None
+    if not error:
+        return None
+    return {
+        "error_type": error.error_type,
+        "message": error.message,
+        "path": error.path,
+        "stack_trace": error.stack_trace,
+    }

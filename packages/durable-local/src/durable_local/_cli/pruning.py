@@ -6,10 +6,10 @@ from contextlib import ExitStack, suppress
 import click
 
 from durable_local._cli.caching import existing_cache, say_removed
+from durable_local._cli.places import existing_store, find_run
 from durable_local._cli.shared import (
     BadUsage,
-    existing_store,
-    find_run,
+    count_of,
     read_duration,
     read_size,
     say,
@@ -29,7 +29,8 @@ _REMOVED_AT_ONCE = 64  # Each holds a file open.
 @store_option
 def rm(name: str, store: str) -> None:
     """Remove a run from the store."""
-    remove_run(find_run(store, name)[1])
+    _, log = find_run(store, name)
+    remove_run(log)
     say(f"Removed {name}.")
 
 
@@ -44,7 +45,9 @@ def rm(name: str, store: str) -> None:
 @store_option
 def prune(older_than: str | None, cache: bool, max_size: str | None, store: str) -> None:
     """Remove the runs that have ended, or cached results."""
-    before = time.time() - (0 if older_than is None else read_duration(older_than))
+    before = time.time()
+    if older_than is not None:
+        before -= read_duration(older_than)
     if not cache:
         if max_size is not None:
             raise BadUsage("--max-size is for cached results. Add --cache.")
@@ -61,10 +64,11 @@ def prune(older_than: str | None, cache: bool, max_size: str | None, store: str)
 
 
 def _prune_runs(store: str, before: float) -> None:
+    """Remove the runs that ended before then, and such executions of the chains that remain."""
     opened = existing_store(store)
     rows = opened.runs() if opened else []
-    removed = 0
-    dropped = 0
+    removed_run_count = 0
+    dropped_execution_count = 0
     for start in range(0, len(rows), _REMOVED_AT_ONCE):
         assert opened is not None
         logs = [RunLog(opened, row) for row in rows[start : start + _REMOVED_AT_ONCE]]
@@ -72,12 +76,12 @@ def _prune_runs(store: str, before: float) -> None:
         gone = _remove_ended(opened, finished, before)
         for log in logs:
             if log not in gone:
-                dropped += log.drop_links(ended_before=before)
+                dropped_execution_count += log.drop_links(ended_before=before)
             elif log.run.chain is None:
-                removed += 1
-    say("Removed 1 run." if removed == 1 else f"Removed {removed:,} runs.")
-    if dropped:
-        executions = "1 earlier execution" if dropped == 1 else f"{dropped:,} earlier executions"
+                removed_run_count += 1
+    say(f"Removed {count_of(removed_run_count, 'run')}.")
+    if dropped_execution_count:
+        executions = count_of(dropped_execution_count, "earlier execution")
         say(f"Removed {executions} of runs that have continued as new.")
 
 

@@ -1,12 +1,10 @@
 """The commands that run a handler's code: run, resume, retry, advance and replay."""
 
 import json
-import logging
 import os
 import sys
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,28 +12,24 @@ from typing import Any, Literal, NoReturn
 
 import click
 
-from durable_core import SerializationError
+from durable_core import Blobs, SerializationError
 from durable_core.limits import INVOCATION_SECONDS
 from durable_local._cli.loading import absolute_target, load_handler
+from durable_local._cli.logs import show_logs, stdout_to_stderr
+from durable_local._cli.next_steps import say_what_next
+from durable_local._cli.places import OpenedRun, Place, existing_store, open_run, refuse_with_aws
 from durable_local._cli.shared import (
     BadUsage,
-    Opened,
-    Place,
-    existing_store,
-    open_run,
     read_duration,
     read_json,
     read_json_file,
-    refuse_with_aws,
     say,
-    say_what_next,
     store_option,
 )
 from durable_local._cloud.runner import open_deployment
 from durable_local._errors import StoreError
 from durable_local._retry.plan import plan_retry
 from durable_local._retry.request import Refusal, RetryRequest
-from durable_local._runner.cautions import is_caution
 from durable_local._runner.jobs import Job, why_nothing_ran
 from durable_local._runner.replay import find_difference
 from durable_local._runner.source import Source
@@ -47,61 +41,78 @@ from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.store import RunLog
 from durable_local._views.operations import operations_of
 from durable_local._views.outline import Outline
-from durable_local._views.text import as_json, brief, printable
+from durable_local._views.text import as_json, brief
+
+_EXIT_SUCCEEDED = 0
+_EXIT_FAILED = 1
+_EXIT_WAITING = 3
+_EXIT_INTERRUPTED = 130  # A shell gives this code to a program that Ctrl-C has ended.
+
+Move = Callable[[Run], object]
+"""What a command does to make a run go on, such as `Run.resume`."""
 
 
 def conclude(run: Run, place: Place) -> NoReturn:
+    """Print a run's result, its error or what it waits for, and exit with the matching code."""
     if run.status == RunStatus.SUCCEEDED:
         click.echo(as_json(run.result).encode())
-        sys.exit(0)
+        sys.exit(_EXIT_SUCCEEDED)
     if run.status == RunStatus.RUNNING:
         if run.__durable__.state() == "paused":
             say(f"{run.name} is paused.")
         say_what_next(place, run, was_run_here=True)
-        sys.exit(3)
-    if error := run.error:
+        sys.exit(_EXIT_WAITING)
+
+    error = run.error
+    if error:
         say(error.stack_trace)
-    say(f"{run.name} {run.status.lower().replace('_', ' ')}: {error}")
+    status = run.status.lower().replace("_", " ")
+    say(f"{run.name} {status}: {error}")
     say(f"For its operations:\n  {command(place, 'show', run.name)}")
     if isinstance(place, str):
         say(advise_retry(place, run.__durable__.read()))
-    sys.exit(1)
+    sys.exit(_EXIT_FAILED)
 
 
 def run_on_aws(function: str, event: Any, name: str | None, detach: bool) -> NoReturn:
+    """Start a run of a deployed function. Unless `detach` is set, follow it and print its end."""
     deployment = open_deployment(function)
     try:
         name, source = deployment.start(event, name)
     except SerializationError as error:
         raise BadUsage(f"The input cannot be used: {error}") from None
     run = Run(name, source)
-    look = f"To look at it:\n  {command(deployment, 'show', run.name)}"
+    how_to_look = f"To look at it:\n  {command(deployment, 'show', run.name)}"
     if detach:
         click.echo(run.name)
-        say(look)
-        sys.exit(0)
+        say(how_to_look)
+        sys.exit(_EXIT_SUCCEEDED)
     say(f"Run {run.name}")
-    told: dict[str, str] = {}
+    last_lines: dict[str, str] = {}
 
-    def tell(execution: Execution) -> None:
+    def report_changes(execution: Execution) -> None:
+        """Print a line for each top-level operation that has ended or progressed."""
         outline = Outline(execution)
         for operation in outline.children[None]:
-            facts = [outline.status(operation)] if operation.ended else []
-            line = ", ".join(filter(None, (*facts, outline.tally(operation))))
-            if line and told.get(operation.id) != line:
-                told[operation.id] = line
+            phrases = []
+            if operation.ended:
+                phrases.append(outline.status(operation))
+            tally = outline.tally(operation)
+            if tally:
+                phrases.append(tally)
+            line = ", ".join(phrases)
+            if line and last_lines.get(operation.id) != line:
+                last_lines[operation.id] = line
                 say(f"{brief(operation.path)}: {line}")
 
     try:
-        source.follow(tell)
+        source.follow(report_changes)
     except KeyboardInterrupt:
-        say(f"\nIt goes on running on AWS. {look}")
-        sys.exit(130)
+        say(f"\nIt goes on running on AWS. {how_to_look}")
+        sys.exit(_EXIT_INTERRUPTED)
     source.take_snapshot(is_glance=True)
     conclude(run, deployment)
 
-
-Move = Callable[[Run], object]
 
 skip_option = click.option(
     "--skip-waits", is_flag=True, help="Skip waits and retry delays, instead of sitting them out."
@@ -151,7 +162,10 @@ def run(
     detach: bool,
 ) -> None:
     """Run a handler, and print its result."""
-    event = read_json_file(text[1:]) if text.startswith("@") else read_json("--input", text)
+    if text.startswith("@"):
+        event = read_json_file(text.removeprefix("@"))
+    else:
+        event = read_json("--input", text)
     if (aws is None) == (target is None):
         raise BadUsage("Give either a handler, as FILE.py[:HANDLER], or --aws FUNCTION:QUALIFIER.")
     if aws is not None:
@@ -160,11 +174,21 @@ def run(
     assert target
     if detach:
         raise BadUsage("--detach goes with --aws. A local run lasts only as long as its command.")
-    if not all("=" in each for each in functions):
+    source = Source(target, _read_functions(functions), os.getcwd(), invocation_timeout, strict)
+    _drive(
+        source, event, name, store, Run.resume, skip_waits, if_known="remove" if fresh else "check"
+    )
+
+
+def _read_functions(arguments: tuple[str, ...]) -> dict[str, str]:
+    """Return the absolute target of each --function, by the function's name."""
+    if not all("=" in argument for argument in arguments):
         raise BadUsage("--function takes NAME=FILE.py[:HANDLER].")
-    targets = {key: absolute_target(to) for key, to in (each.split("=", 1) for each in functions)}
-    source = Source(target, targets, os.getcwd(), invocation_timeout, strict)
-    _drive(source, event, name, store, Run.resume, skip_waits, "remove" if fresh else "check")
+    targets = {}
+    for argument in arguments:
+        name, _, target = argument.partition("=")
+        targets[name] = absolute_target(target)
+    return targets
 
 
 @click.command()
@@ -202,17 +226,20 @@ def retry(
             "Only a run that has ended can be retried. To end this one:\n  "
             + command(store, "stop", name)
         )
+    # The plan is made here only to refuse early, before any code is loaded.
     try:
         plan_retry(service.root, RetryRequest(path, repeat, failed), service.reader.get_text)
     except Refusal as refusal:
         suggestion = refusal.suggestion._replace(keep=keep)
-        way_on = command(store, "retry", name, options=suggestion.options)
-        say(f"Error: {refusal.reason} To go on all the same:\n  {way_on}")
+        suggested_command = command(store, "retry", name, options=suggestion.options)
+        say(f"Error: {refusal.reason} To go on all the same:\n  {suggested_command}")
         sys.exit(BadUsage.exit_code)
     if opened.row.source is not None:
         move = partial(Run.retry, path=path, repeat=repeat, failed=failed, keep=keep)
         _drive_stored(opened, store, move, skip_waits)
         return
+
+    # We do not know the run's handler. So the request is stored for whoever runs it next.
     request = {
         "EventType": "RetryRequested",
         "Path": path,
@@ -234,7 +261,7 @@ def retry(
 def advance(name: str, duration: str, store: str) -> None:
     """Move a run's clock by a DURATION such as 90s, 1h30m or 3d, and continue it."""
     seconds = read_duration(duration)
-    _continue(name, store, lambda run: run.advance(seconds).resume(), False)
+    _continue(name, store, lambda run: run.advance(seconds).resume(), skip_waits=False)
 
 
 @click.command()
@@ -244,21 +271,31 @@ def advance(name: str, duration: str, store: str) -> None:
 def replay(history: str, target: str, store: str | None) -> None:
     """Check today's code against a saved history. No step runs."""
     execution = read_history(read_json_file(history))
-    folder = None  # of the run's large values, if it is a local one
-    opened = existing_store(store or DEFAULT_STORE)
-    if opened and (link := opened.find_link(execution.name)):
-        folder = RunLog(opened, link.run).blobs_of_link(link.number)
-    elif opened and (row := opened.find(execution.name)):
-        folder = RunLog(opened, row).blobs_of_link(0)
-    with _stdout_to_stderr():
-        difference = find_difference(execution, load_handler(target), folder)
+    blobs = _find_blobs(store or DEFAULT_STORE, execution.name)
+    with stdout_to_stderr():
+        difference = find_difference(execution, load_handler(target), blobs)
     if difference:
         say(f"The code does not match the history.\n{difference}")
-        sys.exit(1)
+        sys.exit(_EXIT_FAILED)
     say(f"The code matches the history's {len(operations_of(execution))} operations.")
 
 
+def _find_blobs(store: str, execution_name: str) -> Blobs | None:
+    """Return the blobs with an execution's large values, or None if it is not in the store."""
+    opened = existing_store(store)
+    if opened is None:
+        return None
+    link = opened.find_link(execution_name)
+    if link is not None:
+        return RunLog(opened, link.run).blobs_of_link(link.number)
+    row = opened.find(execution_name)
+    if row is not None:
+        return RunLog(opened, row).blobs_of_link(0)
+    return None
+
+
 def _continue(name: str, store: str, move: Move, skip_waits: bool) -> None:
+    """Make a stored run go on, if it has not ended and `durable run` has started it."""
     opened = open_run(store, name)
     if opened.service.root.status != RunStatus.RUNNING:
         say(why_nothing_ran(opened.service.root))
@@ -276,14 +313,14 @@ def _continue(name: str, store: str, move: Move, skip_waits: bool) -> None:
     _drive_stored(opened, store, move, skip_waits)
 
 
-def _drive_stored(opened: Opened, store: str, move: Move, skip_waits: bool) -> None:
+def _drive_stored(opened: OpenedRun, store: str, move: Move, skip_waits: bool) -> None:
+    """Drive a stored run, with the handler and the input that it was started with."""
     try:
         source = Source.read(opened.row.source or "")
     except (ValueError, TypeError) as error:
         raise opened.log.damaged(error) from error
-    _drive(
-        source, json.loads(opened.service.root.input_text), opened.row.name, store, move, skip_waits
-    )
+    event = json.loads(opened.service.root.input_text)
+    _drive(source, event, opened.row.name, store, move, skip_waits)
 
 
 def _drive(
@@ -295,12 +332,21 @@ def _drive(
     skip_waits: bool,
     if_known: Literal["remove", "check", "go on"] = "go on",
 ) -> None:
+    """Load a handler, start or open its run, make `move` with it, and exit as `conclude` does.
+
+    `if_known` says what to do if the store has a run of that name: remove it first, check that its
+    code has not changed, or simply go on with it.
+    """
     path = Path(store).resolve()
+    # The input may hold paths that are relative to where the run was started.
     with suppress(OSError):
-        os.chdir(source.directory)  # the input may hold relative paths
-    with _stdout_to_stderr():
+        os.chdir(source.directory)
+    with stdout_to_stderr():
         handler = load_handler(source.handler)
-        functions = {k: load_handler(v, may_be_plain=True) for k, v in source.functions.items()}
+        functions = {
+            function_name: load_handler(target, may_be_plain=True)
+            for function_name, target in source.functions.items()
+        }
         job = Job(handler, path, functions, source.invocation_timeout, source.is_strict, skip_waits)
         show_logs()
         try:
@@ -310,54 +356,15 @@ def _drive(
         if if_known == "check":
             verb = "resume" if run.status == RunStatus.RUNNING else "retry"
             job.check_unchanged(run.name, "add --fresh", f"run: {command(store, verb, run.name)}")
-        replace(source, handler=absolute_target(source.handler)).remember(path, run.name)
+        absolute_source = replace(source, handler=absolute_target(source.handler))
+        absolute_source.remember(path, run.name)
         try:
             job.carry_on(run, move)
         except KeyboardInterrupt:
             say(f"\nInterrupted. To go on:\n  {command(store, 'resume', run.name)}")
-            sys.exit(130)
+            sys.exit(_EXIT_INTERRUPTED)
         except StoreError as error:
             say(f"Error: {error}\nThen, to go on:\n  {command(store, 'resume', run.name)}")
             sys.exit(BadUsage.exit_code)
         job.say_what_became_of_spawned(store)
     conclude(run, store)
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that what workers and C code print stays out of the result too."""
-    sys.stdout.flush()
-    saved, stream = os.dup(1), sys.stdout
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    try:
-        yield
-    finally:
-        stream.flush()
-        sys.stdout = stream
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
-class _LogLines(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            where = getattr(record, "operation", "") or record.name
-            line = f"{record.levelname} {where}: {self.format(record)}"
-            # sys.stderr is looked up each time, since the live display takes it over.
-            sys.stderr.write(printable(line, keep="\n\t") + "\n")
-        except Exception:
-            self.handleError(record)
-
-
-def show_logs() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_LogLines()])
-    show = warnings.showwarning
-
-    def show_ours_plainly(message: object, category: Any, file: str, *rest: Any) -> None:
-        if is_caution(file):
-            say(f"Warning: {message}")
-        else:
-            show(str(message), category, file, *rest)
-
-    warnings.showwarning = show_ours_plainly  # type: ignore[assignment]

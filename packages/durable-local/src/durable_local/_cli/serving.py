@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from durable_local._cli.loading import absolute_target, load_handler, locate_module, split_target
-from durable_local._cli.running import show_logs
+from durable_local._cli.logs import show_logs
 from durable_local._cli.shared import BadUsage, store_option
 from durable_local._errors import RunnerError
 from durable_local._runner.invoker import Handler
@@ -41,10 +41,11 @@ def serve(targets: tuple[str, ...], store: str, concurrency: int, strict: bool) 
     from durable_local._server.supervisor import Supervisor
     from durable_local._server.worker import ServerOptions
 
-    options = ServerOptions(str(Path(store).resolve()), _name_targets(targets), concurrency, strict)
+    store_path = str(Path(store).resolve())
+    options = ServerOptions(store_path, _name_targets(targets), concurrency, strict)
     supervisor = Supervisor(options, WORKER_COMMAND, _log)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: supervisor.request_stop())
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(signal_number, lambda *_: supervisor.request_stop())
     supervisor.serve()
 
 
@@ -56,11 +57,13 @@ def be_worker() -> None:
 
 
 def _folder_of(target: str) -> Path:
+    """Return the folder from which a target's module is imported."""
     file, _ = split_target(target)
     try:
-        return locate_module(file)[0]
+        root, _ = locate_module(file)
     except OSError:  # Loading it will say what is wrong.
         return file.resolve().parent
+    return root
 
 
 def _load(target: str) -> Handler:
@@ -71,12 +74,14 @@ def _load(target: str) -> Handler:
 
 
 def _name_targets(arguments: tuple[str, ...]) -> dict[str, str]:
+    """Return the absolute target of each function to serve, by the function's name."""
     targets: dict[str, str] = {}
     for argument in arguments:
         name, equals, target = argument.partition("=")
         if not equals or "/" in name:
             target = argument
-            name = split_target(target)[0].stem
+            file, _ = split_target(target)
+            name = file.stem
         if not name or ":" in name or not name.isprintable():
             raise BadUsage(f"{name!r} cannot name a function. Write NAME=FILE.py[:HANDLER].")
         if name in targets:

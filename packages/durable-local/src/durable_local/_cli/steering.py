@@ -2,16 +2,9 @@
 
 import click
 
-from durable_local._cli.shared import (
-    BadUsage,
-    aws_option,
-    look_at,
-    place_of,
-    say,
-    say_what_next,
-    say_what_survives,
-    store_option,
-)
+from durable_local._cli.next_steps import say_what_next, say_what_survives
+from durable_local._cli.places import look_at, place_of
+from durable_local._cli.shared import BadUsage, aws_option, say, store_option
 from durable_local._runs.local import LocalSource
 
 
@@ -33,18 +26,19 @@ def callback(
     aws: str | None,
 ) -> None:
     """Answer a run's CALLBACK, given by its name, path or id."""
-    run = look_at(place := place_of(store, aws), name)
+    place = place_of(store, aws)
+    run = look_at(place, name)
     try:
-        found = run.callback(callback_name)
+        open_callback = run.callback(callback_name)
         if action == "succeed":
-            found.succeed(result)
+            open_callback.succeed(result)
         elif action == "fail":
-            found.fail(error_type, result or "")
+            open_callback.fail(error_type, result or "")
         else:
-            found.heartbeat()
+            open_callback.heartbeat()
     except (LookupError, ValueError) as error:
         raise BadUsage(str(error)) from None
-    say(f"Sent to {found.path}.")
+    say(f"Sent to {open_callback.path}.")
     if action != "heartbeat" and aws is None:
         say_what_next(place, run)
 
@@ -57,7 +51,8 @@ def callback(
 @aws_option
 def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
     """Send a message to a run's INBOX."""
-    run = look_at(place := place_of(store, aws), name)
+    place = place_of(store, aws)
+    run = look_at(place, name)
     try:
         run.send(inbox, text)
     except (TypeError, ValueError) as error:
@@ -91,7 +86,9 @@ def stop(name: str, store: str, aws: str | None) -> None:
     run = look_at(place, name)
     source = run.__durable__
     if isinstance(source, LocalSource) and source.service.survivors():
-        say(f"Stopped what {name} had invoked: {', '.join(source.stop_survivors())}.")
+        # The run has ended already, but functions that it invoked are still running.
+        functions = source.stop_survivors()
+        say(f"Stopped what {name} had invoked: {', '.join(functions)}.")
         return
     run.stop()
     say(f"Stopped {name}.")
