@@ -7,7 +7,7 @@ which grows back as time passes. A step that finds it used up records that its v
 
 from time import monotonic
 
-ALLOWANCE_SECONDS = 0.05
+ALLOWANCE_SECONDS = 1.0
 SHARE_OF_TIME = 0.05
 
 
