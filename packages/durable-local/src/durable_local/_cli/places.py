@@ -12,8 +12,9 @@ from durable_local._cloud.runner import open_deployment
 from durable_local._runs.hints import command
 from durable_local._runs.local import LocalSource
 from durable_local._runs.run import Run
+from durable_local._service.run_log import RunLog, StoredRun
 from durable_local._service.service import LocalService
-from durable_local._service.store import RunLog, Store, StoredRun
+from durable_local._service.store import Store
 
 if TYPE_CHECKING:
     from durable_local._cloud.deployment import Deployment

@@ -18,7 +18,8 @@ from durable_local._cli.shared import (
 from durable_local._errors import RunnerError, StoreError
 from durable_local._service.execution import RunStatus
 from durable_local._service.removing import remove_run
-from durable_local._service.store import RunLog, Store
+from durable_local._service.run_log import RunLog
+from durable_local._service.store import Store
 
 _FINAL_STATES = set(RunStatus) - {RunStatus.RUNNING}
 _REMOVED_AT_ONCE = 64  # Each holds a file open.

@@ -38,7 +38,7 @@ from durable_local._runs.run import Run
 from durable_local._runs.saved import read_history
 from durable_local._service.database import DEFAULT_STORE
 from durable_local._service.execution import Execution, RunStatus
-from durable_local._service.store import RunLog
+from durable_local._service.run_log import RunLog
 from durable_local._views.operations import operations_of
 from durable_local._views.outline import Outline
 from durable_local._views.text import as_json, brief

@@ -9,8 +9,9 @@ from durable_core.extend.clients import split_successor_name
 from durable_local._runner.source import Source
 from durable_local._service.execution import Entry
 from durable_local._service.log import Log, MemoryLog, name_of_a_link
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
-from durable_local._service.store import RunLog, Store
+from durable_local._service.store import Store
 
 
 class MemoryRuns:

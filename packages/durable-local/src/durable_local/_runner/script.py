@@ -13,8 +13,9 @@ from durable_local._runs.hints import advise_retry, command, describe_wait
 from durable_local._runs.run import Run
 from durable_local._service.database import DEFAULT_STORE
 from durable_local._service.execution import RunStatus
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
-from durable_local._service.store import RunLog, Store
+from durable_local._service.store import Store
 from durable_local._views.operations import load_value
 from durable_runtime import durable
 

@@ -34,8 +34,9 @@ from durable_local._server.reports import (
 from durable_local._server.sources import EditGuard, Sources, add_loaded_modules, read_folders
 from durable_local._service.connection import Faults
 from durable_local._service.execution import Execution, RunStatus
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
-from durable_local._service.store import RunLog, Store
+from durable_local._service.store import Store
 from durable_runtime import DurableHandler
 
 _MAX_INVOKE_DEPTH = 1500

@@ -1,6 +1,7 @@
-"""The request to cancel a local run. It is an entry of the log, like a message that is queued.
+"""Delivers the request to cancel a local run, and reads where async code was given it.
 
-It answers the callback that a cancellable execution opens, also if that is opened only later.
+The request is an entry of the log, like a message that is queued. It answers the callback that a
+cancellable execution opens, also if that is opened only later.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ _HANDOVER_PREFIX = "!"
 
 
 def handovers_in(operation: Operation) -> list[str]:
-    """Return the entries of an order marker that hand `Cancelled` to async code.
+    """Return the entries of an order marker that say where async code got `Cancelled`.
 
     Blocking code stores a `Cancellation` step instead. Any other record has no such entries.
     """
@@ -32,10 +33,8 @@ def answers_to_request(root: Execution, requested_at: int) -> Iterator[tuple[Exe
             continue
         callback = execution.operations.get(CANCEL_REQUEST_ID)
         if callback is not None and callback["Status"] == Status.STARTED:
-            yield (
-                execution,
-                event("CallbackSucceeded", callback, requested_at, Result=payload(None)),
-            )
+            answer = event("CallbackSucceeded", callback, requested_at, Result=payload(None))
+            yield execution, answer
         for invoke_id, callee in execution.callees.items():
             if forwarding_id(invoke_id) in execution.operations:
                 executions.append(callee)

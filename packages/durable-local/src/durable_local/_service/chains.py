@@ -10,8 +10,10 @@ A chain is one run, with one name, one lock and one log. The log has a *link* fo
 execution, so nobody ever sees a run between two executions. Whatever is sent to the run lands in
 one link or in the next, and a run that is stopped first gets no successor.
 
-A link opens with entries that repeat all that outlives an execution. So reading a run costs the
-same however long its chain is, and earlier links can be deleted.
+A link opens with entries that repeat what the successor inherits: the skipped time, whether a
+runner is attached, the fingerprints of the handler, the undelivered messages, and a pending request
+to cancel. So reading a run costs the same however long its chain is, and earlier links can be
+deleted.
 """
 
 import json
@@ -43,7 +45,7 @@ class LinkChange(NamedTuple):
     last_entries: list[Entry]
     ended_name: str
     """The name by which the link that ends can be looked at."""
-    survivors_due: int | None
+    callees_due_at: int | None
     """When a function that the link has invoked, and that is still running, is next due."""
     next_name: str
     next_number: int

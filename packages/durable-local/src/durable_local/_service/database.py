@@ -56,14 +56,19 @@ _UNLOCKED_OPTIONS = {"nolock", "nobrl", "noflock", "localflock"} | {
 
 
 class Database:
+    """One connection to a SQLite file, which threads may share. The file is created if need be.
+
+    Every method raises `StoreError` in place of an error of SQLite or of the disk.
+    """
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if find_spec("fcntl") is None:
             raise StoreError("A store needs POSIX file locks, which this system lacks. Use WSL.")
         self.path = Path(path).resolve()
         self._lock = threading.RLock()
         self._writer_lock = threading.RLock()
-        self._refusal: str | None = None
-        """Why it can only be read."""
+        self._read_only_reason: str | None = None
+        """Why the file can only be read, or None if it can be written."""
         self._needs_journal_mode = False
         self._settings: list[str] = []
         self._connection: sqlite3.Connection | None = None
@@ -75,11 +80,11 @@ class Database:
         kind, options = _drive_of(self.path)
         self._is_remote = kind in _NETWORK_DRIVES
         if kind in _UNLOCKED_DRIVES or (self._is_remote and options & _UNLOCKED_OPTIONS):
-            self._refusal = (
+            self._read_only_reason = (
                 f"{self.path} is on {kind}, whose locks cannot be trusted. {USE_LOCAL_DISK}"
             )
             if not self.path.exists():
-                raise StoreError(self._refusal)
+                raise StoreError(self._read_only_reason)
         with _databases_lock, self.errors():
             if not self.path.exists():
                 make_folder(self.path.parent, 0o700)
@@ -96,6 +101,8 @@ class Database:
         return self._write(lambda: self._execute(sql, values))
 
     def atomically(self, action: Callable[[], object]) -> None:
+        """Call `action` in a transaction, which is rolled back if it raises."""
+
         def transact() -> None:
             try:
                 self._execute("BEGIN IMMEDIATE")
@@ -122,7 +129,7 @@ class Database:
         if self._is_remote or not is_lazy:
             self._set_journal_mode()
         self.configure(f"synchronous = {'EXTRA' if self._is_remote else 'FULL'}")
-        self.configure("secure_delete = FAST")  # or a deletion takes as much space as it frees
+        self.configure("secure_delete = FAST")  # Otherwise a deletion takes the space it frees.
         self.configure(f"journal_size_limit = {_MAX_IDLE_LOG_BYTES}")
 
     def defer_syncs(self) -> None:
@@ -148,7 +155,7 @@ class Database:
             try:
                 getattr(os, "fdatasync", os.fsync)(descriptor)  # macOS has only `fsync`.
             except OSError as error:
-                if error.errno not in _CANNOT_BE_SYNCED or not self._refusal:
+                if error.errno not in _CANNOT_BE_SYNCED or not self._read_only_reason:
                     raise
             finally:
                 os.close(descriptor)
@@ -185,7 +192,7 @@ class Database:
             return self._write_lock.open()
 
     def _take_write_lock(self) -> None:
-        if self._refusal or self._is_remote:
+        if self._read_only_reason or self._is_remote:
             return
         try:
             if not self._open_write_lock():
@@ -200,43 +207,52 @@ class Database:
             )
 
     def _set_journal_mode(self) -> None:
-        """With a write-ahead log, readers never block a writer."""
-        give_up = time.monotonic() + _BUSY_SECONDS
-        while not self._refusal:
+        """Use a write-ahead log where that is possible, so that readers never block a writer."""
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while not self._read_only_reason:
             try:
                 # This needs no write lock: it does nothing, or has the whole file to itself.
                 with self._lock:
                     self._execute(f"PRAGMA journal_mode = {'DELETE' if self._is_remote else 'WAL'}")
                 break
-            except StoreError as error:  # SQLite does not wait for this lock by itself
+            except StoreError as error:  # SQLite does not wait for this lock by itself.
                 is_busy = getattr(error.__cause__, "sqlite_errorname", "") == "SQLITE_BUSY"
-                if not is_busy or time.monotonic() > give_up:
+                if not is_busy or time.monotonic() > deadline:
                     raise
         self._needs_journal_mode = False
 
     def beside(self, what: str) -> Path:
+        """Return the path of a folder that belongs to the file, such as `runs.db.blobs`."""
         return Path(f"{self.path}.{what}")
 
     def make_folders(self) -> None:
-        """They are as private as the file, which its owner may have opened to a group."""
-        if self._refusal:
-            raise StoreError(self._refusal)
+        """Create the folders for locks and blobs, and a file that reserves some space.
+
+        They are as private as the database, which its owner may have opened to a group.
+        """
+        if self._read_only_reason:
+            raise StoreError(self._read_only_reason)
         with suppress(OSError):
             has_reserve = os.stat(f"{self.path}.locks/reserve").st_size >= _RESERVE_BYTES
             if has_reserve and os.path.isdir(f"{self.path}.blobs"):
                 return
         mode = self.path.stat().st_mode & 0o666
-        for what in ("locks", "blobs"):
-            make_folder(self.beside(what), mode | (mode & 0o444) >> 2)
+        folder_mode = mode | (mode & 0o444) >> 2  # Whoever may read a folder may also enter it.
+        for suffix in ("locks", "blobs"):
+            make_folder(self.beside(suffix), folder_mode)
         reserve = self.beside("locks") / "reserve"
-        with suppress(OSError), open(reserve, "ab", opener=self.open_like_it) as file:
+        with suppress(OSError), open(reserve, "ab", opener=self.open_with_same_mode) as file:
             file.write(bytes(max(0, _RESERVE_BYTES - file.tell())))
 
-    def open_like_it(self, path: str, flags: int) -> int:
+    def open_with_same_mode(self, path: str, flags: int) -> int:
+        """Open a file, as an `opener` does. A new one gets the database's permissions."""
         return os.open(path, flags, self.path.stat().st_mode & 0o666)
 
     def release_reserve(self, keeps_half: bool = True) -> None:
-        """On a full disk, even a deletion needs some room. Half is kept for the next."""
+        """Free reserved space, since on a full disk even a deletion needs some room.
+
+        With `keeps_half`, half of it is kept for the next deletion.
+        """
         reserve = self.beside("locks") / "reserve"
         with suppress(OSError):
             os.truncate(reserve, reserve.stat().st_size // 2 if keeps_half else 0)
@@ -245,9 +261,10 @@ class Database:
         """Give free pages back to the disk."""
 
         def vacuum_and_checkpoint() -> None:
-            self._connected().executescript("PRAGMA incremental_vacuum")  # `execute` frees one page
-            with suppress(StoreError):  # on a full disk, it works once enough has been deleted
-                self._execute("PRAGMA busy_timeout = 0")  # nor does it wait for readers
+            # With `execute`, this would free only one page.
+            self._connected().executescript("PRAGMA incremental_vacuum")
+            with suppress(StoreError):  # On a full disk, it works once enough has been deleted.
+                self._execute("PRAGMA busy_timeout = 0")  # It must not wait for readers.
                 self._execute("PRAGMA wal_checkpoint(TRUNCATE)")
             self._execute(f"PRAGMA busy_timeout = {1000 * _BUSY_SECONDS}")
 
@@ -256,12 +273,14 @@ class Database:
 
     @contextmanager
     def errors(self) -> Iterator[None]:
+        """Turn the errors of SQLite and of the disk in a `with` block into `StoreError`."""
         try:
             yield
         except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from error
 
     def _connected(self) -> sqlite3.Connection:
+        """Return the connection, which is opened at first use and again after a fork."""
         if self._connection is None:
             self.path.stat()  # A file that has been deleted must not be taken for a read-only one.
             connection = self._connect()
@@ -286,10 +305,11 @@ class Database:
         self._writer_lock.release()
 
     def _connect(self) -> sqlite3.Connection:
+        """Open the file for writing if that is possible, and otherwise for reading."""
         is_writable = all(
-            os.access(each, os.W_OK, effective_ids=True) for each in (self.path, self.path.parent)
+            os.access(path, os.W_OK, effective_ids=True) for path in (self.path, self.path.parent)
         )
-        if is_writable and not self._refusal:
+        if is_writable and not self._read_only_reason:
             try:
                 return self._open("mode=rw")
             except sqlite3.Error as error:
@@ -297,12 +317,14 @@ class Database:
                     raise
             # The disk has no room for the index that connections share. One alone needs none.
             return self._open("mode=rw", "PRAGMA locking_mode = EXCLUSIVE")
-        self._refusal = self._refusal or f"{self.path} is read-only. Copy it, or allow writing."
-        if not Path(f"{self.path}-wal").exists():  # nobody is writing
+        self._read_only_reason = (
+            self._read_only_reason or f"{self.path} is read-only. Copy it, or allow writing."
+        )
+        if not Path(f"{self.path}-wal").exists():  # Nobody is writing.
             return self._open("immutable=1")
         try:
             return self._open("mode=ro")
-        except sqlite3.OperationalError:  # a copy that has the log, but not its index
+        except sqlite3.OperationalError:  # It is a copy that has the log, but not its index.
             return self._open("mode=ro&vfs=unix-none", "PRAGMA locking_mode = EXCLUSIVE")
 
     def _open(self, options: str, *settings: str) -> sqlite3.Connection:
@@ -325,8 +347,8 @@ class Database:
         match getattr(error, "sqlite_errorname", ""):
             case "SQLITE_NOTADB":
                 message = "is not a store of durable runs. Choose another path."
-            case name if name.startswith("SQLITE_READONLY") and self._refusal:
-                return StoreError(self._refusal)
+            case name if name.startswith("SQLITE_READONLY") and self._read_only_reason:
+                return StoreError(self._read_only_reason)
             case name if name == "SQLITE_FULL" or name.startswith("SQLITE_IOERR"):
                 message = f"cannot be written ({error}). If the disk is full, free some space."
             case _ if isinstance(error, OSError):
@@ -370,13 +392,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def _drive_of(path: Path) -> tuple[str, set[str]]:
-    """The kind of file system that holds `path`, and its options. Only Linux says."""
-    found: tuple[int, str, set[str]] = 0, "", set()
+    """Return the kind of file system that holds `path`, and its options. Only Linux tells them."""
+    innermost_folder = ""
+    drive: tuple[str, set[str]] = ("", set())
     with suppress(OSError):
         for line in os.fsdecode(MOUNTS.read_bytes()).splitlines():
             _, escaped, kind, options, *_ = line.split(" ")
             folder = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), escaped)
             is_inside = f"{path}/".startswith(folder.rstrip("/") + "/")
-            if is_inside and len(folder) >= found[0]:
-                found = len(folder), kind.removeprefix("fuse."), set(options.split(","))
-    return found[1:]
+            if is_inside and len(folder) >= len(innermost_folder):
+                innermost_folder = folder
+                drive = (kind.removeprefix("fuse."), set(options.split(",")))
+    return drive

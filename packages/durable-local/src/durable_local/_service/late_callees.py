@@ -23,6 +23,8 @@ _ANSWERS = ("WAIT", "CALLBACK", "CHAINED_INVOKE")
 
 
 class _History(NamedTuple):
+    """An execution's records, in the form in which `find_late_start` reads them."""
+
     execution: Execution
 
     def get(self, id: str) -> Record | None:
@@ -32,20 +34,26 @@ class _History(NamedTuple):
         return Record(operation)
 
 
-class _LateEnd(NamedTuple):
+class _LateOperation(NamedTuple):
+    """An open wait or invoke that started late, in a function below the caller."""
+
     due_at: int | None
-    """When it will really come, or None for an invoke."""
+    """When it will really end, or None for an invoke."""
     lateness: int
     began: int
 
 
 def raced_from(executions: Sequence[Execution], callee: Execution) -> float | None:
-    """Return the `Routine.raced_from` of a handler: None unless a caller awaits something else."""
+    """Return the `Routine.raced_from` of an invoked function's handler.
+
+    That is None if no caller above it awaits anything else, so that it is in no race. Otherwise it
+    is the time of the execution's start for the first invocation, and 0 for any later one.
+    """
     execution = callee
     while execution.caller is not None:
         index, invoke_id = execution.caller
         caller = executions[index]
-        if _has_rival(caller, invoke_id):
+        if _awaits_something_else(caller, invoke_id):
             if callee.invocations:
                 return 0
             return callee.operations[callee.id]["StartTimestamp"]
@@ -53,7 +61,8 @@ def raced_from(executions: Sequence[Execution], callee: Execution) -> float | No
     return None
 
 
-def _has_rival(caller: Execution, invoke_id: str) -> bool:
+def _awaits_something_else(caller: Execution, invoke_id: str) -> bool:
+    """Return whether anything could end for the caller before this invoke does."""
     if caller.awaited or any(id != caller.id for id, _ in caller.timers):
         return True
     is_part = invoke_id in caller.callees and caller.callees[invoke_id].is_part
@@ -67,15 +76,15 @@ def _has_rival(caller: Execution, invoke_id: str) -> bool:
 
 
 def held_until(caller: Execution, now: int) -> int | None:
-    """Return until when a caller must wait to see its news, or None if it need not."""
-    late_ends = list(_late_ends_below(caller))
-    if not late_ends:
+    """Return until when a caller must wait to see its unseen changes, or None if it need not."""
+    late_operations = list(_late_operations_below(caller))
+    if not late_operations:
         return None
     for id in caller.unseen:
         record = Record(caller.operations[id])
         moment = record.ended_at or round(1000 * (record.due or 0))
         is_timer = record.operation["Type"] in ("WAIT", "STEP")
-        for end in late_ends:
+        for end in late_operations:
             if moment > end.began and not is_timer:
                 continue  # A new answer is never kept waiting.
             until = round(moment) + end.lateness
@@ -86,7 +95,7 @@ def held_until(caller: Execution, now: int) -> int | None:
     return None
 
 
-def _late_ends_below(caller: Execution) -> Iterator[_LateEnd]:
+def _late_operations_below(caller: Execution) -> Iterator[_LateOperation]:
     """Yield the late starts that the functions below `caller` await, at any depth."""
     # Each comes with the lateness of the invokes that lie between it and the caller's own.
     unvisited = [(callee, 0) for callee in caller.callees.values()]
@@ -98,7 +107,7 @@ def _late_ends_below(caller: Execution) -> Iterator[_LateEnd]:
         for due_at, id in callee.awaited_timers(with_timeouts=True):
             start = find_late_start(history, history.get(id))
             if start is not None:
-                yield _LateEnd(due_at, inherited + start.lateness, start.began)
+                yield _LateOperation(due_at, inherited + start.lateness, start.began)
         for id, nested in callee.callees.items():
             record = history.get(id)
             if record is None or record.status != Status.STARTED:
@@ -107,5 +116,5 @@ def _late_ends_below(caller: Execution) -> Iterator[_LateEnd]:
             if start is None:
                 unvisited.append((nested, inherited))
             else:
-                yield _LateEnd(None, inherited + start.lateness, start.began)
+                yield _LateOperation(None, inherited + start.lateness, start.began)
                 unvisited.append((nested, inherited + start.lateness))

@@ -17,10 +17,10 @@ class Log(Protocol):
     """Whether a client has started the run, so that servers take it up when it is due."""
 
     def news(self) -> list[Entry]:
-        """The entries that have not yet been read, or written, through this object."""
+        """Return the entries that have not yet been read, or written, through this object."""
 
     def rewind(self) -> None:
-        """Make all of them news again."""
+        """Make `news` begin again at the first entry."""
 
     def atomically(self, action: Callable[[], None]) -> None:
         """Keep other writers out. What `action` appends is stored whole, or not at all."""
@@ -42,13 +42,14 @@ class Log(Protocol):
     def claimed(self) -> AbstractContextManager[object]:
         """Be the run's only runner, or raise `RunnerError`."""
 
-    def is_claimed(self) -> bool: ...
+    def is_claimed(self) -> bool:
+        """Return whether any runner is driving the run."""
 
     def blocked_reason(self) -> str | None:
-        """Why a server's code could not go on with the run, if that is so."""
+        """Return why a server's code could not go on with the run, or None if it is not blocked."""
 
     def damaged(self, error: Exception) -> StoreError:
-        """What to raise for an entry that makes no sense."""
+        """Return the error to raise for an entry that makes no sense."""
 
     @property
     def blobs(self) -> Blobs | None:
@@ -56,34 +57,37 @@ class Log(Protocol):
 
 
 class MemoryLog:
+    """A `Log` that lives only in this process, and so needs no lock and no transaction."""
+
     is_served = False
 
     def __init__(self, entries: Iterable[Entry], blobs: Blobs | None = None) -> None:
         self.blobs = blobs
         self._entries = list(entries)
-        self._read = 0
+        self._read_count = 0
         self._earlier_links: dict[str, list[Entry]] = {}
 
     def news(self) -> list[Entry]:
-        found, self._read = self._entries[self._read :], len(self._entries)
-        return found
+        unread = self._entries[self._read_count :]
+        self._read_count = len(self._entries)
+        return unread
 
     def rewind(self) -> None:
-        self._read = 0
+        self._read_count = 0
 
     def atomically(self, action: Callable[[], None]) -> None:
         action()
 
     def append(self, entries: list[Entry], state: str, due: int | None = None) -> None:
         self._entries += entries
-        self._read = len(self._entries)
+        self._read_count = len(self._entries)
 
     def begin_link(
         self, change: LinkChange, entries: list[Entry], state: str, due: int | None
     ) -> None:
         self._earlier_links[change.ended_name] = self._entries + change.last_entries
         self._entries = list(entries)
-        self._read = len(entries)
+        self._read_count = len(entries)
 
     def enter_link(self, number: int) -> None:
         pass
@@ -92,7 +96,7 @@ class MemoryLog:
         return None
 
     def earlier_link(self, name: str) -> "MemoryLog | None":
-        """Return a copy of the link of an execution that has handed over."""
+        """Return a copy of the log of an execution that has continued as new, if there is one."""
         if name not in self._earlier_links:
             return None
         return MemoryLog(self._earlier_links[name])
@@ -118,6 +122,7 @@ def name_of_a_link(name: str) -> RunExistsError:
 
 
 def state_of(stored_state: str, log: Log) -> str:
+    """Return the word that the command line shows for a run with this `LocalService.state`."""
     if log.blocked_reason() is not None:
         return "blocked"
     if stored_state != "ATTACHED":

@@ -7,17 +7,29 @@ from durable_core.extend.clients import id_envelope
 from durable_core.extend.hosts import Kinds
 from durable_local._service.execution import Entry, Execution, RunStatus
 
+_Callback = tuple[Execution, str]
+"""An execution, and the id of the operation in it."""
+
 
 class Mail:
+    """The messages that a run has been sent, and which callback of an inbox took each.
+
+    A message's *number* is its position among all that were sent. Its *envelope* holds the id
+    that the sender gave it, by which a second copy is recognized.
+
+    Args:
+        earlier_ids: The envelopes of the messages that earlier executions of a chain have taken.
+    """
+
     def __init__(self, earlier_ids: Iterable[str] = ()) -> None:
-        """`earlier_ids` are the envelopes of the messages that a chain has recently taken."""
         self._envelopes = set(earlier_ids)
-        """Those of all the messages that have had an id."""
         self.queued: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        """By the inbox's name on the wire, and the message's number."""
+        """The texts of the undelivered messages, by the inbox's stored name and by number."""
         self._sent: list[Entry] = []
-        self._open: dict[tuple[Execution, str], None] = {}
-        self._delivered: dict[tuple[Execution, str], int] = {}
+        self._open: dict[_Callback, None] = {}
+        """The callbacks that wait for a message, as an ordered set."""
+        self._delivered: dict[_Callback, int] = {}
+        """The number of the message with which each callback was answered."""
 
     @property
     def has_messages(self) -> bool:
@@ -25,6 +37,7 @@ class Mail:
         return bool(self._sent)
 
     def add(self, entry: Entry) -> None:
+        """Queue the message of a `MessageSent` entry."""
         self.queued[entry["Inbox"]][len(self._sent)] = entry["Text"]
         self._sent.append(entry)
         envelope = id_envelope(entry["Text"])
@@ -48,40 +61,50 @@ class Mail:
         return self._sent[number].get("SentAt")
 
     def apply(self, entry: Entry, execution: Execution, executions: Sequence[Execution]) -> None:
-        """Take in an entry that the execution has."""
+        """Note what an entry of `execution` means for the messages, which is usually nothing."""
         if entry["EventType"] == "ExecutionRetried":
-            self._take_back(executions)
-        elif entry.get("SubType") != Kinds.MESSAGE.subtype:
-            pass
-        elif entry["EventType"] == "CallbackStarted":
-            self._open[execution, entry["Id"]] = None
+            self._requeue_after_retry(executions)
+            return
+        if entry.get("SubType") != Kinds.MESSAGE.subtype:
+            return
+        callback = (execution, entry["Id"])
+        if entry["EventType"] == "CallbackStarted":
+            self._open[callback] = None
         else:
-            self._open.pop(place := (execution, entry["Id"]), None)
-            self._delivered[place] = number = entry["Local"]["Message"]
+            self._open.pop(callback, None)
+            number = entry["Local"]["Message"]
+            self._delivered[callback] = number
             del self.queued[entry["Name"]][number]
 
-    def open_callbacks(self) -> Iterator[tuple[Execution, str]]:
-        """Callers first, and then the oldest."""
-        for execution, id in sorted(self._open, key=lambda place: place[0].index):
+    def open_callbacks(self) -> Iterator[_Callback]:
+        """Yield the callbacks that wait for a message: callers' first, and then the oldest."""
+        for execution, id in sorted(self._open, key=lambda callback: callback[0].index):
             if execution.status == RunStatus.RUNNING and id in execution.operations:
                 yield execution, id
 
-    def _take_back(self, executions: Sequence[Execution]) -> None:
-        """A retry has taken out some inboxes, whose messages are for those that replace them."""
-        for place in [each for each in self._delivered if not _is_kept(*each, executions)]:
-            entry = self._sent[number := self._delivered.pop(place)]
-            self.queued[entry["Inbox"]][number] = entry["Text"]
+    def _requeue_after_retry(self, executions: Sequence[Execution]) -> None:
+        """Queue the messages of the inboxes that a retry has removed, for their replacements."""
+        for callback in list(self._delivered):
+            if not _still_exists(callback, executions):
+                number = self._delivered.pop(callback)
+                entry = self._sent[number]
+                self.queued[entry["Inbox"]][number] = entry["Text"]
         for name, messages in self.queued.items():
             self.queued[name] = dict(sorted(messages.items()))
-        self._open = {each: None for each in self._open if _is_kept(*each, executions)}
+        self._open = {
+            callback: None for callback in self._open if _still_exists(callback, executions)
+        }
 
 
-def _is_kept(execution: Execution, id: str, executions: Sequence[Execution]) -> bool:
+def _still_exists(callback: _Callback, executions: Sequence[Execution]) -> bool:
+    """Return whether a retry has kept a callback, and all the invokes that lead to it."""
+    execution, id = callback
     if id not in execution.operations:
         return False
     while execution.caller:
-        caller = executions[execution.caller[0]]
-        if caller.callees.get(execution.caller[1]) is not execution:
+        caller_index, invoke_id = execution.caller
+        caller = executions[caller_index]
+        if caller.callees.get(invoke_id) is not execution:
             return False
         execution = caller
     return True

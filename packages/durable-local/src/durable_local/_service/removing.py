@@ -2,8 +2,8 @@
 
 from durable_local._errors import StoreError
 from durable_local._service.execution import RunStatus
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
-from durable_local._service.store import RunLog
 from durable_local._service.unreceived import find_unreceived, log_removed
 
 

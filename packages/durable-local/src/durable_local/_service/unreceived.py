@@ -13,24 +13,24 @@ def find_unreceived(root: Execution) -> list[InboxMessage]:
     for execution in executions:  # The list grows as we go.
         executions += execution.callees.values()
 
-    found: list[InboxMessage] = []
+    messages: list[InboxMessage] = []
     without_receipt: list[InboxMessage] = []
     for execution in executions:
         index = InboxIndex(execution.operations)
         index.note(list(execution.operations.values()))
-        found += index.unreceived()
+        messages += index.unreceived()
         without_receipt += index.without_receipt()
         for invoke_id, message in index.passed_without_success():
             # If the callee has stored the messages, its own index says what became of them.
             callee = execution.callees.get(invoke_id)
             if callee is None or not _results_in(callee, Kinds.MESSAGES_LEFT.subtype):
-                found.append(message)
+                messages.append(message)
 
     if without_receipt:
-        found += _never_accepted(without_receipt, executions)
+        messages += _never_accepted(without_receipt, executions)
     for name, queue in root.queued.items():
-        found += [InboxMessage(name, text) for text in queue.values()]
-    return found
+        messages += [InboxMessage(name, text) for text in queue.values()]
+    return messages
 
 
 def log_unreceived(root: Execution) -> None:

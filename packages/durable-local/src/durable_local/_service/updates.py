@@ -1,4 +1,8 @@
-"""Which updates the service accepts, and their events. It is stricter than AWS's emulator."""
+"""Decides which updates the service accepts, and turns those into entries of the log.
+
+A checkpoint call goes through `check_batch` as a whole, and then each of its updates goes through
+`record_update`. So a refused call stores nothing. The rules are stricter than AWS's emulator.
+"""
 
 import base64
 import json
@@ -15,31 +19,40 @@ from durable_local._service.service import LocalService, execution_started
 
 
 def record_update(
-    service: LocalService, execution: Execution, given: Update, known: Container[str]
+    service: LocalService, execution: Execution, checked: Update, functions: Container[str]
 ) -> None:
-    """`known` holds the names of the functions that can be invoked."""
-    update, facts = given
-    kind, action = update["Type"], update["Action"]
-    if kind == "EXECUTION":
+    """Record an update that `check_batch` has accepted. `functions` are those it may invoke."""
+    update, facts = checked
+    action = update["Action"]
+    if update["Type"] == "EXECUTION":
         change = "Succeeded" if action == "SUCCEED" else "Failed"
         service.finish(execution, change, update.get("Payload"), update.get("Error"))
     elif action == "START":
-        _start(service, execution, update, facts, known)
+        _record_start(service, execution, update, facts, functions)
     else:
-        later: Any = {key: each for key, each in facts.items() if key not in ("Path", "Name")}
-        _end(service, execution, update, later)
+        # The path and the name were stored with the start.
+        new_facts: Any = {key: value for key, value in facts.items() if key not in ("Path", "Name")}
+        _record_end(service, execution, update, new_facts)
 
 
-def _start(
-    service: LocalService, execution: Execution, update: Any, facts: Facts, known: Container[str]
+def _record_start(
+    service: LocalService,
+    execution: Execution,
+    update: Any,
+    facts: Facts,
+    functions: Container[str],
 ) -> None:
-    now, kind, id = service.now(), update["Type"], update["Id"]
-    details: dict[str, Any] = {}
-    callee = None
+    kind = update["Type"]
     if "Cancelled" in facts:  # These two were meant for the journal alone.
         facts = facts.copy()
         del facts["Cancelled"]
         facts.pop("MayNest", None)
+    if kind == "CHAINED_INVOKE":
+        _record_invoke(service, execution, update, facts, functions)
+        return
+
+    now = service.now()
+    details: dict[str, Any] = {}
     if kind == "WAIT":
         seconds = update["WaitOptions"]["WaitSeconds"]
         details = {"Duration": seconds, "ScheduledEndTimestamp": now + 1000 * seconds}
@@ -47,44 +60,67 @@ def _start(
         options = update.get("CallbackOptions", {})
         details = {key.removesuffix("Seconds"): value for key, value in options.items() if value}
         details["CallbackId"] = base64.b64encode(uuid.uuid4().hex.encode()).decode()
-    elif kind == "CHAINED_INVOKE":
-        details = {**update["ChainedInvokeOptions"], "Input": payload(update.get("Payload"))}
-        header = details.pop("XAmznTraceId", execution.trace_header)  # a history does not show it
-        if part := execution.callees.get(id):  # a retry has kept what it had stored
-            service.record(part, event("PartRestarted", {}, now, Input=update["Payload"]))
-            details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": part.arn}
-        elif function := resolve_function(details["FunctionName"], known):
-            timeout = service.execution_timeout
-            origin = {"Caller": [execution.index, id], "TenantId": details.get("TenantId")}
-            origin |= {"TraceHeader": header} if header else {}
-            text = update.get("Payload", "")
-            # Its successors are named after it, so no other run's callee may have this name.
-            name = uuid.uuid4().hex[:16]
-            callee = execution_started(name, function, text, timeout, now, **origin)
-            details |= {"ExecutedVersion": "$LATEST", "DurableExecutionArn": callee["Local"]["Arn"]}
-    service.record(
-        execution, event(f"{EVENT_PREFIXES[kind]}Started", update, now, None, facts, **details)
-    )
-    if callee:
-        service.record(len(service.executions), callee)
-    elif kind == "CHAINED_INVOKE" and id not in execution.callees:
+    started = event(f"{EVENT_PREFIXES[kind]}Started", update, now, None, facts, **details)
+    service.record(execution, started)
+
+
+def _record_invoke(
+    service: LocalService, caller: Execution, update: Any, facts: Facts, functions: Container[str]
+) -> None:
+    """Start an invoke and the execution that it calls, or fail it if the function is unknown."""
+    now = service.now()
+    invoke_id = update["Id"]
+    details = {**update["ChainedInvokeOptions"], "Input": payload(update.get("Payload"))}
+    trace_header = details.pop("XAmznTraceId", caller.trace_header)  # No history shows it.
+
+    def record_started(callee_arn: str | None) -> None:
+        if callee_arn is not None:
+            details.update(ExecutedVersion="$LATEST", DurableExecutionArn=callee_arn)
+        service.record(caller, event("ChainedInvokeStarted", update, now, None, facts, **details))
+
+    retried_part = caller.callees.get(invoke_id)
+    if retried_part is not None:  # It goes on from what the retry has kept of its history.
+        service.record(retried_part, event("PartRestarted", {}, now, Input=update["Payload"]))
+        record_started(retried_part.arn)
+        return
+
+    function = resolve_function(details["FunctionName"], functions)
+    if not function:
+        record_started(None)
         message = function_not_found(details["FunctionName"], service)
         error = payload({"ErrorType": "ResourceNotFoundException", "ErrorMessage": message})
-        service.record(execution, event("ChainedInvokeFailed", update, now, Error=error))
+        service.record(caller, event("ChainedInvokeFailed", update, now, Error=error))
+        return
+
+    origin = {"Caller": [caller.index, invoke_id], "TenantId": details.get("TenantId")}
+    if trace_header:
+        origin["TraceHeader"] = trace_header
+    # Its successors are named after it, so no other run's callee may have this name.
+    name = uuid.uuid4().hex[:16]
+    input_text = update.get("Payload", "")
+    first = execution_started(name, function, input_text, service.execution_timeout, now, **origin)
+    record_started(first["Local"]["Arn"])
+    service.record(len(service.executions), first)
 
 
-def _end(service: LocalService, execution: Execution, update: Any, facts: Facts) -> None:
-    kind, action = update["Type"], update["Action"]
+def _record_end(service: LocalService, execution: Execution, update: Any, facts: Facts) -> None:
+    """Record the end of a context, or of one attempt at a step."""
+    kind = update["Type"]
+    action = update["Action"]
     details: dict[str, Any]
     if action == "FAIL" or "Error" in update:
-        change, details = "Failed", {"Error": payload(update.get("Error"))}
-    else:  # a RETRY with a payload shows as a success
-        change, details = "Succeeded", {"Result": payload(update.get("Payload"))}
+        change = "Failed"
+        details = {"Error": payload(update.get("Error"))}
+    else:  # A RETRY with a payload shows as a success.
+        change = "Succeeded"
+        details = {"Result": payload(update.get("Payload"))}
     if kind == "STEP":
         attempt = execution.operations[update["Id"]]["StepDetails"]["Attempt"] + 1
-        delay = update["StepOptions"] if action == "RETRY" else {}
-        details["RetryDetails"] = {"CurrentAttempt": attempt, **delay}
-    name, local = EVENT_PREFIXES[kind] + change, update.get("ContextOptions")
+        details["RetryDetails"] = {"CurrentAttempt": attempt}
+        if action == "RETRY":
+            details["RetryDetails"].update(update["StepOptions"])
+    name = EVENT_PREFIXES[kind] + change
+    local = update.get("ContextOptions")
     service.record(execution, event(name, update, service.now(), local, facts, **details))
 
 
@@ -101,7 +137,10 @@ def function_not_found(target: str, service: LocalService) -> str:
 
 
 def resolve_function(target: str, known: Container[str]) -> str | None:
-    """A function may be known by its whole ARN, by name and qualifier, or by name alone."""
+    """Return the name under which a function is known, or None if it is unknown.
+
+    It may be known by its whole ARN, by its name and qualifier, or by its name alone.
+    """
     qualified = target.split(":function:", 1)[-1]
     names = (target, qualified, qualified.removesuffix(":$LATEST"), qualified.partition(":")[0])
     return next((name for name in names if name in known), None)
@@ -111,13 +150,14 @@ _STEP_ENDS = {"SUCCEED": "SUCCEEDED", "FAIL": "FAILED", "RETRY": "PENDING"}
 _ENDS = {"SUCCEED": "SUCCEEDED", "FAIL": "FAILED"}
 _START = {"START": "STARTED"}
 
+# For an operation's type and status, this gives the allowed actions and the status after each.
 # Ending what never started is left out: only the emulator is known to allow it.
 NEXT_STATUS: dict[tuple[str, str | None], dict[str, str]] = {
     ("STEP", None): _START,
     ("STEP", "STARTED"): _STEP_ENDS,
     ("STEP", "READY"): _START,
     ("CONTEXT", None): _START,
-    ("CONTEXT", "READY"): _START,  # only a local retry makes a map or a part READY
+    ("CONTEXT", "READY"): _START,  # Only a local retry makes a map or a part READY.
     ("CONTEXT", "STARTED"): _ENDS,
     ("WAIT", None): _START,
     ("CALLBACK", None): _START,
@@ -137,26 +177,28 @@ _IDENTITY = ("Type", "SubType", "Name", "ParentId")
 
 
 class Refused(ServiceError):
-    """The service's HTTP 400."""
+    """The service has refused a call as invalid, as AWS does with HTTP 400."""
 
     def __init__(self, message: str) -> None:
         super().__init__(f"The service refused a checkpoint: {message}", retryable=False)
 
 
-def check_batch(execution: Execution, given: list[Update], has_quotas: bool = True) -> None:
+def check_batch(execution: Execution, batch: list[Update], has_quotas: bool = True) -> None:
     """Raise `Refused` unless all of the updates can be applied, in order."""
-    updates = [each.wire for each in given]
+    updates = [update.wire for update in batch]
     if len(updates) > limits.CALL_UPDATES:
         raise Refused(f"a call may carry {limits.CALL_UPDATES} updates, not {len(updates)}.")
     staged: dict[str, Any] = {}
-    counted, stored = execution.counted, execution.stored_bytes
-    for update, facts in given:
+    counted = execution.counted
+    stored = execution.stored_bytes
+    for update, facts in batch:
         try:
             _check_shape(update)
             if update["Type"] == "EXECUTION" and update is not updates[-1]:
                 raise ValueError("an EXECUTION update must come last")
             status = _check_transition(execution, staged, update)
-            counted += update["Action"] == "START"
+            if update["Action"] == "START":
+                counted += 1
             stored += size_in_bytes(update.get("Payload", ""))
             if has_quotas:
                 _check_quotas(counted, stored)
@@ -164,15 +206,17 @@ def check_batch(execution: Execution, given: list[Update], has_quotas: bool = Tr
             raise Refused(f"{facts.get('Path', update['Id'])}: {error}.") from None
         staged[update["Id"]] = {**update, "Status": status}
     # An update that is too large for any batch goes alone, or with its own START.
-    if len({each["Id"] for each in updates}) > 1 and len(json.dumps(updates)) > limits.CALL_BYTES:
+    if len(staged) > 1 and len(json.dumps(updates)) > limits.CALL_BYTES:
         raise Refused(f"a call may carry {limits.CALL_BYTES:,} bytes.")
 
 
 def _check_shape(update: Any) -> None:
+    """Raise `ValueError` if an update is invalid in itself, whatever the history holds."""
     for key, pattern in _PATTERNS.items():
         if key in update and not pattern.fullmatch(update[key]):
             raise ValueError(f"its {key} must match {pattern.pattern}")
-    kind, action = update["Type"], update["Action"]
+    kind = update["Type"]
+    action = update["Action"]
     limit = _PAYLOAD_LIMITS.get(kind, limits.PAYLOAD_BYTES)
     if size_in_bytes(update.get("Payload", "")) > limit:
         raise ValueError(f"its payload is over {limit:,} bytes")
@@ -189,22 +233,31 @@ def _check_shape(update: Any) -> None:
     elif kind == "CALLBACK":
         for seconds in update.get("CallbackOptions", {}).values():
             _check_range(seconds, 0, limits.CALLBACK_SECONDS)
-    elif kind == "CHAINED_INVOKE" and not update.get("ChainedInvokeOptions", {}).get(
-        "FunctionName"
-    ):
-        raise ValueError("it names no function")
+    elif kind == "CHAINED_INVOKE":
+        options = update.get("ChainedInvokeOptions", {})
+        if not options.get("FunctionName"):
+            raise ValueError("it names no function")
 
 
-def _check_range(seconds: object, least: int = 1, most: int = limits.DELAY_SECONDS) -> None:
-    if type(seconds) is not int or not least <= seconds <= most:
-        raise ValueError(f"its duration must be {least} to {most} whole seconds, not {seconds}")
+def _check_range(seconds: object, minimum: int = 1, maximum: int = limits.DELAY_SECONDS) -> None:
+    if type(seconds) is not int or not minimum <= seconds <= maximum:
+        raise ValueError(
+            f"its duration must be {minimum} to {maximum} whole seconds, not {seconds}"
+        )
 
 
 def _check_transition(execution: Execution, staged: dict[str, Any], update: Any) -> str:
+    """Return the status that an update leads to, or raise `ValueError` if it is not allowed.
+
+    `staged` holds the earlier updates of the same call by id, each with the status that it gave.
+    """
+
     def find(id: str) -> Any:
         return staged.get(id) or execution.operations.get(id)
 
-    id, kind, action = update["Id"], update["Type"], update["Action"]
+    id = update["Id"]
+    kind = update["Type"]
+    action = update["Action"]
     if kind == "EXECUTION":
         current: Any = {"Status": "STARTED"}
     else:
@@ -213,7 +266,7 @@ def _check_transition(execution: Execution, staged: dict[str, Any], update: Any)
             _check_identity(current, update)
     if id in staged and not (staged[id]["Action"] == "START" and kind in ("STEP", "CONTEXT")):
         raise ValueError("it appears too often in one call")
-    status = current and current["Status"]
+    status = current["Status"] if current else None
     if action not in NEXT_STATUS.get((kind, status), ()):
         raise ValueError(f"a {kind} that is {status or 'not started'} cannot {action}")
     ancestor = update
