@@ -13,7 +13,7 @@ from statistics import median
 import psutil
 
 from benchmarks.service import Service
-from support.servers import serving
+from support.http_servers import serving
 
 ROOT = Path(__file__).resolve().parents[1]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from durable_local import Faults
 from durable_local._service.execution import Execution
-from support import runner_for, tangled
+from support import random_async_programs, runner_for
 
 MOST_TURNS = 200
 CLOCKS = {"true": None, "tied": lambda n: 10**12, "backwards": lambda n: 10**12 - n}
@@ -39,11 +39,11 @@ def watched_service(witness, clock):
 
 
 @settings(max_examples=settings.default.max_examples * 2 // 3)
-@given(tangled.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
+@given(random_async_programs.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
 def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, seed):
-    witness, chance = tangled.Witness(seed), random.Random(seed)
+    witness, chance = random_async_programs.Witness(seed), random.Random(seed)
     with watched_service(witness, CLOCKS[clock]):
-        runner = runner_for(partial(tangled.run, program, witness), faults=faults)
+        runner = runner_for(partial(random_async_programs.run, program, witness), faults=faults)
         run = runner.start()
         for _ in range(MOST_TURNS):
             if run.status != "RUNNING":
@@ -51,6 +51,6 @@ def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, 
             for callback in run.callbacks:
                 if chance.random() < 0.5:
                     callback.succeed("yes")
-            run.advance(chance.choice([1, 25, 100, tangled.DEADLINE]))
+            run.advance(chance.choice([1, 25, 100, random_async_programs.DEADLINE]))
         assert not witness.faults, f"{witness.faults[0]}\n{run.tree()}"
         assert run.status == "SUCCEEDED", f"{run.tree()}\n{run.error and run.error.stack_trace}"

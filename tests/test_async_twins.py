@@ -14,7 +14,7 @@ import durable_parallel as dp
 from durable_core import DurableError, Poll, Retry
 from durable_core._history.ids import operation_id
 from durable_local import Faults
-from support import ALL, NEVER, answer_all, programs, runner_for, throw
+from support import ALL, NEVER, answer_all, random_workflows, runner_for, throw
 
 LEAVES = ["step", "plain", "pure", "flaky", "failing", "wait", "callback", "invoke", "condition"]
 
@@ -125,7 +125,7 @@ def play(program, chance=None, **faults):
             stored_before.append((len(interpreter.ran), keys))
 
     body = interpreter.function(("sequence", (program,)), "p")
-    options = {"functions": programs.FUNCTIONS, "observers": [Auditor()]}
+    options = {"functions": random_workflows.FUNCTIONS, "observers": [Auditor()]}
     run = runner_for(body, faults=Faults(**faults), **options).open()
     assert answer_all(run.resume()).status == "SUCCEEDED", f"{faults}\n{run.tree()}"
     for position, stored in stored_before:

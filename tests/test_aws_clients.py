@@ -17,7 +17,7 @@ from durable_local import CloudRunner
 from durable_local._cli import main
 from durable_runtime import durable
 from support import NEVER, runner_for
-from support.remotes import lambdas, noted
+from support.remote_functions import lambdas, noted
 
 ARN = "arn:aws:lambda:us-east-1:123456789012:function:"
 

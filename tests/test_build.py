@@ -19,13 +19,13 @@ from durable_local._cli import main
 from durable_local._cloud.deployment import Deployment
 from durable_local._zip import archive, libraries, trimming
 from support import ROOT
-from support.commands import cli
+from support.command_line import cli
 from support.emulator import MAIN, emulating
+from support.http_servers import serving
 from support.installing import uv
-from support.pages import blocks
+from support.manual_pages import blocks
 from support.processes import python, write
 from support.runtime_client import lambda_runtime, on_linux
-from support.servers import serving
 
 ARCH = "x86_64" if platform.machine() == "x86_64" else "arm64"
 HANDLER = "from durable_runtime import durable\nhandler = durable(lambda event, ctx: 1)\n"

@@ -22,9 +22,9 @@ from hypothesis import settings
 import durable_parallel as dp
 from durable_local import cached_imap, cached_map, explain
 from durable_local._cache.watch import launch
-from support.drawn_projects import Project
+from support.cached_project_parts import READERS
 from support.processes import python
-from support.program_parts import READERS
+from support.random_cached_projects import Project
 
 SCALE = max(1, settings().max_examples // settings.get_profile("quick").max_examples)
 CAN_WATCH = sys.platform == "linux"

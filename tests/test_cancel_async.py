@@ -13,7 +13,7 @@ from durable_core import Cancelled, Retry, replay_safe
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER
-from support.cancelling import HOUR, Shop, assert_cancelled, fail, sleeper
+from support.cancellable_shop import HOUR, Shop, assert_cancelled, fail, sleeper
 
 
 @pytest.fixture(params=[Faults(), Faults(replay_always=True)], ids=["once", "replayed"])

@@ -14,7 +14,7 @@ import pytest
 import durable_parallel as dp
 from durable_core import Cancelled, StepInfo
 from durable_local import Faults
-from support.cancelling import HOUR, Shop
+from support.cancellable_shop import HOUR, Shop
 
 PLAIN_GROUPS = ["child", "virtual", "map"]
 ASYNC_GROUPS = [*PLAIN_GROUPS, "plain child", "gather", "gather", "group", "group"]

@@ -19,11 +19,11 @@ from durable_core import (
     RunNotFoundError,
     SerializationError,
 )
-from support import PATIENCE, orders
+from support import PATIENCE, client_handler
 from support.emulator import MAIN, emulating
+from support.http_servers import serving
 from support.lambda_front import LambdaFront
 from support.processes import python, started
-from support.servers import serving
 
 LIVE = f"{MAIN}:$LATEST"
 CHAT = {"do": "chat"}
@@ -33,7 +33,7 @@ CHAT = {"do": "chat"}
 def aws():
     with (
         pytest.MonkeyPatch.context() as patch,
-        emulating({MAIN: orders.handler}, patch) as emulator,
+        emulating({MAIN: client_handler.handler}, patch) as emulator,
     ):
         front = LambdaFront(emulator)
         with serving(front.respond) as url:
@@ -45,7 +45,7 @@ def aws():
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     path = tmp_path_factory.mktemp("served") / "runs.db"
-    arguments = ["serve", f"{MAIN}={orders.__file__}", "--store", path, "--concurrency", 1]
+    arguments = ["serve", f"{MAIN}={client_handler.__file__}", "--store", path, "--concurrency", 1]
     with started("-m", "durable_local", *arguments, stdout=None, stderr=None):
         yield path
 

@@ -9,7 +9,7 @@ import pytest
 from durable_core import Cancelled
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
-from support.cancelling import HOUR, assert_cancelled
+from support.cancellable_shop import HOUR, assert_cancelled
 
 
 @pytest.mark.parametrize("is_async", [False, True])

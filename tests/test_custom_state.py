@@ -13,8 +13,8 @@ from durable_local import CloudRunner, LocalRunner
 from durable_runtime import durable
 from support import NEVER, ONE, PATIENCE, error_of, run, runner_for, throw
 from support.emulator import MAIN, emulating
+from support.http_servers import serving
 from support.processes import python, write
-from support.servers import serving
 
 
 def stored_states(finished):

@@ -25,7 +25,7 @@ from durable_local import Faults, LocalRunner, RunnerError, cached_map
 from durable_runtime import durable
 from support import ALL, NEVER, PATIENCE, error_of, mapped, result_of, run, runner_for, throw
 from support.cluster import local_cluster, programs
-from support.commands import cli
+from support.command_line import cli
 from support.processes import python, started, write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

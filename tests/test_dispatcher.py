@@ -8,8 +8,8 @@ import pytest
 
 import durable_aws
 from support import EXAMPLES, ROOT
-from support.pages import blocks
-from support.servers import serving
+from support.http_servers import serving
+from support.manual_pages import blocks
 
 QUEUE = "arn:aws:sqs:us-east-1:123456789012:jobs"
 FUNCTION = "arn:aws:lambda:us-east-1:123456789012:function:etl:1"

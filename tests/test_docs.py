@@ -13,7 +13,7 @@ import botocore.session
 import pytest
 
 from support import EXAMPLES, PATIENCE, ROOT
-from support.pages import (
+from support.manual_pages import (
     CONTENTS,
     PAGES,
     README,

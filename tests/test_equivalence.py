@@ -12,7 +12,16 @@ import durable_parallel as dp
 from durable_core import Retry
 from durable_core._history.ids import operation_id
 from durable_local import Faults, LocalRunner
-from support import ALL, Tally, answer_all, conversation, everything, programs, runner_for, swept
+from support import (
+    ALL,
+    Tally,
+    answer_all,
+    conversation,
+    everything,
+    random_workflows,
+    runner_for,
+    swept,
+)
 
 FAULTS = ["fail_before_write", "fail_after_write"]
 
@@ -60,8 +69,8 @@ def run_everything(folder, processes, **faults):
 
 def run_program(folder, program, workers, **faults):
     auditor = Auditor(folder)
-    body = partial(programs.interpret, workers, auditor.tally, program)
-    options = {"functions": programs.FUNCTIONS, "observers": [auditor]}
+    body = partial(random_workflows.interpret, workers, auditor.tally, program)
+    options = {"functions": random_workflows.FUNCTIONS, "observers": [auditor]}
     run = auditor.watch(runner_for(body, faults=Faults(**faults), **options))
     assert run.status == "SUCCEEDED", f"{faults}\n{run.tree()}"
     auditor.check()
@@ -115,7 +124,7 @@ def test_every_call_around_messages_and_errors_of_their_own_class_may_fail(
 
 
 @settings(max_examples=settings().max_examples // 2)
-@given(program=programs.programs)
+@given(program=random_workflows.programs)
 def test_a_random_program_does_the_same_on_any_workers(folder, program):
     one, *others = (
         run_program(folder(), program, workers)
@@ -126,7 +135,7 @@ def test_a_random_program_does_the_same_on_any_workers(folder, program):
 
 
 @settings(max_examples=settings().max_examples // 12)
-@given(program=programs.programs, fault=st.sampled_from(FAULTS))
+@given(program=random_workflows.programs, fault=st.sampled_from(FAULTS))
 @pytest.mark.parametrize("workers", [dp.Threads(3), dp.Processes(2)], ids=["threads", "processes"])
 def test_every_checkpoint_call_of_a_random_program_may_fail(folder, workers, program, fault):
     clean = run_program(folder(), program, workers)
@@ -138,7 +147,7 @@ def test_every_checkpoint_call_of_a_random_program_may_fail(folder, workers, pro
 
 @dp.remote
 def interpret_item(path, ctx, program):
-    return programs.interpret(dp.Threads(2), Tally(path), program, ctx)
+    return random_workflows.interpret(dp.Threads(2), Tally(path), program, ctx)
 
 
 def items_of(batch):
@@ -146,13 +155,14 @@ def items_of(batch):
 
 
 @settings(max_examples=settings().max_examples // 4)
-@given(items=st.lists(programs.parts, max_size=4), flat=st.booleans())
+@given(items=st.lists(random_workflows.parts, max_size=4), flat=st.booleans())
 def test_a_random_map_does_the_same_on_lambdas(folder, items, flat):
     def outcome(workers):
         fn = partial(interpret_item, folder() / "tally")
         options = {"workers": workers, "flat": flat, "completion": ALL}
         runner = runner_for(
-            lambda ctx: items_of(dp.map(ctx, fn, items, **options)), functions=programs.FUNCTIONS
+            lambda ctx: items_of(dp.map(ctx, fn, items, **options)),
+            functions=random_workflows.FUNCTIONS,
         )
         return answer_all(runner.run())
 

@@ -11,9 +11,9 @@ import pytest
 
 from durable_local import Faults
 from support import EXAMPLES, PATIENCE
-from support.commands import cli
+from support.command_line import cli
+from support.http_servers import serving
 from support.processes import TESTS, started
-from support.servers import serving
 
 
 @pytest.fixture

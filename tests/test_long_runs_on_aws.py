@@ -25,8 +25,8 @@ from durable_local._cloud.runner import open_deployment
 from durable_runtime import durable
 from support import PATIENCE
 from support.emulator import MAIN, emulating
+from support.http_servers import serving
 from support.lambda_front import NAME_HEADER, LambdaFront, refusal
-from support.servers import serving
 
 LIVE = f"{MAIN}:live"
 HOUR = 3600

@@ -11,7 +11,7 @@ from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
 from support import EXAMPLES
-from support.commands import cli
+from support.command_line import cli
 from support.processes import write
 
 chat = runpy.run_path(str(EXAMPLES / "chat.py"))

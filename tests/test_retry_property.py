@@ -11,16 +11,21 @@ from durable_local import LocalRunner
 from durable_local._retry.request import Refusal
 from durable_local._runner.edit_refusal import EditRefusal
 from durable_runtime import durable
-from support import NEVER, buggy, edited, run
-from support.buggy import world
+from support import NEVER, random_buggy_programs, random_edited_programs, run
+from support.random_buggy_programs import world
 
 MOST_RETRIES = 20
 
 
 def run_and_mend(program, is_async):
     world.is_broken, world.log = True, []
-    body = partial(buggy.run_async if is_async else buggy.run, program, 0, False)
-    current = run(body, functions=buggy.FUNCTIONS)
+    body = partial(
+        random_buggy_programs.run_async if is_async else random_buggy_programs.run,
+        program,
+        0,
+        False,
+    )
+    current = run(body, functions=random_buggy_programs.FUNCTIONS)
     world.is_broken = False
     return current
 
@@ -58,7 +63,7 @@ def check_was_needed(refusal, before, after):
 
 
 @settings(max_examples=2 * settings.default.max_examples)
-@given(buggy.programs, st.booleans())
+@given(random_buggy_programs.programs, st.booleans())
 def test_a_retry_gives_the_right_answer_and_repeats_nothing(program, is_async):
     current, was_forced = run_and_mend(program, is_async), False
     for _ in range(MOST_RETRIES):
@@ -76,16 +81,20 @@ def test_a_retry_gives_the_right_answer_and_repeats_nothing(program, is_async):
             assert not name.startswith("once"), f"{name} is at-most-once"
         # One retry is enough, unless it uncovers a failure that had been put up with.
         assert current.status == "SUCCEEDED" or "later" in repr(program), current.tree()
-    assert current.result == buggy.twin(program, 0, failing_steps(), is_async), current.tree()
+    assert current.result == random_buggy_programs.twin(program, 0, failing_steps(), is_async), (
+        current.tree()
+    )
 
     for _ in range(MOST_RETRIES):
         if failing_steps():
             retry(current, failed=True)
-            assert current.result == buggy.twin(program, 0, failing_steps(), is_async)
+            assert current.result == random_buggy_programs.twin(
+                program, 0, failing_steps(), is_async
+            )
     assert not failing_steps(), current.tree()
 
 
-@given(buggy.programs, st.booleans(), st.data())
+@given(random_buggy_programs.programs, st.booleans(), st.data())
 def test_a_retry_from_any_operation_drops_all_that_saw_it(program, is_async, data):
     current = run_and_mend(program, is_async)
     if current.operations:
@@ -93,10 +102,12 @@ def test_a_retry_from_any_operation_drops_all_that_saw_it(program, is_async, dat
     for _ in range(MOST_RETRIES):
         if current.status == "FAILED":
             retry(current)
-    assert current.result == buggy.twin(program, 0, failing_steps(), is_async), current.tree()
+    assert current.result == random_buggy_programs.twin(program, 0, failing_steps(), is_async), (
+        current.tree()
+    )
 
 
-@given(buggy.programs, buggy.bugs)
+@given(random_buggy_programs.programs, random_buggy_programs.bugs)
 def test_retries_start_one_successor_with_the_right_input(program, is_handover_broken):
     successors = []
 
@@ -106,13 +117,13 @@ def test_retries_start_one_successor_with_the_right_input(program, is_handover_b
         return seen
 
     def body(ctx):
-        seen = buggy.run(program, 0, False, ctx)
+        seen = random_buggy_programs.run(program, 0, False, ctx)
         is_misspelt = is_handover_broken and len(attempts) < 2
         ctx.continue_as_new(seen, function="nowhere" if is_misspelt else "successor")
 
     attempts = []
     world.is_broken, world.log = True, []
-    current = run(body, functions={**buggy.FUNCTIONS, "successor": successor})
+    current = run(body, functions={**random_buggy_programs.FUNCTIONS, "successor": successor})
     world.is_broken = False
     while current.status == "FAILED" and len(attempts) < MOST_RETRIES:
         attempts.append(current.error)
@@ -121,11 +132,13 @@ def test_retries_start_one_successor_with_the_right_input(program, is_handover_b
             repeated = last_runs(world.log[length:]).keys() & before.keys()
             assert all(name.startswith("pure") or not before[name][1] for name in repeated)
 
-    assert current.result == buggy.twin(program, 0, failing_steps(), False), current.tree()
+    assert current.result == random_buggy_programs.twin(program, 0, failing_steps(), False), (
+        current.tree()
+    )
     assert len(successors) == 1
 
 
-@given(buggy.programs, st.integers(0, 6), st.data())
+@given(random_buggy_programs.programs, st.integers(0, 6), st.data())
 def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, data):
     class CancellingLog(list):
         def append(self, entry):
@@ -136,13 +149,17 @@ def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, da
     @durable(cancellable=True)
     def handler(event, ctx):
         with ctx.compensating() as undo:
-            undo.add(partial(buggy.work, "undo first", False, 0), name="first")
-            undo.add(partial(buggy.work, "undo broken", True, 0), name="broken", retry=NEVER)
-            buggy.run(program, 0, False, ctx)
+            undo.add(partial(random_buggy_programs.work, "undo first", False, 0), name="first")
+            undo.add(
+                partial(random_buggy_programs.work, "undo broken", True, 0),
+                name="broken",
+                retry=NEVER,
+            )
+            random_buggy_programs.run(program, 0, False, ctx)
             ctx.create_callback().result()
 
     world.is_broken, world.log = True, CancellingLog()
-    current = LocalRunner(handler, functions=buggy.FUNCTIONS).open()
+    current = LocalRunner(handler, functions=random_buggy_programs.FUNCTIONS).open()
     if current.resume().status == "RUNNING":
         current.cancel()
         current.resume()
@@ -158,17 +175,22 @@ def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, da
     assert world.log == [("undo broken", 0, True)]
 
 
-@given(edited.programs, edited.handlers, edited.names, st.data())
+@given(
+    random_edited_programs.programs,
+    random_edited_programs.handlers,
+    random_edited_programs.names,
+    st.data(),
+)
 def test_a_retry_after_edits_is_right_or_refused(program, handler, name, data):
-    state = edited.world
+    state = random_edited_programs.world
     state.name = name
     state.program = program
     state.broken_number = data.draw(st.integers(0, len(program) - 1))
     state.log = []
-    current = run(handler, functions={"callee": edited.callee})
+    current = run(handler, functions={"callee": random_edited_programs.callee})
     succeeded = list(state.log)
     history = current.history
-    state.program = data.draw(edited.edits_of(program))
+    state.program = data.draw(random_edited_programs.edits_of(program))
     # A failed invoke is kept too, since the retry continues the execution that it started.
     kept = succeeded + [step for step in program if step == ("invoke", state.broken_number)]
     state.broken_number = None
@@ -188,4 +210,4 @@ def test_a_retry_after_edits_is_right_or_refused(program, handler, name, data):
         assert len(state.program) < len(program)
         assert state.log == succeeded
     else:
-        assert current.result == edited.twin(state.program)
+        assert current.result == random_edited_programs.twin(state.program)

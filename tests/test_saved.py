@@ -16,7 +16,7 @@ from durable_local import LocalRunner
 from durable_local._cli import main
 from support import ROOT, additions, answer_all, everything, formats, swept
 from support.processes import python, write
-from support.stores import query
+from support.sqlite_inspection import query
 
 SAVED = ROOT / "tests" / "saved"
 FORMAT_1 = {"handler": SAVED / "format-1", "rare": SAVED / "format-1"}

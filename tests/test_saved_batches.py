@@ -11,7 +11,7 @@ from durable_local._cli import main
 from support import answer_all, batches, effects, item_kinds
 from support.processes import write
 from support.saved_stores import SAVED, restore
-from support.stores import query
+from support.sqlite_inspection import query
 
 WORKFLOWS = batches.MAPS | batches.BRANCHES
 RESULT = ["A", "B", "C", "D"]

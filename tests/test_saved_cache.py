@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from support import ROOT
-from support.commands import cli
+from support.command_line import cli
 from support.processes import python
 from support.saved_stores import SAVED
 

@@ -8,7 +8,7 @@ import pytest
 
 from support import named_runs
 from support.saved_stores import restore
-from support.stores import query
+from support.sqlite_inspection import query
 
 RESULT = "18 EUR, approved by Ada"
 

@@ -7,7 +7,7 @@ import pytest
 
 from durable_local import LocalRunner
 from support import ROOT, retried, swept
-from support.stores import query
+from support.sqlite_inspection import query
 
 FOLDERS = sorted(each.name for each in (ROOT / "tests" / "saved").glob("*-retried"))
 

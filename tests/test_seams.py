@@ -20,8 +20,8 @@ from durable_local._service.store import Store
 from durable_runtime import durable
 from support import result_of, run
 from support.emulator import MAIN, emulating
+from support.http_servers import serving
 from support.s3 import s3_bucket
-from support.servers import serving
 
 
 def client_contract(client, event):

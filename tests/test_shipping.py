@@ -13,10 +13,10 @@ import pytest
 from packaging.requirements import Requirement
 
 from support import EXAMPLES, ROOT
-from support.commands import cli
+from support.command_line import cli
 from support.emulator import MAIN, emulating
 from support.installing import NEEDS, uv, with_requirements
-from support.pages import README, blocks
+from support.manual_pages import README, blocks
 from support.processes import python, write
 from support.runtime_client import lambda_runtime, on_linux
 

@@ -19,14 +19,14 @@ import durable_parallel as dp
 from durable_core import Retry
 from durable_local import cached_map
 from durable_parallel.extend.errors import receive_error, send_error
-from support import ONE, mapped, raisers
+from support import ONE, awkward_exceptions, mapped
 from support.cluster import local_cluster
+from support.http_servers import serving
 from support.processes import python, script, write
-from support.servers import serving
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
-PLAIN_TYPES = (str, bytes, int, float, type(None), raisers.Key)
+PLAIN_TYPES = (str, bytes, int, float, type(None), awkward_exceptions.Key)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -91,7 +91,7 @@ def shown(argument):
 
 def raise_named(url, name):
     try:
-        raisers.RAISERS[name](url)
+        awkward_exceptions.RAISERS[name](url)
     except Exception as error:
         vars(error)["_raiser"] = name
         raise
@@ -113,52 +113,54 @@ def errors_by_raiser(request, url, tmp_path_factory):
     store = tmp_path_factory.mktemp("errors") / "runs.db"
     fn = partial(raise_named, url)
     with pytest.raises(HTTPError):  # That of the first raiser.
-        cached_map(fn, raisers.RAISERS, workers=workers, retry=never, store=store)
+        cached_map(fn, awkward_exceptions.RAISERS, workers=workers, retry=never, store=store)
     return errors
 
 
-@pytest.mark.parametrize("name", raisers.RAISERS)
+@pytest.mark.parametrize("name", awkward_exceptions.RAISERS)
 def test_an_error_arrives_as_a_direct_call_raises_it(name, errors_by_raiser, url):
-    expected = raised_by(raisers.RAISERS[name], url)
+    expected = raised_by(awkward_exceptions.RAISERS[name], url)
     assert summary(errors_by_raiser[name]) == summary(expected)
 
 
 @pytest.mark.parametrize("name", ["urllib_status", "object_as_key", "slots", "group", "chained"])
 def test_joblib_raises_an_error_as_a_direct_call_does(name, url):
-    expected = raised_by(raisers.RAISERS[name], url)
+    expected = raised_by(awkward_exceptions.RAISERS[name], url)
     durable_local.register_joblib()
     with joblib.parallel_config(backend="durable", n_jobs=1):
-        found = raised_by(joblib.Parallel(), [joblib.delayed(raisers.RAISERS[name])(url)])
+        found = raised_by(
+            joblib.Parallel(), [joblib.delayed(awkward_exceptions.RAISERS[name])(url)]
+        )
     assert summary(found) == summary(expected)
 
 
 def test_an_http_error_keeps_its_headers(url):
-    error = carried(raised_by(raisers.urllib_status, url))
+    error = carried(raised_by(awkward_exceptions.urllib_status, url))
     assert error.headers["Retry-After"] == "7"
 
 
 @pytest.mark.parametrize("name", ["requests_status", "httpx_status"])
 def test_an_error_keeps_its_response(name, url):
-    error = carried(raised_by(raisers.RAISERS[name], url))
+    error = carried(raised_by(awkward_exceptions.RAISERS[name], url))
     assert error.response.status_code == 503
     assert error.response.text == "busy"
 
 
 def test_a_database_error_wraps_the_same_exception_that_caused_it(url):
-    error = carried(raised_by(raisers.sqlalchemy_syntax, url))
+    error = carried(raised_by(awkward_exceptions.sqlalchemy_syntax, url))
     assert error.orig is error.__cause__
     assert error.orig.sqlite_errorname == "SQLITE_ERROR"
 
 
 def test_a_validation_error_keeps_its_details(url):
-    original = raised_by(raisers.pydantic_invalid, url)
+    original = raised_by(awkward_exceptions.pydantic_invalid, url)
     assert carried(original).json() == original.json()
 
 
 def fail_once(tally, url):
     tally("tried")
     if tally.counts["tried"] == 1:
-        raisers.urllib_status(url)
+        awkward_exceptions.urllib_status(url)
     return "done"
 
 
@@ -168,8 +170,8 @@ def test_retry_matches_the_real_class(tally, url):
 
 
 def test_a_clients_own_error_class_catches_a_workers_error(url):
-    clients = [raisers.s3_client(url), raisers.s3_client(url)]
-    error = raised_by(cached_map, raisers.no_such_key, [url], workers=ONE)
+    clients = [awkward_exceptions.s3_client(url), awkward_exceptions.s3_client(url)]
+    error = raised_by(cached_map, awkward_exceptions.no_such_key, [url], workers=ONE)
     for client in clients:
         assert isinstance(error, client.exceptions.NoSuchKey)
         assert not isinstance(error, client.exceptions.NoSuchBucket)
@@ -177,12 +179,12 @@ def test_a_clients_own_error_class_catches_a_workers_error(url):
 
 
 def test_notes_arrive_also_on_the_members_of_a_group(url):
-    error = raised_by(cached_map, raisers.group, [url], workers=ONE)
+    error = raised_by(cached_map, awkward_exceptions.group, [url], workers=ONE)
     assert error.exceptions[0].__notes__ == ["a member's note"]
 
 
 def test_only_the_value_that_cannot_be_pickled_stays_behind(url):
-    original = raised_by(raisers.unpicklable_attribute, url)
+    original = raised_by(awkward_exceptions.unpicklable_attribute, url)
     details = carried(original).details
     assert details["count"] == 2
     assert repr(details["lock"]) == repr(original.details["lock"])
@@ -275,7 +277,7 @@ def test_a_scripts_own_class_is_raised_and_is_left_as_it_was(tmp_path):
 
 def log_failure(url):
     try:
-        raisers.urllib_status(url)
+        awkward_exceptions.urllib_status(url)
     except HTTPError:
         logging.getLogger("mine").exception("failed", extra={"held": [1, threading.Lock()]})
 
@@ -291,13 +293,13 @@ def test_a_logged_error_reaches_the_parents_handlers_as_itself(kind, request, ur
 
 
 def test_a_traceback_is_formatted_as_the_original_is(url):
-    original = raised_by(raisers.sqlalchemy_syntax, url)
+    original = raised_by(awkward_exceptions.sqlalchemy_syntax, url)
     assert traceback.format_exception(carried(original)) == traceback.format_exception(original)
 
 
 def test_each_frame_has_one_position_for_each_instruction(url):
     """A longer table of positions corrupts memory under a debugger."""
-    error = carried(raised_by(raisers.bad_json, url))
+    error = carried(raised_by(awkward_exceptions.bad_json, url))
     for frame, line in traceback.walk_tb(error.__traceback__):
         lines = [position[0] for position in frame.f_code.co_positions()]
         assert lines == [line] * (len(frame.f_code.co_code) // 2)

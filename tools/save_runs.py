@@ -8,7 +8,7 @@ The workflows are in tests/support/, and the kinds are:
 formats       Each of formats.py and additions.py twice: finished, and as its first invocation
               left it. Also those of everything.py, finished.
 retried       Each of retried.py, failed and then retried.
-ordered       That of ordered.py.
+ordered       That of saved_async_order.py.
 conversation  That of conversation.py, finished and midway.
 maps          Each map of batches.py, at each of its stages.
 branches      Each `parallel` of batches.py, at each of its stages.
@@ -46,8 +46,8 @@ from support import (  # noqa: E402
     formats,
     in_flight,
     named_runs,
-    ordered,
     retried,
+    saved_async_order,
 )
 
 
@@ -79,7 +79,12 @@ def save_retried(store):
 
 
 def save_ordered(store):
-    assert LocalRunner(ordered.handler, store=store).start({}, "ordered").advance(1000).result
+    assert (
+        LocalRunner(saved_async_order.handler, store=store)
+        .start({}, "ordered")
+        .advance(1000)
+        .result
+    )
     return ["ordered"]
 
 

@@ -17,8 +17,8 @@ import boto3
 import pytest
 
 from support import PATIENCE
+from support.http_servers import serving
 from support.processes import started
-from support.servers import serving
 
 MAIN = "main"
 

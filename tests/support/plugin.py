@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import durable_parallel as dp
 from support import Flag, Tally
-from support.commands import HEADER
+from support.command_line import HEADER
 from support.processes import TESTS, write
 
 settings.register_profile(

@@ -10,8 +10,8 @@ import pytest
 
 from support import PATIENCE
 from support.emulator import MAIN
+from support.http_servers import serving
 from support.processes import AS_ON_LAMBDA, started
-from support.servers import serving
 
 ARN = f"arn:aws:lambda:us-east-1:123456789012:function:{MAIN}"
 

@@ -4,7 +4,7 @@ import shutil
 import time
 
 from support import ROOT
-from support.stores import query
+from support.sqlite_inspection import query
 
 SAVED = ROOT / "tests" / "saved"
 

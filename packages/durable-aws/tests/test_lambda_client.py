@@ -11,7 +11,7 @@ from durable_aws import LambdaClient
 from durable_aws._boto import make_client
 from durable_core import ServiceError
 from durable_runtime import durable
-from support.servers import serving
+from support.http_servers import serving
 
 ARN = "arn:aws:lambda:us-east-1:123456789012:function:f:1/durable-execution/n/e"
 EXECUTION = {"Id": "e", "Type": "EXECUTION", "Status": "STARTED"}

@@ -10,8 +10,8 @@ import durable_parallel as dp
 from durable_aws import S3Blobs
 from durable_core import Offload, ServiceError
 from support import PATIENCE, mapped, run, runner_for
+from support.http_servers import serving
 from support.s3 import s3_bucket
-from support.servers import serving
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from polars.testing import parametric
 
 from durable_core import SerializationError
 from durable_core.extend.hosts import DEFAULT_SERDE
-from support.alike import assert_alike
+from support.equality import assert_alike
 from support.processes import started
 
 pytestmark = pytest.mark.filterwarnings("ignore:Stored array in format 3.0")

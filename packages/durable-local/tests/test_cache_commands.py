@@ -12,7 +12,7 @@ import durable_parallel as dp
 from durable_local import cached_map
 from durable_local._cache.storing import Storer
 from durable_local._cli.shared import read_size
-from support.commands import cli
+from support.command_line import cli
 from support.processes import TESTS
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

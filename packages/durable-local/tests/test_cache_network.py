@@ -13,8 +13,8 @@ import pytest
 from durable_local import cached_map
 from durable_local._cache import validity, warm
 from support import ONE
+from support.http_servers import serving
 from support.processes import python, script
-from support.servers import serving
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -20,7 +20,7 @@ import durable_parallel as dp
 from durable_core import StepError, StepTimeoutError
 from durable_local import RunnerError, StoreError, cached_map
 from support import ONE, PATIENCE
-from support.commands import cli
+from support.command_line import cli
 from support.processes import python, script, started
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

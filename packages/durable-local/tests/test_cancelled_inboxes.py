@@ -9,7 +9,7 @@ import durable_parallel as dp
 from durable_local import Faults, LocalRunner
 from durable_runtime import durable
 from support import NEVER, error_of, run, runner_for, throw
-from support.commands import cli
+from support.command_line import cli
 
 
 def ask(ctx, name):

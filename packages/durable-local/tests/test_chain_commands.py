@@ -12,7 +12,7 @@ from durable_local import Client, LocalRunner
 from durable_local._service.store import Store
 from durable_runtime import durable
 from support import PATIENCE
-from support.commands import cli, suggested
+from support.command_line import cli, suggested
 from support.processes import started, write
 
 STORE = ".durable/runs.db"

@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 import pytest
 
 from support import EXAMPLES, PATIENCE
-from support.commands import HEADER, cli, suggested
-from support.commands import cli as durable
+from support.command_line import HEADER, cli, suggested
+from support.command_line import cli as durable
 from support.processes import has_ended, started, write
 
 ORDER = EXAMPLES / "order_approval.py", "--input", '{"id": "A7", "total": "250.00"}'

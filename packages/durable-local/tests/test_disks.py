@@ -24,7 +24,7 @@ from durable_local._service import database
 from durable_local._service.store import Store
 from durable_parallel._batch import run as batch_run
 from support import error_of, runner_for
-from support.commands import cli, suggested
+from support.command_line import cli, suggested
 from support.processes import python, script
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

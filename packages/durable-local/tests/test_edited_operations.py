@@ -19,7 +19,7 @@ from durable_core._history import reading_budget
 from durable_local import RunnerError
 from durable_runtime import durable
 from support import NEVER, run, runner_for
-from support.commands import cli
+from support.command_line import cli
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

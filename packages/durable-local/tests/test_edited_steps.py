@@ -15,8 +15,8 @@ from durable_core._history import bound_data
 from durable_local import LocalRunner, RunnerError
 from durable_runtime import durable
 from support import NEVER, run, runner_for
-from support.commands import cli
-from support.stores import query
+from support.command_line import cli
+from support.sqlite_inspection import query
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -16,7 +16,7 @@ from durable_core.limits import MESSAGE_BYTES
 from durable_local import Faults, LocalRunner, RunnerError
 from durable_runtime import durable
 from support import NEVER, error_of, run, runner_for, throw
-from support.commands import cli, suggested
+from support.command_line import cli, suggested
 
 ALWAYS = Faults(replay_always=True)
 

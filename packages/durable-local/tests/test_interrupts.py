@@ -8,7 +8,7 @@ import pytest
 
 import durable_parallel as dp
 from support import PATIENCE, run, runner_for
-from support.commands import cli
+from support.command_line import cli
 from support.processes import has_ended, started
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

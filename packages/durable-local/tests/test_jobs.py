@@ -15,7 +15,7 @@ from durable_local import LocalRunner, RunnerError
 from durable_local._runner.source import Source
 from durable_runtime import durable
 from support import NEVER, PATIENCE
-from support.commands import cli, suggested
+from support.command_line import cli, suggested
 from support.processes import TESTS, python
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

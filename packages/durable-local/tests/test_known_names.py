@@ -14,7 +14,7 @@ import durable_parallel as dp
 from durable_core import Pickle, SerializationError, StepError
 from durable_local import RunnerError
 from support import ALL, NEVER, ROOT, run
-from support.commands import cli
+from support.command_line import cli
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.commands import HEADER, cli
+from support.command_line import HEADER, cli
 from support.processes import write
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")

@@ -10,8 +10,8 @@ from durable_core import RunEndedError, RunExistsError, RunNotFoundError
 from durable_local import Client
 from durable_local._service.store import Store
 from support import runner_for
-from support.commands import cli
-from support.stores import query
+from support.command_line import cli
+from support.sqlite_inspection import query
 
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 STORE = ".durable/runs.db"

@@ -7,7 +7,7 @@ from durable_local._retry.history import HistoryTree
 from durable_local._service.execution import Execution, event, payload
 from durable_local._service.store import Store
 from support import ROOT
-from support.stores import query
+from support.sqlite_inspection import query
 
 
 def execution_of(*steps):

@@ -11,7 +11,7 @@ import durable_local
 import durable_parallel as dp
 from durable_core import Retry
 from support import NEVER, Tally, run
-from support.commands import HEADER, cli
+from support.command_line import HEADER, cli
 from support.processes import write
 
 JOB = """

@@ -9,7 +9,7 @@ import pytest
 import durable_parallel as dp
 from durable_local._runs.saved import read_history
 from support import ALL, error_of, run
-from support.commands import cli
+from support.command_line import cli
 
 
 def named_items(ctx):

@@ -13,7 +13,7 @@ import durable_parallel as dp
 from durable_core import Pickle, Retry, StepError
 from durable_local import LocalRunner, RunnerError
 from durable_runtime import durable
-from support import ALL, NEVER, ROOT, failing, run, runner_for, throw
+from support import ALL, NEVER, ROOT, run, runner_for, saved_failed_maps, throw
 
 
 class Work:
@@ -488,16 +488,16 @@ def test_an_interrupted_retry_loses_nothing(work, tmp_path):
     assert sorted(mark[0] for mark in work.tally.marks) == list("0112345")
 
 
-@pytest.mark.parametrize("name", failing.WORKFLOWS)
+@pytest.mark.parametrize("name", saved_failed_maps.WORKFLOWS)
 def test_a_run_of_format_1_is_retried_only_on_request(name, tmp_path, monkeypatch):
     store = shutil.copy(ROOT / "tests/saved/format-1-failed/runs.db", tmp_path)
-    monkeypatch.setattr(failing, "IS_BROKEN", False)
-    monkeypatch.setattr(failing, "ran", [])
-    failed = LocalRunner(failing.WORKFLOWS[name], store=store).open({}, name)
+    monkeypatch.setattr(saved_failed_maps, "IS_BROKEN", False)
+    monkeypatch.setattr(saved_failed_maps, "ran", [])
+    failed = LocalRunner(saved_failed_maps.WORKFLOWS[name], store=store).open({}, name)
     listed = {"steps": "2", "map": "map#1[2]/2", "chunks": "map#1[2]", "undone": "2, step#3"}[name]
     assert f"cannot be recognised. A retry would run again: {listed}. To" in refusal_of(failed)
     if name == "undone":
-        assert (failed.retry("0").status, failing.ran) == ("SUCCEEDED", [0, 2])
+        assert (failed.retry("0").status, saved_failed_maps.ran) == ("SUCCEEDED", [0, 2])
     else:
         again = [2] if name == "chunks" else [2, 3]
-        assert (failed.retry(repeat=True).result, failing.ran) == ([0, 1, 2, 3], again)
+        assert (failed.retry(repeat=True).result, saved_failed_maps.ran) == ([0, 1, 2, 3], again)

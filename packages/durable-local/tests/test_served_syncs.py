@@ -11,7 +11,7 @@ from durable_local._server.sources import EditGuard, read_folders
 from durable_local._server.worker import ServerOptions, _Worker
 from durable_local._service.store import Store
 from durable_runtime import durable
-from support.stores import query
+from support.sqlite_inspection import query
 
 STORE = "runs.db"
 

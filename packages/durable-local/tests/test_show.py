@@ -9,7 +9,7 @@ import pytest
 
 from durable_core import Retry
 from support import NEVER, runner_for, throw
-from support.commands import cli, suggested
+from support.command_line import cli, suggested
 
 HOUR = timedelta(hours=1)
 WAITING = {

@@ -10,7 +10,7 @@ import pytest
 from durable_local import RunnerError, StoreError
 from durable_local._service.schema import FORMAT
 from support import runner_for
-from support.commands import cli
+from support.command_line import cli
 from support.processes import python, started, write
 
 JOB = """

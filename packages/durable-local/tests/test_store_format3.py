@@ -14,7 +14,7 @@ from durable_local._service.service import execution_started
 from durable_local._service.store import Store
 from support import runner_for
 from support.processes import started, write
-from support.stores import query
+from support.sqlite_inspection import query
 
 SAVED = Path(__file__).parents[3] / "tests" / "saved"
 OLD_STORES = sorted(path.parent.name for path in SAVED.glob("format-[12]*/runs.db"))

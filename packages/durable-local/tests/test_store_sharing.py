@@ -16,7 +16,7 @@ from durable_local._service.store import Store
 from durable_local._service.write_lock import WriteLock
 from support import PATIENCE
 from support.processes import python, write
-from support.stores import query
+from support.sqlite_inspection import query
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from durable_local._service.unreceived import find_unreceived
 from durable_parallel._asyncio.calls import OperationCall
 from durable_runtime import durable
 from support import NEVER, run, runner_for, throw
-from support.commands import cli
+from support.command_line import cli
 
 
 def turn(ctx, *_):

@@ -14,9 +14,9 @@ from durable_local import LocalRunner
 from durable_runtime import durable
 from support import ALL, NEVER, ROOT, answer_all, error_of, result_of, retried, run, runner_for
 from support.emulator import MAIN, emulating
-from support.remotes import lambdas
+from support.remote_functions import lambdas
 from support.sample_objects import Document
-from support.stores import query
+from support.sqlite_inspection import query
 
 
 @dp.remote

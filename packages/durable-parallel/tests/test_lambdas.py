@@ -24,7 +24,7 @@ from durable_local import LocalRunner
 from durable_runtime import durable
 from support import ALL, NEVER, answer_all, error_of, result_of, run
 from support.processes import output_of
-from support.remotes import approve, event_of, lambdas, noted, same, scale
+from support.remote_functions import approve, event_of, lambdas, noted, same, scale
 
 
 def parts_of(finished):

@@ -16,7 +16,7 @@ from durable_parallel._part_event import MARK, SIGNATURE
 from durable_runtime import durable
 from support import answer_all, error_of, result_of, run, runner_for
 from support.processes import output_of
-from support.remotes import THREAD, approve, event_of, lambdas, noted, same, scale
+from support.remote_functions import THREAD, approve, event_of, lambdas, noted, same, scale
 
 
 def logged(fn):

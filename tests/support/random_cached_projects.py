@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from string import Template
 
-from support.program_parts import KEEPINGS, NAMINGS, OUTPUTS, READERS, ROUTES, TYPES
+from support.cached_project_parts import KEEPINGS, NAMINGS, OUTPUTS, READERS, ROUTES, TYPES
 
 KEYS = (0, 1)
 HELPERS_IMPORTS = {
