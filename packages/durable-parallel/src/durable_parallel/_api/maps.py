@@ -1,4 +1,7 @@
-"""map, map_steps and parallel: three ways to describe a batch."""
+"""The public functions `map`, `map_steps` and `parallel`.
+
+Each checks its arguments, describes its work as a `Job`, and runs that as a batch.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import partial
@@ -130,18 +133,41 @@ def map(
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
 ) -> Any:
-    """Run `fn(ctx, item[, index])` for each item, each with a context of its own.
+    """Run a function for each item concurrently, giving each call a context of its own.
+
+    Use it when an item needs several operations, such as a step and then a wait. If an item is
+    a single piece of work, `map_steps` is simpler and faster.
 
     Args:
+        ctx: The context in which the map runs.
+        fn: Called as `fn(ctx, item)` or `fn(ctx, item, index)`. Like a handler, it is replayed,
+            so its effects belong in steps.
+        items: The items. They must be the same, and in the same order, on every replay.
+        name: The name of the map in the history.
         workers: Where the items run: `Threads`, `Processes` or `Lambdas`.
-        max_concurrency: How many may be unfinished at once, suspended ones included.
-        completion: When to stop early. By default, at the first failure.
-        flat: Record no context for an item. Its function then runs in every invocation.
-        item_name: `item_name(item[, index])` names an item in the history.
-        item_key: Replay checks that the items are the same, by value. `item_key(item)` says what
-            to compare instead, for items that differ harmlessly.
-        item_serde: How each result is stored.
+        max_concurrency: How many items may be unfinished at once, including suspended ones.
+            By default there is no limit.
+        completion: When the map ends. By default it stops at the first failure.
+        flat: Whether to record no context for each item. That saves operations, but `fn` is
+            then replayed in every invocation until the map ends.
+        item_name: Called as `item_name(item)` or `item_name(item, index)`, to name an item in
+            the history.
+        item_key: Replay checks that the items have not changed. If they may differ harmlessly,
+            `item_key(item)` returns what to compare instead.
+        item_serde: How each item's result is stored.
         serde: How the whole `BatchResult` is stored.
+
+    Returns:
+        A `BatchResult` with one entry for each item, in order. In async code, await it. An
+        item's failure is not raised here, but by `BatchResult.results`.
+
+    Raises:
+        TypeError: If `items` is a set, or an option has the wrong type.
+        ValueError: If `max_concurrency` is not a whole number of at least 1.
+        LimitError: If there are more items than the execution can record.
+        SerializationError: If `fn`, an item or a result cannot be sent to a worker or stored.
+        NonDeterminismError: If replay is given other items than the history recorded.
+        UsageError: If `fn` or an option cannot be used on `Lambdas`.
     """
     scope_of(ctx)
     require_callable(fn, "map")
@@ -188,21 +214,48 @@ def parallel(
     item_serde: Serde[Any] | None = None,
     serde: Serde[Any] | None = None,
 ) -> Any:
-    """Run each `fn(ctx)` of a list, or of a dictionary that names them.
+    """Run several functions concurrently, giving each a context of its own.
 
-    The options are those of `map`, but it does not run on `Lambdas`.
+    Args:
+        ctx: The context in which the branches run.
+        branches: The functions, each called as `fn(ctx)`. Pass a dictionary to give them names.
+        name: The name of the whole operation in the history.
+        workers: Where the branches run: `Threads` or `Processes`.
+        max_concurrency: How many branches may be unfinished at once, including suspended ones.
+            By default there is no limit.
+        completion: When the operation ends. By default it stops at the first failure.
+        flat: Whether to record no context for each branch. See `map`.
+        item_serde: How each branch's result is stored.
+        serde: How the whole `BatchResult` is stored.
+
+    Returns:
+        A `BatchResult` with one entry for each branch, in order. In async code, await it. A
+        branch's failure is not raised here, but by `BatchResult.results`.
+
+    Raises:
+        TypeError: If `branches` is a set, a name is not text, or an option has the wrong type.
+        ValueError: If `max_concurrency` is not a whole number of at least 1.
+        LimitError: If there are more branches than the execution can record.
+        SerializationError: If a branch or a result cannot be sent to a worker or stored.
+        NonDeterminismError: If replay is given other branches than the history recorded.
     """
     scope_of(ctx)
-    names = [as_name(key) for key in branches] if isinstance(branches, Mapping) else None
+    names = None
+    if isinstance(branches, Mapping):
+        names = [as_name(key) for key in branches]
+        branches = branches.values()
     layout = context_layout(flat)
-    given = branches.values() if isinstance(branches, Mapping) else branches
-    functions, count = list_items(given, layout.most_items)
+    functions, count = list_items(branches, layout.most_items)
     for fn in functions:
         require_callable(fn, "Each branch of parallel")
 
     def make_branch(inner: Scope, index: int, is_new: bool) -> Branch:
-        label = names[index] if names else ""
-        name = label if names else f"parallel-branch-{index}"
+        if names:
+            label = names[index]
+            name = label
+        else:
+            label = ""
+            name = f"parallel-branch-{index}"
         kind = Kinds.VIRTUAL if flat else Kinds.PARALLEL_BRANCH
         identity = inner.identity.item(kind, index, name, index, label)
         return ContextBranch(inner, identity, index, functions[index], is_new)
@@ -219,7 +272,7 @@ def parallel(
         layout=layout,
         make_branches=evenly(make_branch, count),
         make_body=lambda _: MapBody(call_branch, item_serde),
-        is_async=all(iscoroutinefunction(each) for each in functions),
+        is_async=all(iscoroutinefunction(fn) for fn in functions),
         workers=workers,
         max_concurrency=max_concurrency,
         completion=completion,
@@ -293,17 +346,45 @@ def map_steps(
     item_name: Callable[..., str] | None = None,
     item_key: Callable[[Any], object] | None = None,
 ) -> Any:
-    """Run `fn(item[, info])` as a step for each item: `Pool.map`, made durable.
+    """Run a function for each item concurrently, each call as a step.
+
+    This is the durable counterpart of `multiprocessing.Pool.map`. An item whose result has been
+    stored does not run again.
 
     Args:
-        workers: As for `map`, or `Dask`.
-        retry: Judges each attempt that raises or times out. By default an item gets six.
-        timeout: Seconds for one attempt at one item. A worker process is killed for it.
-        rate: How many attempts may start in a second, over all the workers. Retries count.
-        batch_size: How many items share a step. They still succeed and fail one by one.
-            With "auto", as many as take about 50 ms.
+        ctx: The context in which the map runs.
+        fn: Called as `fn(item)`, or as `fn(item, info)` with a `StepInfo`. It may be async.
+        items: The items. They must be the same, and in the same order, on every replay.
+        name: The name of the map in the history.
+        workers: Where the items run: `Threads`, `Processes`, `Lambdas` or `Dask`.
+        max_concurrency: How many steps may be unfinished at once, including those that wait for
+            a retry. By default there is no limit.
+        retry: Decides whether an attempt that raised or timed out is followed by another. By
+            default an item gets six attempts.
+        batch_size: How many items share one step. They still succeed and fail one by one. With
+            `"auto"`, a step gets as many items as take about 50 ms.
+        completion: When the map ends. By default it stops at the first failure.
+        item_serde: How each item's result is stored.
+        serde: How the whole `BatchResult` is stored.
+        timeout: How long one attempt at one item may take, in seconds or as a `timedelta`. A
+            worker process that runs past it is killed.
+        rate: How many attempts may start in a second, over all workers. Retries count too.
+        item_name: Called as `item_name(item)` or `item_name(item, index)`, to name an item in
+            the history.
+        item_key: Replay checks that the items have not changed. If they may differ harmlessly,
+            `item_key(item)` returns what to compare instead.
 
-    The other options are those of `map`.
+    Returns:
+        A `BatchResult` with one entry for each item, in order. In async code, await it. An
+        item's failure is not raised here, but by `BatchResult.results`.
+
+    Raises:
+        TypeError: If `items` is a set, or an option has the wrong type.
+        ValueError: If `max_concurrency`, `batch_size`, `timeout` or `rate` is out of range.
+        LimitError: If there are more steps than the execution can record.
+        SerializationError: If `fn`, an item or a result cannot be sent to a worker or stored.
+        NonDeterminismError: If replay is given other items than the history recorded.
+        UsageError: If `fn` or an option cannot be used on `Lambdas`.
     """
     scope_of(ctx)
     require_callable(fn, "map_steps")
@@ -340,10 +421,13 @@ def _run_map(
 
 
 def _run_batch(ctx: BaseContext, kind: Kind, name: str | None, job: Job) -> Any:
+    """Run a job as an operation of `ctx`. In async code, start it and return its future."""
+
     def act(scope: Scope) -> Any:
         result = run_batch(scope.routine, scope.next_identity(kind, name), job).result
         if isinstance(ctx, BaseAsyncContext) and isinstance(result, BatchResult):
-            scope.routine.block(partial(load_now, result.items))  # later, it would block the loop
+            # Fetching a result when it is first read would block the event loop.
+            scope.routine.block(partial(load_now, result.items))
         return result
 
     return perform(ctx, act, kind.label, name)

@@ -1,4 +1,8 @@
-"""The functions that a part may run, and the handler that runs a part."""
+"""Running a part of a map on `Lambdas`.
+
+A part is a range of a map's items, which runs as another execution of the same function. Its event
+names the map's function, so `@remote` keeps a registry of the functions that may be named.
+"""
 
 import inspect
 import json
@@ -36,6 +40,8 @@ _TOP_LEVEL = (
 
 
 class _Marked(NamedTuple):
+    """A function that `@remote` has registered."""
+
     fn: Callable[..., Any]
     is_too_late: bool
     """Whether it was marked inside a handler, which a part never runs."""
@@ -45,18 +51,33 @@ _marked: dict[str, _Marked] = {}
 
 
 def remote(fn: F) -> F:
-    """Allow `fn` to be mapped on `Lambdas`. It stays a plain function."""
+    """Mark a function so that `map` and `map_steps` may run it on `Lambdas`.
+
+    Use it as the outermost decorator of a function at the top level of a module. That module
+    must be imported before the handler runs, so that other executions can find the function.
+
+    Args:
+        fn: The function to mark.
+
+    Returns:
+        The same function, which can still be called directly.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+    """
     require_callable(fn, "@remote")
     _marked[_name_of(fn)] = _Marked(fn, Extensions.is_serving.get())
     with suppress(TypeError):
-        vars(fn)["_is_remote"] = True  # a script's function reaches a worker as a copy
+        # A script's function reaches a worker process as a copy, which the registry lacks.
+        vars(fn)["_is_remote"] = True
     return fn
 
 
 def registered_name(fn: Callable[..., Any]) -> str:
-    """Refuses a function that another machine would not find."""
+    """Return a function's name in the registry. Raise `UsageError` if a part would not find it."""
     name = _name_of(fn)
-    inner, marked = inspect.unwrap(fn), _marked.get(name)
+    inner = inspect.unwrap(fn)
+    marked = _marked.get(name)
     if name.endswith("<lambda>"):
         problem = "it is a lambda"
     elif "<locals>" in name and getattr(inner, "__closure__", None):
@@ -80,17 +101,20 @@ def _name_of(fn: Callable[..., Any]) -> str:
 
 
 def claim_input(invocation: Invocation) -> Callable[[str, Context], Any] | None:
-    return _run_part if is_part_event(invocation.input_text, invocation.runner.is_part) else None
+    """Return what runs in place of the user's handler, if the input is the event of a part."""
+    if is_part_event(invocation.input_text, invocation.runner.is_part):
+        return _run_part
+    return None
 
 
 def _run_part(text: str, ctx: Context) -> Any:
-    """An ordinary map on this machine, under the path that it has in the parent."""
+    """Run a part as an ordinary map, under the path that the map has in the parent."""
     scope = scope_of(ctx)
     invocation = scope.routine.invocation
     try:
         event = PartEvent.read(text, invocation.runner.is_part)
         job = _job_for(event, invocation)
-    except ServiceError as error:  # from the blob store
+    except ServiceError as error:  # The blob store has failed.
         raise scope.routine.abort(error) from error
     except Exception as error:
         cause = str(error) if isinstance(error, ValueError | SerializationError) else repr(error)
@@ -104,11 +128,13 @@ def _run_part(text: str, ctx: Context) -> Any:
 
 
 def _job_for(event: PartEvent, invocation: Invocation) -> Job:
-    if (marked := _marked.get(event.function)) is None or marked.is_too_late:
+    """Return the job that an event describes. Raise `ValueError` if it is not valid."""
+    marked = _marked.get(event.function)
+    if marked is None or marked.is_too_late:
         raise ValueError(f"{event.function!r:.100} is not a function that @dp.remote has marked")
     check_count("its first_index", event.first_index, least=0)
     check_batch_size(event.batch_size, "its batch_size")
-    # Never the handler's own serde, which may be Pickle.
+    # An event is outside input, so we never use the handler's own serde, which may be Pickle.
     read = partial(invocation.storage.read, DEFAULT_STORAGE.serde)
     match read(event.arguments), read(event.items):
         case [list(positional), dict(keywords)], [list(items), list() | None as names] if (
@@ -132,19 +158,23 @@ def _job_for(event: PartEvent, invocation: Invocation) -> Job:
         limiter=limiter_for(event.rate, event.first_delay or 0),
         item_name=(lambda item, index: names[index - event.first_index]) if names else None,
         max_concurrency=event.max_concurrency,
-        defers_decoding=True,  # only the parent reads the results
+        defers_decoding=True,  # Only the parent reads the results.
     )
     return plan.job(read_workers(event.inside), items, len(items), event.first_index)
 
 
 def _pack(batch: Batch, first_index: int) -> str:
-    slot, outcomes = batch.slot, batch.outcomes
+    """Return the outcomes of a part's items as JSON, or raise if they are too large to return."""
+    slot = batch.slot
+    outcomes = batch.outcomes
     text = Outcomes.of(outcomes).write(INVOKE_BYTES, slot.put_text)
-    if (size := len(text.encode())) <= INVOKE_BYTES:
+    size = len(text.encode())
+    if size <= INVOKE_BYTES:
         return text
-    largest = max(len(Outcomes.of([each]).write(INVOKE_BYTES).encode()) for each in outcomes)
+    largest = max(len(Outcomes.of([outcome]).write(INVOKE_BYTES).encode()) for outcome in outcomes)
     remedy = f"Return less, or {USE_BLOBS}"
-    if fitting := INVOKE_BYTES // largest:
+    fitting = INVOKE_BYTES // largest
+    if fitting:
         remedy = f"Pass Lambdas(part_size={fitting}) or less, or {USE_BLOBS}"
     part = slot.identity.chunk(Kinds.PART, 0, "", range(first_index, first_index + len(outcomes)))
     raise SerializationError(

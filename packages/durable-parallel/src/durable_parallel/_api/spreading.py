@@ -1,5 +1,6 @@
 """The parent's side of a map on `Lambdas`: cut the items into parts, and write their events."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -29,10 +30,12 @@ from durable_parallel._part_event import (
 )
 from durable_parallel._values.settings import Lambdas, Threads, check_count
 
-_OWN_OPERATIONS = 2  # of a part: its execution and its map
+_OWN_OPERATIONS = 2  # A part needs one operation for its execution, and one for its map.
 
 
 class Spread:
+    """A map on `Lambdas`, as a batch whose branches each invoke one part."""
+
     def __init__(self, plan: MapPlan, lambdas: Lambdas, items: Iterable[Any]) -> None:
         if plan.item_serde is not None:
             raise UsageError(
@@ -42,20 +45,28 @@ class Spread:
         check_count("max_concurrency", plan.max_concurrency)
         fn, self._arguments = _take_apart(plan.fn)
         self._function = registered_name(fn)
-        self._retry = write_retry(plan.steps.retry) if plan.steps else None
-        retry = plan.steps.retry if plan.steps else DEFAULT_RETRY
-        self._start_retry = replace(cast(Retry, retry), on=Exception)  # `on` is about the items
+        self._retry = None
+        retry = DEFAULT_RETRY
+        if plan.steps:
+            self._retry = write_retry(plan.steps.retry)
+            retry = cast(Retry, plan.steps.retry)  # `write_retry` has refused anything else.
+        # The user's `on` is about the errors of items, and not about starting a part.
+        self._start_retry = replace(retry, on=Exception)
         self._plan = plan
         self._inside = write_workers(lambdas.inside)
         self._items, self._count = list_items(items, BATCH_ITEMS)
-        self._part_size = lambdas.part_size or max(1, -(-self._count // lambdas.count))
+        self._part_size = lambdas.part_size or max(1, math.ceil(self._count / lambdas.count))
         self._has_own_size = lambdas.part_size is not None
         self._most_open = min(lambdas.count, plan.max_concurrency or lambdas.count)
         self._stored_arguments: str | None = None
 
     def job(self, invocation: Invocation) -> Job:
-        plan, size = self._plan, self._part_size
+        """Return the job that runs the parts."""
+        plan = self._plan
+        size = self._part_size
         uploads = invocation.storage.blobs is not None and not invocation.runner.is_local
+        # The threads only write events. Unless that means uploading, one keeps them in order.
+        thread_count = None if uploads else 1
         return Job(
             items=self._items,
             pair=plan.pairing(self._items, 0, will_recur=True),
@@ -64,9 +75,7 @@ class Spread:
             layout=Layout(f"parts of {size}", plan.layout.rebuild_error, size, Kinds.PART.type),
             make_branches=self._make_branches,
             make_body=lambda _: start_part,
-            workers=Threads(
-                None if uploads else 1
-            ),  # they only write events, and one keeps them in order
+            workers=Threads(thread_count),
             max_concurrency=self._most_open,
             completion=plan.completion,
             item_serde=None,
@@ -108,10 +117,14 @@ class Spread:
         return PartBranch(scope, identity, indexes, event, self._start_retry, is_new)
 
     def _write_event(self, indexes: range) -> str:
-        plan, batch = self._plan, self._slot.identity
+        plan = self._plan
+        batch = self._slot.identity
         part = self._identity(batch, indexes)
         if self._stored_arguments is None:
             self._stored_arguments = self._store(self._arguments, f"The arguments of {batch.path}")
+        max_concurrency = None
+        if plan.max_concurrency:
+            max_concurrency = plan.max_concurrency // self._most_open
         return PartEvent(
             function=self._function,
             arguments=self._stored_arguments,
@@ -121,7 +134,7 @@ class Spread:
             path=batch.path,
             key_prefix=self._slot.routine.invocation.idempotency_key(part.id),
             inside=self._inside,
-            max_concurrency=plan.max_concurrency and plan.max_concurrency // self._most_open,
+            max_concurrency=max_concurrency,
             flat=plan.flat,
             batch_size=plan.batch_size,
             retry=self._retry,
@@ -131,18 +144,24 @@ class Spread:
         ).write()
 
     def _share_of_rate(self, part: int) -> dict[str, Any]:
-        """The first parts begin a gap apart. A later one leaves a gap after the one it follows."""
+        """Return the fields of a part's event that give it its share of the map's `rate`.
+
+        With `rate=10` and two parts at once, each makes 5 attempts a second. The first part begins
+        at once and the second after 0.1 s, so that their attempts alternate. Any later part waits
+        0.2 s, to leave a full gap after the part that it replaces.
+        """
         if self._plan.limiter is None:
             return {}
         rate = self._plan.limiter.rate.per_second
-        at_once = min(self._most_open, -(-self._count // self._part_size))
+        at_once = min(self._most_open, math.ceil(self._count / self._part_size))
         gaps = min(part, at_once)
         if self._slot.routine.invocation.runner.is_local:
             gaps = 1  # Here parts take turns, and each knows when another last made an attempt.
         return {"rate": rate / at_once, "first_delay": gaps / rate}
 
     def _named_items(self, indexes: range) -> list[Any]:
-        items, names = self._items[indexes.start : indexes.stop], None
+        items = self._items[indexes.start : indexes.stop]
+        names = None
         if self._plan.item_name:
             names = list(map(self._plan.name_item, items, indexes))
         return [items, names]
@@ -160,16 +179,18 @@ class Spread:
 
     def _check_parts(self) -> None:
         """Refuse now whatever can be known, so that no part starts in vain."""
-        plan, path = self._plan, self._slot.identity.path
+        plan = self._plan
+        path = self._slot.identity.path
         most = (OPERATIONS - _OWN_OPERATIONS) * plan.layout.branch_size
-        if (size := len(self._indexes(0))) > most and not plan.flat:
+        size = len(self._indexes(0))
+        if size > most and not plan.flat:
             raise LimitError(
                 f"A part of {path} would have {size:,} items, but an execution may have "
                 f"{OPERATIONS:,} operations. Pass Lambdas(part_size={most}) or less, or use "
                 "map_steps with a larger batch_size."
             )
         storage = self._slot.routine.invocation.storage
-        if storage.blobs is not None:  # anything fits, so only try whether it can be stored
+        if storage.blobs is not None:  # Any size fits, so only check that an item can be stored.
             self._write_event(range(1))
             return
         total = 0
@@ -187,7 +208,9 @@ class Spread:
     def _too_large(self, indexes: range, size: int) -> SerializationError:
         last = self._count - 1
         sizes = [self._size_of_items(range(index, index + 1)) for index in range(self._count)]
-        room = INVOKE_BYTES - (len(self._write_event(range(last, last + 1)).encode()) - sizes[last])
+        smallest_event = self._write_event(range(last, last + 1))
+        overhead = len(smallest_event.encode()) - sizes[last]
+        room = INVOKE_BYTES - overhead
         if room >= max(sizes):
             remedy = f"Pass Lambdas(part_size={room // max(sizes)}) or less, or {USE_BLOBS}"
         else:
@@ -204,10 +227,11 @@ class Spread:
 
 
 def _take_apart(fn: Callable[..., Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """The function under any partials, and their arguments as `[positional, keywords]`."""
+    """Return the function inside any partials, and their arguments as `[positional, keywords]`."""
     positional: list[Any] = []
     keywords: dict[str, Any] = {}
     while isinstance(fn, partial):
-        positional, keywords = [*fn.args, *positional], fn.keywords | keywords
+        positional = [*fn.args, *positional]
+        keywords = fn.keywords | keywords
         fn = fn.func
     return fn, [positional, keywords]

@@ -44,7 +44,9 @@ if TYPE_CHECKING:  # These import asyncio, which plain code has no use for.
 T = TypeVar("T")
 X = TypeVar("X")
 
-STEPS_IN_A_WINDOW = 128  # part of the stored format: a running execution depends on it
+STEPS_IN_A_WINDOW = 128  # This is part of the stored format: running executions depend on it.
+
+# With batch_size="auto", a window grows until it takes this long, or has this many items.
 _AUTO_SECONDS = 1.0
 _MOST_AUTO_ITEMS = 2**16
 
@@ -116,11 +118,38 @@ def imap(
     item_serde: Serde[Any] | None = None,
     item_key: Callable[[Any], object] | None = None,
 ) -> Any:
-    """Yield `fn(item[, info])` for each item, in order, each run as a step.
+    """Return an iterator over the results of a function, run as a step for each item.
 
-    Items are drawn and run a `window` at a time, so they may be endless. By default the first has
-    128 times `batch_size`, and later ones grow with the workers. A failed item raises its
-    `StepError` in its turn. The rest is as for `map_steps`.
+    The items are read and run one window at a time, so there may be no end to them. The results
+    come in the order of the items.
+
+    Args:
+        ctx: The context in which the steps run.
+        fn: Called as `fn(item)`, or as `fn(item, info)` with a `StepInfo`. It may be async.
+        items: The items. They must be the same, and in the same order, on every replay.
+        name: The name of the stream in the history.
+        workers: Where the items run: `Threads`, `Processes` or `Dask`.
+        window: How many items are read and run together. By default the first window has 128
+            times `batch_size` items, and later ones grow with the number of workers.
+        retry: Decides whether an attempt that raised or timed out is followed by another. By
+            default an item gets six attempts.
+        timeout: How long one attempt at one item may take, in seconds or as a `timedelta`.
+        rate: How many attempts may start in a second, over all workers. Retries count too.
+        batch_size: How many items share one step, or `"auto"`. See `map_steps`.
+        item_serde: How each item's result is stored.
+        item_key: Replay checks that the items have not changed. If they may differ harmlessly,
+            `item_key(item)` returns what to compare instead.
+
+    Returns:
+        An iterator of the results. In async code, use it with `async for`.
+
+    Raises:
+        TypeError: If `items` is a set, or an option has the wrong type.
+        ValueError: If `window`, `batch_size`, `timeout` or `rate` is out of range.
+        StepError: From the iterator, in place of the result of an item that failed. You may
+            catch it and go on to the next result.
+        LimitError: From the iterator, if the execution cannot record another window.
+        NonDeterminismError: From the iterator, if replay is given other items.
     """
     scope = scope_of(ctx)
     require_callable(fn, "imap")
@@ -141,11 +170,16 @@ def imap(
     if isinstance(ctx, BaseAsyncContext):
         scope = scope.nursery.current_task().numbering.scope
     stream = _Stream(scope, name, iter(items), window, plan, workers)
-    return _AsyncStream(ctx, stream) if isinstance(ctx, BaseAsyncContext) else stream
+    if isinstance(ctx, BaseAsyncContext):
+        return _AsyncStream(ctx, stream)
+    return stream
 
 
 class _Stream:
-    """Not a generator, which would end for good at the first item that fails."""
+    """The iterator that `imap` returns.
+
+    A generator would not do, since it would end for good at the first item that fails.
+    """
 
     def __init__(
         self,
@@ -161,16 +195,24 @@ class _Stream:
         self._scope = scope
         self._identity = scope.next_identity(Kinds.STREAM, name)
         self._items = items
-        self._plan, self._workers = plan, workers
+        self._plan = plan
+        self._workers = workers
         self._is_fixed = window is not None
-        self._usual = STEPS_IN_A_WINDOW * (1 if plan.batch_size == "auto" else plan.batch_size)
+        self._default_size = STEPS_IN_A_WINDOW
+        if plan.batch_size != "auto":
+            self._default_size *= plan.batch_size
         # One more than fits is enough to refuse a window.
-        self._window = min(window or self._usual, plan.layout.most_items + 1)
-        self._windows = self._drawn = 0
+        self._window_size = min(window or self._default_size, plan.layout.most_items + 1)
+        self._window_count = 0
+        self._items_read = 0
         self._batch: Batch
         self._window_id = ""
         self._values: list[Any] | None = None
-        self._taken = self._count = 0
+        """The results of the latest window, if all of them could be decoded at once."""
+        self._taken = 0
+        """How many results of the latest window have been returned."""
+        self._count = 0
+        """How many items the latest window has."""
         self._items_error: Exception | None = None
         self._was_cancelled = False
         self._is_last_window_short = False
@@ -180,18 +222,21 @@ class _Stream:
         return self
 
     def __next__(self) -> Any:
-        self._scope.check_usable()  # replay would skip a step or a child that took an item
+        self._scope.check_usable()  # Replay would skip a step or a child that took an item.
         return self.next_on(self._scope.routine)
 
     def next_on(self, routine: Routine) -> Any:
+        """Return the next result. If the latest window is used up, run another on `routine`."""
         if self._taken == self._count:
             if self._was_cancelled:
                 raise Cancelled  # Going on would skip the items of the window that was cut short.
-            if not (values := self._draw()):
+            values = self._read_items()
+            if not values:
                 self._end(routine)
                 if self._plan.kept.value:
                     routine.block(self._plan.kept.release)
-                error, self._items_error = self._items_error, None
+                error = self._items_error
+                self._items_error = None
                 if error is None:
                     raise StopIteration
                 if self._is_last_window_short:
@@ -203,11 +248,13 @@ class _Stream:
         index = self._taken
         self._taken += 1
         routine.provenance.add(self._window_id, index + 1)
-        return self._values[index] if self._values else self._batch.value_of(index)
+        if self._values:
+            return self._values[index]
+        return self._batch.value_of(index)
 
     def _end(self, routine: Routine) -> None:
         """Record that there are no more items, or check that against the history."""
-        next_window = self._identity.window(self._windows + 1)
+        next_window = self._identity.window(self._window_count + 1)
         if routine.journal.get(next_window.id) is None:
             # An iterator that raised has not ended, and may give more when the run is retried.
             if self._is_last_window_short or self._items_error is not None:
@@ -225,50 +272,63 @@ class _Stream:
             return self.dispatcher.is_replaying and self.dispatcher.has_history_ahead
         return scope.is_replaying
 
-    def _draw(self) -> list[Any]:
-        """If the items' iterator raises, that comes after the results of what it has given."""
+    def _read_items(self) -> list[Any]:
+        """Read the items of the next window.
+
+        If their iterator raises, the error is kept until the earlier items' results are taken.
+        """
         values: list[Any] = []
         try:
-            values.extend(islice(self._items, self._window))
+            values.extend(islice(self._items, self._window_size))
         except Exception as error:
-            self._items, self._items_error = iter(()), error
+            self._items = iter(())
+            self._items_error = error
         return values
 
     def _run_window(self, routine: Routine, values: list[Any]) -> None:
-        job = self._plan.job(self._workers, values, len(values), self._drawn)
-        identity = self._identity.window(self._windows + 1)
+        job = self._plan.job(self._workers, values, len(values), self._items_read)
+        identity = self._identity.window(self._window_count + 1)
         job = replace(job, next_window=self._next_size, is_cut_short=self._items_error is not None)
         try:
             self._batch = run_batch(routine, identity, job)
         except Cancelled:
             self._was_cancelled = True
             raise
-        self._window_id, self._values = self._batch.slot.identity.id, self._batch.plain_values()
-        self._taken, self._count = 0, job.count
-        self._is_last_window_short = job.count < self._window
-        self._windows += 1
-        self._drawn += job.count
+        self._window_id = self._batch.slot.identity.id
+        self._values = self._batch.plain_values()
+        self._taken = 0
+        self._count = job.count
+        self._is_last_window_short = job.count < self._window_size
+        self._window_count += 1
+        self._items_read += job.count
         if not self._is_fixed:
-            self._window = self._batch.next_window or self._usual
+            self._window_size = self._batch.next_window or self._default_size
 
     def _next_size(self, workers: int) -> int:
-        """Nothing, for the usual size. It grows by steps, so that a `break` wastes little."""
-        size = min(4 * self._window, self._usual * workers // 2)
+        """Return the size of the next window, or 0 for the default size.
+
+        Windows grow gradually, so that little work is wasted if the caller stops early.
+        """
+        size = min(4 * self._window_size, self._default_size * workers // 2)
         if self._plan.batch_size == "auto":
             in_time = self._plan.sizer.items_in(_AUTO_SECONDS * workers)
-            size = max(size, min(in_time, 16 * self._window, _MOST_AUTO_ITEMS))
+            size = max(size, min(in_time, 16 * self._window_size, _MOST_AUTO_ITEMS))
         size = min(size, self._plan.layout.most_items // 8)
-        return 0 if self._is_fixed or size <= self._usual else size
+        if self._is_fixed or size <= self._default_size:
+            return 0
+        return size
 
 
 class _AsyncStream:
+    """The async iterator that `imap` returns. Taking a result is one async operation."""
+
     def __init__(self, ctx: BaseAsyncContext, stream: _Stream) -> None:
         self._nursery = scope_of(ctx).nursery
         self._numbering = self._nursery.current_task().numbering
         self._stream = stream
         stream.dispatcher = self._nursery.dispatcher
         self._pending: Any = None
-        """A wait for the next result may be cancelled. The stream then goes on from there."""
+        """The operation that gets the next result. It is kept if the wait for it is cancelled."""
 
     def __aiter__(self) -> "_AsyncStream":
         return self

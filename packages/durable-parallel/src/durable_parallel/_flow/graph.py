@@ -30,6 +30,8 @@ _COLOURS = {"SUCCEEDED": "#c8e6c9", "FAILED": "#ffcdd2", "SKIPPED": "#eeeeee"}
 
 @dataclass
 class Definition:
+    """One node, as the user has defined it."""
+
     name: str
     fn: Callable[..., Any]
     serde: Serde[Any] | None
@@ -37,7 +39,7 @@ class Definition:
 
 
 class Graph:
-    """The SDK's own side of a flow."""
+    """The nodes of a `Flow`, with the methods that are not part of its public interface."""
 
     def __init__(self) -> None:
         self.id = os.urandom(8).hex()
@@ -45,18 +47,18 @@ class Graph:
         self._is_frozen = False
 
     def add_condition(self, node: Node[Any], condition: Condition) -> None:
-        self.check_open(node.name)
+        self.check_not_frozen(node.name)
         definition = self.definitions[node]
         definition.condition = join(definition.condition, condition, is_any=False)
 
-    def check_open(self, name: str) -> None:
+    def check_not_frozen(self, name: str) -> None:
         if self._is_frozen:
             raise FlowDefinitionError(
                 f"The flow is frozen because it has been run, so {name!r} cannot be added or "
                 "changed. Build a new Flow."
             )
 
-    def check_own(self, node: Node[Any], role: str) -> None:
+    def check_member(self, node: Node[Any], role: str) -> None:
         if node not in self.definitions:
             raise FlowDefinitionError(f"{role} {node.name!r}, which belongs to another Flow.")
 
@@ -71,11 +73,12 @@ class Graph:
             cycle = " -> ".join(node.name for node in error.args[1])
             raise FlowDefinitionError(f"The flow has a cycle: {cycle}.") from None
         for output in outputs:
-            self.check_own(output.node, "The outputs select")
+            self.check_member(output.node, "The outputs select")
         needed: set[Node[Any]] = set()
         stack = [output.node for output in outputs]
         while stack:
-            if (node := stack.pop()) not in needed:
+            node = stack.pop()
+            if node not in needed:
                 needed.add(node)
                 stack += needs[node]
         return [definition for node, definition in self.definitions.items() if node in needed]
@@ -88,9 +91,9 @@ class Graph:
                 raise FlowDefinitionError(f"The flow has duplicate nodes named {name!r}.")
 
     def _dependencies(self, node: Node[Any]) -> list[Node[Any]]:
-        found = Counter(edge.node for edge in edges(self.definitions[node].condition))
-        for other, count in found.items():
-            self.check_own(other, f"The node {node.name!r} depends on")
+        mentions = Counter(edge.node for edge in edges(self.definitions[node].condition))
+        for other, count in mentions.items():
+            self.check_member(other, f"The node {node.name!r} depends on")
             if other is node:
                 raise FlowDefinitionError(f"The node {node.name!r} depends on itself.")
             if count > 1:
@@ -98,11 +101,15 @@ class Graph:
                     f"The node {node.name!r} has a duplicate dependency on {other.name!r}. "
                     "Name each dependency once; completed() matches every status."
                 )
-        return list(found)
+        return list(mentions)
 
 
 class Flow:
-    """A graph of nodes. Defining it runs nothing; `flow` checks it, freezes it and runs it."""
+    """A graph of functions, called nodes, with conditions that say when each may start.
+
+    Add nodes with `node`, and run the graph with `flow`. Defining it runs nothing. Once it has been
+    passed to `flow`, it can no longer be changed.
+    """
 
     def __init__(self) -> None:
         self._graph = self.__durable__ = Graph()
@@ -151,41 +158,74 @@ class Flow:
         after: Condition | None = None,
         serde: Serde[Any] | None = None,
     ) -> Node[Any]:
-        """Add a node that runs `fn([node])` once `after` holds, or is skipped if it never can."""
-        self._graph.check_open(name)
+        """Add a node to the graph.
+
+        Args:
+            name: The name of the node, which must be unique in this flow.
+            fn: The node's function. It takes no argument, or a `NodeContext`. Like a handler,
+                it is replayed, so its effects belong in steps.
+            after: The node starts once this condition holds, and is skipped if it never can.
+                By default the node starts at once.
+            serde: How the node's value is stored.
+
+        Returns:
+            A handle, for use in conditions and outputs, and for looking up the node's result.
+
+        Raises:
+            FlowDefinitionError: If the flow has already been run.
+            TypeError: If `fn` is not callable, or `after` is neither a node nor a condition.
+        """
+        self._graph.check_not_frozen(name)
         require_callable(fn, "A node")
         condition = ALWAYS if after is None else join(after, is_any=False)
         if isinstance(name, str):
-            name = str.__str__(name)  # an enum's member would be shown by its Python name
+            name = str.__str__(name)  # An enum's member would be shown by its Python name.
         node: Node[Any] = Node(name, self._graph.id, self._graph.add_condition)
         self._graph.definitions[node] = Definition(name, fn, serde, condition)
         return node
 
     def to_mermaid(self, result: FlowResult | None = None) -> str:
-        """The graph as a Mermaid flowchart, with each node's status if given a result.
+        """Return the graph as the text of a Mermaid flowchart.
 
         An edge that is one side of a `|` is dotted.
+
+        Args:
+            result: The result of running this flow. If given, each node shows its status.
+
+        Raises:
+            FlowDefinitionError: If a node depends on a node of another flow.
         """
         ids = {node: f"n{index}" for index, node in enumerate(self._graph.definitions)}
         lines = ["flowchart TD"]
         for node, id in ids.items():
-            status = result.result(node).status if result else None
-            label = _escaped(node.name) + (f"<br>{status}" if status else "")
-            lines.append(f'    {id}["{label}"]' + (f":::{status.lower()}" if status else ""))
+            label = _escaped(node.name)
+            if result:
+                status = result.result(node).status
+                lines.append(f'    {id}["{label}<br>{status}"]:::{status.lower()}')
+            else:
+                lines.append(f'    {id}["{label}"]')
         for node, definition in self._graph.definitions.items():
             optional: set[Edge | Group] = set()
             for part, group in walk(definition.condition):
                 if group is not None and (group.is_any or group in optional):
                     optional.add(part)
                 if isinstance(part, Edge):
-                    self._graph.check_own(part.node, f"The node {node.name!r} depends on")
+                    self._graph.check_member(part.node, f"The node {node.name!r} depends on")
                     arrow = "-.->" if part in optional else "-->"
                     label = "" if part.wanted == "succeeded" else f"|{part.wanted}|"
                     lines.append(f"    {ids[part.node]} {arrow}{label} {ids[node]}")
-        for name, colour in _COLOURS.items() if result else ():
-            lines.append(f"    classDef {name.lower()} fill:{colour},color:#000")
+        if result:
+            for name, colour in _COLOURS.items():
+                lines.append(f"    classDef {name.lower()} fill:{colour},color:#000")
         return "\n".join(lines)
 
 
 def _escaped(name: str) -> str:
-    return "".join(each if each.isalnum() or each in " -_." else f"#{ord(each)};" for each in name)
+    """Return a name with Mermaid's entity codes in place of any special characters."""
+    escaped = []
+    for character in name:
+        if character.isalnum() or character in " -_.":
+            escaped.append(character)
+        else:
+            escaped.append(f"#{ord(character)};")
+    return "".join(escaped)
