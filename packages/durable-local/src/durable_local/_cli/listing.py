@@ -20,8 +20,9 @@ from durable_local._cli.shared import (
 )
 from durable_local._service.execution import RunStatus
 from durable_local._service.log import state_of
-from durable_local._service.run_log import RunLog, StoredRun, size_of
+from durable_local._service.run_log import RunLog, size_of
 from durable_local._service.store import Store, states_with, status_in
+from durable_local._service.tables import StoredRun
 from durable_local._views.text import printable, size_text
 
 if TYPE_CHECKING:

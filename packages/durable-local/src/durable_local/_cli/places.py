@@ -12,9 +12,10 @@ from durable_local._cloud.runner import open_deployment
 from durable_local._runs.hints import command
 from durable_local._runs.local import LocalSource
 from durable_local._runs.run import Run
-from durable_local._service.run_log import RunLog, StoredRun
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
 from durable_local._service.store import Store
+from durable_local._service.tables import StoredRun
 
 if TYPE_CHECKING:
     from durable_local._cloud.deployment import Deployment

@@ -18,13 +18,14 @@ from durable_core.extend.clients import (
 )
 from durable_local._runs.local import LocalSource
 from durable_local._service.database import DEFAULT_STORE
-from durable_local._service.run_log import UNFINISHED_STATES, RunLog, StoredRun
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import (
     DEFAULT_EXECUTION_TIMEOUT,
     LocalService,
     execution_started,
 )
 from durable_local._service.store import Store, states_with
+from durable_local._service.tables import UNFINISHED_STATES, StoredRun
 
 _MAX_RECIPIENTS = 8  # Each keeps a history in memory.
 

@@ -20,9 +20,10 @@ from durable_local._server.reports import (
     Report,
 )
 from durable_local._server.worker import ServerOptions, describe
-from durable_local._service.run_log import UNFINISHED_STATES, RunLog, StoredRun
+from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
 from durable_local._service.store import Store
+from durable_local._service.tables import UNFINISHED_STATES, StoredRun
 
 # All of these are in seconds.
 _POLL_INTERVAL = 0.02

@@ -1,4 +1,4 @@
-"""One run in the SQLite store: its row, its entries, its lock and its blobs. See store.py."""
+"""One run in the SQLite store: its entries, its lock and its blobs. See store.py."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 from durable_local._errors import RunInUse, RunnerError, StoreError
 from durable_local._service import schema
@@ -16,52 +15,11 @@ from durable_local._service.chains import LinkChange
 from durable_local._service.database import USE_LOCAL_DISK
 from durable_local._service.execution import Entry
 from durable_local._service.log import MemoryLog
-
-if TYPE_CHECKING:
-    from durable_local._service.store import Store
-
-UNFINISHED_STATES = ("ATTACHED", "READY", "WAITING")
+from durable_local._service.tables import UNFINISHED_STATES, Link, RunTables, StoredRun
 
 _BOOKKEEPING = {"RunnerAttached", "RunnerDetached", "InvocationStarted", "Fingerprinted"}
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _CLAIM_TRIES = 10
-
-
-class StoredRun(NamedTuple):
-    """A row of the table `runs`. It repeats what the log implies, so a search reads no log."""
-
-    id: int
-    name: str
-    started: int
-    """When it was started, in epoch milliseconds."""
-    state: str
-    """Its `LocalService.state`: one of `UNFINISHED_STATES`, or the status with which it ended."""
-    source: str | None
-    """JSON that tells the command line where the handler is."""
-    # A store of format 1 or 2 has none of the following columns until it is written.
-    function: str | None = None
-    """The function for which a client started the run. Servers leave the other runs alone."""
-    due: int | None = None
-    """When a server should next take the run up, in epoch milliseconds of the real clock."""
-    blocked: str | None = None
-    """Why a server's code could not go on with the run."""
-    begins: int = 0
-    """The position in the log at which the link of the run's last execution begins."""
-    parent: int | None = None
-    """The id of the run that spawned it."""
-    chain: int | None = None
-    """The id of a chain, if this row only holds what an earlier link of that has left running."""
-
-
-class Link(NamedTuple):
-    """Where the entries of one execution of a chain lie in the log. See chains.py."""
-
-    run: StoredRun
-    number: int
-    begins: int
-    """No entry of the link has a lower position in the log."""
-    ends: int | None
-    """The position of its last entry, or None if it has no successor."""
 
 
 class RunLog:
@@ -70,7 +28,7 @@ class RunLog:
     An instance remembers how far it has read, so each reader needs its own.
     """
 
-    def __init__(self, store: "Store", run: StoredRun) -> None:
+    def __init__(self, store: RunTables, run: StoredRun) -> None:
         self._store = store
         self.run = run
         """Its row, as it was when this object was made."""
@@ -109,7 +67,7 @@ class RunLog:
 
     @property
     def lock_path(self) -> str:
-        return f"{self._store.path}.locks/{self.run.id}"
+        return self._store.lock_path_of(self.run)
 
     def news(self) -> list[Entry]:
         """Return the entries that have not yet been read, or written, through this object."""
@@ -206,7 +164,9 @@ class RunLog:
             "VALUES (?, ?, 'SUCCEEDED', ?, ?, ?)"
         )
         query(sql, name, self.run.started, self.run.function, due, self.run.id)
-        copy = self._store.log_of(name)
+        row = self._store.find(name)
+        assert row is not None
+        copy = RunLog(self._store, row)
         sql = (
             "INSERT INTO log (run, entries) SELECT ?, entries FROM log "
             "WHERE run = ? AND position BETWEEN ? AND ? ORDER BY position"
@@ -298,7 +258,7 @@ class RunLog:
     def remove(self) -> None:
         """Delete the run. Raise `RunInUse` if a runner is driving it."""
         with self.claimed():
-            self._store.remove_claimed([self])
+            self._store.delete_rows([self.run])
         with suppress(StoreError):  # The run is gone, and the next removal sweeps up the rest.
             self._store.sweep()
 

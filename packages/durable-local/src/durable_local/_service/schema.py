@@ -46,7 +46,7 @@ _FORMAT_3 = (
 _RELATIVES = (
     "CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL",
     "CREATE INDEX runs_by_chain ON runs (chain) WHERE chain IS NOT NULL",
-    # This has a row for each execution of a chain. `Link` in run_log.py explains the columns.
+    # This has a row for each execution of a chain. `Link` in tables.py explains the columns.
     """CREATE TABLE links (
         run INTEGER NOT NULL, number INTEGER NOT NULL, name TEXT NOT NULL,
         begins INTEGER NOT NULL, ends INTEGER, ended INTEGER,

@@ -4,34 +4,23 @@
     runs.db.blobs/ID   the large values of the run with this id
     runs.db.locks/ID   the file that a runner locks while it drives that run
 
-`Store` finds, adds and removes runs, and `RunLog`, in run_log.py, reads and writes one of them.
+`Store` searches for runs and adds them. `RunLog`, in run_log.py, reads and writes one run. Both
+build on `RunTables`, in tables.py.
 
 Clients and servers sync after they commit, so others can read an entry that a power failure would
 still take back, perhaps from a writer that was killed in between. Hence whoever reads a served run
 makes sure that what it has read is on the disk, before it acts on that or reports it.
 """
 
-import json
-import os
-import shutil
 import sys
 from collections.abc import Callable, Collection, Iterable
 
 from durable_local._errors import StoreError
-from durable_local._service import format1, schema
-from durable_local._service.database import Database
+from durable_local._service import schema
 from durable_local._service.execution import Entry
 from durable_local._service.log import name_of_a_link
-from durable_local._service.run_log import (
-    UNFINISHED_STATES,
-    Link,
-    RunLog,
-    StoredRun,
-    encode_entries,
-)
-
-_ROWS_PER_DELETE = 1024
-_ROWS_PER_DELETE_ON_FULL_DISK = 32
+from durable_local._service.run_log import RunLog, encode_entries
+from durable_local._service.tables import UNFINISHED_STATES, Link, RunTables, StoredRun
 
 
 def status_in(state: str) -> str:
@@ -46,38 +35,12 @@ def states_with(status: str | None) -> tuple[str, ...] | None:
     return UNFINISHED_STATES if status == "RUNNING" else (str(status),)
 
 
-class Store(Database):
+class Store(RunTables):
     """The runs in a SQLite file, which is created if it does not exist.
 
     Raises:
         StoreError: The file cannot be opened, is no store, or has a newer format.
     """
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
-        self._synced_position = 0
-        """The entries up to this position are known to be on the disk."""
-        is_new = schema.is_blank(self)
-        if is_new:
-            self.query("PRAGMA auto_vacuum = INCREMENTAL")  # This lets a removal free the space.
-            self.atomically(lambda: schema.create_tables(self))
-        self.tune(is_lazy=not is_new)
-
-    def sync_through(self, position: int) -> None:
-        """Return once the entries up to this position are on the disk. They must be committed."""
-        if position > self._synced_position:
-            # Positions grow in the order of the commits, so one sync serves for many runs.
-            last_position = self._last_position()
-            self.sync()
-            self._synced_position = last_position
-
-    def sync_run(self, run: StoredRun) -> None:
-        """Return once all that a run's row says is on the disk."""
-        ((position,),) = self.query("SELECT max(position) FROM log WHERE run = ?", run.id)
-        self.sync_through(position or 0)
-
-    def _last_position(self) -> int:
-        return self.query("SELECT max(position) FROM log")[0][0] or 0
 
     def _select_synced(self, clauses: str, *values: object) -> list[StoredRun]:
         """Select rows for reporting. If any is of a served run, wait until they are on the disk."""
@@ -89,13 +52,6 @@ class Store(Database):
     def runs(self) -> list[StoredRun]:
         """Return every row, oldest first."""
         return self._select_synced("ORDER BY id")
-
-    def find(self, name: str) -> StoredRun | None:
-        """Return the row of the run with this name, or None if there is none."""
-        if not name.isprintable():  # No run has such a name, and SQLite refuses a surrogate.
-            return None
-        runs = self._select("WHERE name = ?", name)
-        return runs[0] if runs else None
 
     def find_link(self, name: str) -> Link | None:
         """Return the execution of a chain that has this name of its own, such as `plan--2`.
@@ -266,41 +222,6 @@ class Store(Database):
             raise StoreError(f"The run {name!r} has been removed from the store.")
         return RunLog(self, run)
 
-    def _select(self, clauses: str, *values: object) -> list[StoredRun]:
-        return [StoredRun(*row) for row in self.query(f"SELECT * FROM runs {clauses}", *values)]
-
     def remove_claimed(self, logs: Collection[RunLog]) -> None:
         """Remove all of these runs, or none. The caller holds their claims, and then sweeps."""
-        self.release_reserve()
-        ids = json.dumps([log.run.id for log in logs])
-        self.query("DELETE FROM runs WHERE id IN (SELECT value FROM json_each(?))", ids)
-        for log in logs:
-            os.unlink(log.lock_path)
-
-    def sweep(self) -> None:
-        """Delete the entries and the blobs of removed runs, and give the space back to the disk."""
-        run_ids = schema.removed_runs(self)
-        without_blobs = []
-        for run_id in run_ids:
-            blobs = self.beside("blobs") / str(run_id)
-            shutil.rmtree(blobs, ignore_errors=True)
-            if not os.path.exists(blobs):
-                without_blobs.append(run_id)
-        try:
-            self._delete_entries(run_ids, _ROWS_PER_DELETE)
-        except StoreError:  # A deletion needs room too, and a smaller one needs less.
-            self._delete_entries(run_ids, _ROWS_PER_DELETE_ON_FULL_DISK)
-        if without_blobs and schema.is_current(self):
-            sql = "DELETE FROM removed WHERE id IN (SELECT value FROM json_each(?))"
-            self.query(sql, json.dumps(without_blobs))
-        format1.make_shrinkable(self)
-        if not self.query("SELECT 1 FROM runs LIMIT 1"):
-            self.release_reserve(keeps_half=False)
-
-    def _delete_entries(self, run_ids: list[int], rows_at_once: int) -> None:
-        sql = (
-            "DELETE FROM log WHERE position IN (SELECT position FROM log "
-            "WHERE run IN (SELECT value FROM json_each(?)) LIMIT ?) RETURNING 1"
-        )
-        while run_ids and self.query(sql, json.dumps(run_ids), rows_at_once):
-            self.shrink()
+        self.delete_rows([log.run for log in logs])
