@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
@@ -295,6 +296,52 @@ def test_work_that_was_cut_short_never_passes_for_finished(shop, wait, has_block
     assert shop.effects == (["refund"] if has_block else [])
     gc.collect(1)
     assert "never retrieved" not in caplog.text
+
+
+async def catches_it(ctx):
+    with suppress(Cancelled):
+        await ctx.wait(HOUR)
+
+
+async def gathers_one_that_catches_it(ctx):
+    await asyncio.gather(catches_it(ctx))
+
+
+async def starts_one_in_anyio_that_catches_it(ctx):
+    async with anyio.create_task_group() as group:
+        group.start_soon(catches_it, ctx)
+
+
+ROUNDS = SILENT_WAITS | {
+    "waited task": lambda ctx: asyncio.wait([asyncio.create_task(waits_an_hour(ctx))]),
+    "gathered operation": lambda ctx: asyncio.gather(ctx.wait(HOUR), return_exceptions=True),
+    "task that catches": lambda ctx: asyncio.create_task(catches_it(ctx)),
+    "group that catches": lambda ctx: in_group(catches_it(ctx), catches_it(ctx)),
+    "anyio that catches": starts_one_in_anyio_that_catches_it,
+    "grandchild that catches": lambda ctx: asyncio.gather(gathers_one_that_catches_it(ctx)),
+    "child that catches": lambda ctx: asyncio.wait([ctx.run_in_child_context(catches_it)]),
+}
+
+
+# anyio wraps a task's coroutine in its own, so closing that one leaves the inner one unstarted.
+@pytest.mark.filterwarnings("ignore:coroutine 'catches_it' was never awaited")
+@pytest.mark.parametrize("one_round", ROUNDS.values(), ids=ROUNDS)
+def test_a_loop_that_sees_no_error_gets_it_all_the_same(shop, one_round):
+    async def body(ctx):
+        try:
+            for _ in range(5):
+                await one_round(ctx)
+            shop.effects.append("went on")
+        finally:
+            await ctx.wait(HOUR)
+            await shop.do(ctx, "close")
+
+    run = shop.start(body)
+    run.cancel()
+
+    assert_cancelled(run.resume())
+    assert shop.effects == ["close"]
+    gc.collect(1)
 
 
 def test_a_task_that_winds_up_may_need_a_lock_that_its_parent_holds(shop):

@@ -52,6 +52,7 @@ class TaskNumbering:
         "creator",
         "cut_short_count",
         "errors_seen",
+        "has_cancelled_work",
         "has_stable_number",
         "key",
         "operation_count",
@@ -72,6 +73,8 @@ class TaskNumbering:
         """How many failed operations the task has awaited."""
         self.cut_short_count = 0
         """How many of its operations and tasks have had `Cancelled`, and have not caught it."""
+        self.has_cancelled_work = False
+        """Whether `Cancelled` has reached an operation or a task below it, caught or not."""
         self.was_cancelled = False
         self._context = context
         self._name = name
@@ -100,6 +103,14 @@ class TaskNumbering:
         name = getattr(coroutine, "__qualname__", type(coroutine).__qualname__)
         self._task_counts[name] = self._task_counts.get(name, 0) + 1
         return TaskNumbering(self._context, self, name, self._task_counts[name])
+
+    def note_cut_short(self) -> None:
+        """Note that `Cancelled` has reached one of the task's operations, or a task it started."""
+        self.cut_short_count += 1
+        numbering: TaskNumbering | None = self
+        while numbering is not None and not numbering.has_cancelled_work:
+            numbering.has_cancelled_work = True
+            numbering = numbering.creator
 
     @property
     def title(self) -> str:

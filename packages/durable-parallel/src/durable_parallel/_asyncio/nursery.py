@@ -19,13 +19,12 @@ its step is spared. The nursery is then over, and it is closed once that step is
 """
 
 import asyncio
-import sys
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, cast
 
-from durable_core import DurableError, UsageError
+from durable_core import Cancelled, DurableError, UsageError
 from durable_core.extend.operations import Provenance, Scope, find_cancelled, is_cancellation
 from durable_parallel._asyncio.calls import OperationCall
 from durable_parallel._asyncio.cancelling import cancel_unless_cleaning_up, wait_despite_cancelling
@@ -264,6 +263,9 @@ class Nursery:
         if variables.get(current_dispatcher) is not self.dispatcher:
             variables.run(current_dispatcher.set, self.dispatcher)
 
+        if creator.is_cancellable:
+            creator.note_new_work()
+
         receiving = None
         if isinstance(coroutine, ReceiveFuture):
             receiving = coroutine
@@ -280,6 +282,9 @@ class Nursery:
         else:
             numbering = creator.numbering.for_new_task(coroutine)
             key = numbering.key
+            if creator.is_cancellable and creator.is_overdue:
+                coroutine.close()
+                coroutine = _raise_cancelled()
 
         task = self._add_task(
             coroutine, numbering, key, creator.fork_provenance(), variables, **options
@@ -289,9 +294,7 @@ class Nursery:
             # If the task is cancelled before it begins, nothing else would end the future.
             asyncio.Task.add_done_callback(task, lambda _: receiving.cancel(), context=variables)
         task.follows_retry = creator.follows_retry
-        if creator.is_cancellable:
-            _note_if_handling_cancelled(creator)
-            task.is_cancellable = creator.is_cancellable
+        task.is_cancellable = creator.is_cancellable
         return task
 
     def _add_task(
@@ -347,7 +350,7 @@ class Nursery:
             call = call._replace(run=partial(run_and_finish_undoing, call.run))
         task = self.current_task()
         if task.is_cancellable:
-            _note_if_handling_cancelled(task)
+            task.note_new_work()
         operation = OperationFuture(self, task, call)
         operation.is_undoing = is_undo
         operation.start()
@@ -514,11 +517,10 @@ class Nursery:
                 await self.wait_until_ended(list(self._unended))
 
 
-def _note_if_handling_cancelled(task: DurableTask) -> None:
-    """Notice a `Cancelled` that has reached the running task by a way that we cannot follow."""
-    error = sys.exception()
-    if error is not None and find_cancelled(error) is not None:
-        task.note_cancelled()
+async def _raise_cancelled() -> None:
+    """Stand in for the code of a task that an overdue one has started. See winding_up.py."""
+    cast(DurableTask, asyncio.current_task()).note_cancelled()
+    raise Cancelled
 
 
 async def _await_operation(operation: OperationFuture) -> Any:

@@ -368,7 +368,7 @@ class OperationFuture(TimedOperation):
             if isinstance(error, StopIteration):  # A future refuses to hold one.
                 error = RuntimeError(error)
             elif isinstance(error, Cancelled):
-                self.numbering.cut_short_count += 1
+                self.numbering.note_cut_short()
             self.set_exception(error)
             # This keeps asyncio from logging an error that nobody reads. The nursery sees to those.
             asyncio.Future.exception(self)
@@ -442,7 +442,7 @@ class OperationFuture(TimedOperation):
         """Give the operation up because the run is cancelled, and raise that in its awaiters."""
         self._give_up()
         self.is_awaited = True
-        self.numbering.cut_short_count += 1
+        self.numbering.note_cut_short()
         self.set_exception(Cancelled())
         asyncio.Future.exception(self)  # This keeps asyncio from logging it if nobody reads it.
         self.owner.on_operation_delivered(self)

@@ -10,6 +10,7 @@ carries a `Provenance`: the operations whose outcomes it has seen. Awaiting pass
 """
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from contextvars import Context
 from typing import Any, Protocol
@@ -139,6 +140,7 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         "follows_retry",
         "is_awaited",
         "is_cancellable",
+        "is_overdue",
         "is_undoing",
         "is_winding_up",
         "may_fail_unseen",
@@ -154,6 +156,8 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
     cancelled_after: Provenance | None
     """What its canceller had seen. It is merged only if the task goes on to start something,
     since one task may cancel thousands that simply end."""
+    is_overdue: bool
+    """Whether it has gone on to start more, after `Cancelled` had reached its earlier work."""
     is_winding_up: bool
     """Whether `Cancelled` has been raised in it. We let it finish then."""
     wrapped_operation: TrackedFuture | None
@@ -179,6 +183,7 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         self.is_awaited = False
         self.is_undoing = False
         self.is_cancellable = False
+        self.is_overdue = False
         self.is_winding_up = False
         self.may_fail_unseen = True
         self.follows_retry = False
@@ -197,7 +202,7 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         if self.is_cancellable:
             self.is_cancellable = False
             self.is_winding_up = True
-            self._count_as_cut_short(1)
+            self._tell_creator(is_cut_short=True)
 
     def take_unseen_cancellation(self) -> Cancelled | None:
         """Return what to raise where a block or a function would end as if its work were done.
@@ -209,10 +214,22 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
         self.note_cancelled()
         return Cancelled()
 
-    def _count_as_cut_short(self, change: int) -> None:
+    def _tell_creator(self, *, is_cut_short: bool) -> None:
         creator = self.numbering.creator
-        if creator is not None and self.wrapped_operation is None:
-            creator.cut_short_count += change
+        if creator is None or self.wrapped_operation is not None:
+            return
+        if is_cut_short:
+            creator.note_cut_short()
+        else:
+            creator.cut_short_count -= 1
+
+    def note_new_work(self) -> None:
+        """Note that this cancellable task starts an operation or a task."""
+        error = sys.exception()
+        if error is not None and find_cancelled(error) is not None:
+            self.note_cancelled()  # It has come by a way that we cannot follow.
+        elif self.numbering.has_cancelled_work:
+            self.is_overdue = True
 
     def fork_provenance(self) -> Provenance:
         """Return the provenance of an operation or a task that this task starts now."""
@@ -226,9 +243,9 @@ class DurableTask(TrackedFuture, asyncio.Task[Any]):
             if has_ended_with_cancelled(self):
                 asyncio.Future.exception(self)  # Otherwise asyncio may log it as never retrieved.
             else:
-                self._count_as_cut_short(-1)
+                self._tell_creator(is_cut_short=False)
         elif self.is_cancellable and self.numbering.cut_short_count:
-            self._count_as_cut_short(1)
+            self._tell_creator(is_cut_short=True)
         self.pass_provenance_to_waiters()
         self.owner.on_task_done(self)
 

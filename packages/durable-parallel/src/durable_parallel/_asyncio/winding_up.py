@@ -28,6 +28,10 @@ plain code, and then ends as usual.
 
 A task may also be woken with no error, as `Queue.join` is by a worker's `finally` block. Its next
 operation then raises. If it has none, see `DurableTask.take_unseen_cancellation`.
+
+Such a task may never await an operation itself, as in a loop around `asyncio.wait`. So once it
+starts anything more, it is *overdue*. The tasks that it starts then raise `Cancelled` in place of
+their code, which might catch it. And it gets a `task` handover before anything can wake it again.
 """
 
 import asyncio
@@ -230,7 +234,9 @@ class TaskWindUp:
         ]
         if not possible:
             return None
-        chosen = self._whose_turn_it_is(possible)
+        overdue = self._find_overdue(possible)
+        possible.sort(key=lambda handover: handover not in overdue)
+        chosen = self._whose_turn_it_is(possible, overdue)
         if not chosen and self._is_stuck():
             # A task that winds up may need a lock or a signal from one that waits for it to end.
             chosen = possible[:1]
@@ -298,7 +304,23 @@ class TaskWindUp:
             return True
         return future.state is State.PARKED and not future.winds_up_inside
 
-    def _whose_turn_it_is(self, possible: list[Handover]) -> list[Handover]:
+    def _find_overdue(self, possible: list[Handover]) -> set[Handover]:
+        """Return the handovers to overdue tasks, unless news is sure to raise `Cancelled` there.
+
+        A task group is left to raise it itself, since it must not be interrupted while it waits.
+        """
+        sure_to_hear: set[DurableTask | None] = set()
+        for entries in self._withheld.values():
+            sure_to_hear.update(_task_that_raises_for(entry.callback) for entry in entries)
+        overdue = set()
+        for handover in possible:
+            task = handover.future
+            is_to_task = isinstance(task, DurableTask) and handover.kind == "task"
+            if is_to_task and cast(DurableTask, task).is_overdue and task not in sure_to_hear:
+                overdue.add(handover)
+        return overdue
+
+    def _whose_turn_it_is(self, possible: list[Handover], overdue: set[Handover]) -> list[Handover]:
         """Return the handovers that raise `Cancelled` in no task ahead of what that waits for."""
         busy: set[DurableTask] = set()
         parents: set[TaskNumbering] = set()
@@ -323,11 +345,12 @@ class TaskWindUp:
         for handover, tasks in receivers.items():
             if handover.kind != "task":
                 reached.update(tasks)
-        return [
-            handover
-            for handover, tasks in receivers.items()
-            if busy.isdisjoint(tasks) and not (handover.kind == "task" and tasks[0] in reached)
-        ]
+        chosen = []
+        for handover, tasks in receivers.items():
+            can_wait = handover.kind == "task" and tasks[0] in reached and handover not in overdue
+            if busy.isdisjoint(tasks) and not can_wait:
+                chosen.append(handover)
+        return chosen
 
     def _receivers(self, future: TrackedFuture) -> list[DurableTask]:
         """Return the tasks in which the handover of `future` may raise `Cancelled`."""
