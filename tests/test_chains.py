@@ -1,6 +1,5 @@
 """`continue_as_new` and `spawn` under the local runner, in memory and in a store."""
 
-import asyncio
 import os
 from datetime import timedelta
 from functools import partial
@@ -545,24 +544,6 @@ def test_a_payload_that_is_too_large_is_refused_by_the_call_itself():
             ctx.continue_as_new("small")
 
     assert LocalRunner(handler).run().result == "small"
-
-
-def test_undoing_that_a_handover_abandons_is_logged(caplog):
-    async def fail_and_undo_slowly(ctx):
-        async with ctx.compensating() as undo:
-            undo.add_child(lambda inner: inner.wait(3600))
-            raise ValueError
-
-    @durable
-    async def handler(event, ctx):
-        if event:
-            return "done"
-        undoing = asyncio.create_task(fail_and_undo_slowly(ctx))
-        await ctx.wait(60)
-        await ctx.continue_as_new({"was_undone": undoing.done()})
-
-    assert LocalRunner(handler).run().result == "done"
-    assert "not fully undone" in caplog.text
 
 
 @pytest.mark.parametrize("is_swallowed", [False, True])

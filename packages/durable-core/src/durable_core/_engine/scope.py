@@ -25,7 +25,7 @@ def first_record(journal: Journal, id: str) -> Record | None:
 
 class Scope:
     continuation: ContinueAsNew | None = None
-    """The signal that a plain handler's `continue_as_new` has raised. It holds even if caught."""
+    """The signal that the handler's `continue_as_new` has raised. It holds even if caught."""
 
     belongs_to_task = False
     """Whether its positions are those of an async task, which may have several operations open."""

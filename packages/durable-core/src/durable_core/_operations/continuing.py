@@ -47,7 +47,6 @@ from durable_core._operations.child import read_counts
 from durable_core._operations.invoke import own_tenant
 from durable_core._operations.spawn import check_function_name, start_run
 from durable_core._operations.step import StepSlot
-from durable_core._operations.undo_marks import is_undo_mark, log_unfinished_undo, open_records
 from durable_core._serde.plain import PLAIN, PLAIN_INPUT
 from durable_core._serde.text import size_in_bytes
 from durable_core.limits import ALL_SEEN, CARRIED_MESSAGE_IDS, INVOKE_BYTES, PAYLOAD_BYTES
@@ -78,8 +77,6 @@ def ask_to_continue(
     if invocation.storage.blobs is None and size_in_bytes(payload_text) > INVOKE_BYTES:
         raise _too_large(payload_text)
 
-    if routine.journal.get(CLOSING_ID) is None:
-        routine.go_live()
     closing_facts = routine.provenance.starting()
     closing_facts["Read"] = read_counts(owner)
     closing = {
@@ -98,12 +95,14 @@ def continue_as_new(scope: Scope, payload: Any, function: str | None) -> BaseExc
         # The successor could not undo this block, so a cancellation must not be left to it.
         raise_if_cancelled_before(scope, scope.next_identity(Kinds.SUCCESSOR, None))
     signal = ask_to_continue(scope, routine, payload, function)
+    if routine.journal.get(CLOSING_ID) is None:
+        routine.go_live()
     scope.continuation = signal
     return signal
 
 
 def after_unwinding(scope: Scope, signal: ContinueAsNew) -> ContinueAsNew:
-    """Return the signal with what a plain handler's `finally` blocks have done since the call."""
+    """Return the signal with what the handler's `finally` blocks have done since the call."""
     routine = scope.routine
     closing_facts = routine.provenance.starting()
     closing_facts["Read"] = read_counts(scope)
@@ -194,9 +193,6 @@ def _close(successor: StepSlot, signal: ContinueAsNew) -> None:
         raise _too_large(text)
     routine.go_live()
     routine.commit()  # The inboxes are closed from what is stored.
-    # In async code, another task may have been waiting in the middle of its undo steps.
-    for record in filter(is_undo_mark, open_records(routine.journal, HANDLER)):
-        log_unfinished_undo(Scope(routine, HANDLER), record)
     identity = hidden_identity(Kinds.CLOSING, CLOSING_ID)
     routine.commit(*finished_step(identity, text, signal.closing_facts))
 

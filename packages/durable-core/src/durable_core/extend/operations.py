@@ -12,6 +12,7 @@ from durable_core._basics.clock import real_monotonic
 from durable_core._basics.collector import collection_paused
 from durable_core._basics.errors import (
     Abort,
+    ContinueAsNew,
     DiskError,
     Outage,
     Suspend,
@@ -92,6 +93,7 @@ __all__ = [
     "BaseContext",
     "Bridge",
     "ContextSlot",
+    "ContinueAsNew",
     "Cursor",
     "DescribedItems",
     "Digester",

@@ -27,7 +27,7 @@ The rules:
 - Between two events, the tasks run until all are blocked. So the events decide all that they do.
 - Nothing new starts until replay has delivered every recorded event, and has read every record.
 - Nothing is written, and no step runs, before the order that led to it is stored.
-- No signal is raised into users' tasks, which are cancelled instead.
+- No signal but `ContinueAsNew` is raised into users' tasks, which are cancelled instead.
 
 The modules, from the top down. Start with dispatcher.py, and then read operation.py.
 
@@ -38,13 +38,14 @@ The modules, from the top down. Start with dispatcher.py, and then read operatio
         bridge, bodies                           how core's blocking code starts it
         nursery, cancelling                      its tasks and operations, and how they end
         tasks, numbering                         what each task has seen, and its ids
-        winding_up, continuing                   `Cancelled`, and `continue_as_new`
+        winding_up                               how `Cancelled` reaches the tasks
     One operation
         operation, states, operation_gate        its future, its states, and its journal
         operation_fiber, operation_time          its fiber, and where it stands in time
     One handler or branch
         dispatcher, callbacks, blocked           running tasks until all are blocked
         wakers                                   whether I/O may wake a blocked task
+        continuing                               how `continue_as_new` unwinds the tasks
         pure_results                             which pure steps are not stored yet
         wakeups                                  which task wakes which, for a retry
         order, markers, timers                   which event comes next, and storing that

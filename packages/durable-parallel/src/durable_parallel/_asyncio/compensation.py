@@ -76,6 +76,11 @@ class AsyncCompensation(Compensation, Generic[C]):
         if self._nursery.is_over:  # As when the invocation suspends, which undoes nothing.
             return
 
+        if self._nursery.dispatcher.continuation is not None:
+            error = self._failure_while_continuing(error)
+            if error is None:
+                return
+
         if isinstance(error, CancelledError):
             format1 = self._nursery.dispatcher.format1
             format1.note_cancellation()
@@ -86,12 +91,30 @@ class AsyncCompensation(Compensation, Generic[C]):
 
         await self._undo(error)
 
+    def _failure_while_continuing(self, error: BaseException) -> BaseException | None:
+        """Return the error for which to undo, or None if only `continue_as_new` ends the block."""
+        from durable_parallel._asyncio.continuing import other_errors_in
+
+        dispatcher = self._nursery.dispatcher
+        assert dispatcher.continuation is not None
+        provenance = self._task.provenance
+        is_in_failed_block = not dispatcher.blocks_being_undone.isdisjoint(provenance.blocks)
+        is_failing = self._task in dispatcher.continuation.failing
+        if is_failing or is_in_failed_block or provenance.undoes:
+            return other_errors_in(error) or error
+        return other_errors_in(error) or dispatcher.continuation.error
+
     async def _undo(self, error: BaseException) -> None:
+        dispatcher = self._nursery.dispatcher
         self._task.is_undoing = True
+        dispatcher.blocks_being_undone.add(self._undos.key)
+        if dispatcher.continuation is not None:
+            dispatcher.continuation.failing.add(self._task)
         try:
             await self._run_stages(error)
         finally:
             self._task.is_undoing = False
+            dispatcher.blocks_being_undone.discard(self._undos.key)
 
     async def _run_stages(self, error: BaseException) -> None:
         from asyncio import CancelledError

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack, cast, overload
 
 from durable_core import Context, Duration, Serde, StepInfo, UsageError
 from durable_core.extend.operations import (
@@ -117,13 +117,20 @@ class AsyncContext(BaseAsyncContext):
     def continue_as_new(self, payload: Any, *, function: str | None = None) -> Started[NoReturn]:
         """End this execution, and go on in a new one. See `Context.continue_as_new`.
 
-        Steps that other tasks are running are stored first. Those tasks then get no further.
+        The calling task unwinds, and then the handler. Other tasks are cancelled. Their running
+        steps are stored, and undoing that has begun is finished, but no other block is undone.
         """
-        from durable_parallel._asyncio.continuing import continue_as_new
+        from durable_parallel._asyncio.continuing import raise_signal
 
-        run = partial(continue_as_new, self._nursery, copy_state(payload), function)
+        nursery = self._nursery
+        run = partial(raise_signal, nursery.scope, copy_state(payload), function)
         title = self._title("continue_as_new", None)
-        return self._start(OperationCall(run, title, has_own_record=False, is_cancellable=False))
+        operation = nursery.start(
+            OperationCall(run, title, has_own_record=False, is_cancellable=False)
+        )
+        # The successor could not undo a block, so a cancellation must not be left to it.
+        operation.is_cancellable = nursery.is_cancellable and bool(operation.provenance.blocks)
+        return cast("Started[NoReturn]", operation)
 
     def set_state(self, value: object) -> Started[None]:
         """Publish how far the run has got, as `run.state`. See `Context.set_state`."""

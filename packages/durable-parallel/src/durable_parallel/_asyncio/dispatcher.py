@@ -34,6 +34,7 @@ from durable_parallel._asyncio.arrivals import Arrivals
 from durable_parallel._asyncio.blocked import TaskMonitor
 from durable_parallel._asyncio.callbacks import CallbackQueue
 from durable_parallel._asyncio.cancelled_inboxes import CancelledInboxes
+from durable_parallel._asyncio.continuing import Continuation
 from durable_parallel._asyncio.fibers import FiberGate, current_fiber
 from durable_parallel._asyncio.format1 import Format1Replay
 from durable_parallel._asyncio.late_starts import LateStarts
@@ -116,8 +117,10 @@ class Dispatcher:
 
         self.wind_up: WindUp | None = None
         """Set if the tasks are cancellable."""
-        self.continuation: BaseException | None = None
-        """The signal of `continue_as_new`, once a task has called that. See continuing.py."""
+        self.continuation: Continuation | None = None
+        """Set once a task has called `continue_as_new`."""
+        self.blocks_being_undone: set[str] = set()
+        """The keys of the compensating blocks that have failed, and have yet to finish undoing."""
 
         self.call_count = 0
         """How many operations its tasks have called."""
@@ -200,8 +203,6 @@ class Dispatcher:
     @property
     def may_act(self) -> bool:
         """Whether an operation may go on to an effect or a write now."""
-        if self.continuation is not None:
-            return False
         return not (self.is_replaying or self.markers.must_store or self._is_storing)
 
     @property
@@ -355,8 +356,6 @@ class Dispatcher:
             return True
         if self.is_ending:
             return False
-        if self.continuation is not None:
-            return self._advance_to_continuation(self.continuation)
 
         if self.is_replaying:
             if self.operations.running:
@@ -407,19 +406,6 @@ class Dispatcher:
         if self.wind_up is not None and not self.is_busy:
             self.wind_up.watch_for_request()
         return has_ready_event
-
-    def _advance_to_continuation(self, signal: BaseException) -> bool:
-        """Halt once nothing is running. Until then, deliver only timeouts."""
-        if not self.operations.running:
-            self.halt(signal)
-            return False
-        event = self.order.find_next(may_wait=False)
-        if event is None:
-            return False
-        self.order.forget(event)
-        if type(event) is Timer and not event.is_sleep:
-            self._deliver(event, is_listed=False)
-        return True
 
     def awaited_request(self) -> dict[str, str]:
         """Return the record of the request to cancel, if the tasks would be moved on by that."""

@@ -25,10 +25,17 @@ from functools import partial
 from typing import Any, cast
 
 from durable_core import Cancelled, DurableError, UsageError
-from durable_core.extend.operations import Provenance, Scope, find_cancelled, is_cancellation
+from durable_core.extend.operations import (
+    ContinueAsNew,
+    Provenance,
+    Scope,
+    find_cancelled,
+    is_cancellation,
+)
 from durable_parallel._asyncio.calls import OperationCall
 from durable_parallel._asyncio.cancelling import cancel_unless_cleaning_up, wait_despite_cancelling
 from durable_parallel._asyncio.collector import full_collections
+from durable_parallel._asyncio.continuing import Continuation, other_errors_in
 from durable_parallel._asyncio.dispatcher import Dispatcher
 from durable_parallel._asyncio.endings import Ending
 from durable_parallel._asyncio.fibers import FiberGate
@@ -173,9 +180,16 @@ class Nursery:
             if self.is_over:
                 return
 
+        is_top = self._child_operation is None
+        continuation = self.dispatcher.continuation
+        if is_top and continuation is not None:
+            await self._finish_unwinding(continuation)
+            if self.is_over:
+                return
+
         error = self._ending.error
         forgotten = None
-        if error is None:
+        if error is None and continuation is None:
             forgotten = self._find_forgotten_operation()
         if forgotten is not None:
             message = f"{forgotten.title} was never awaited. Await it, or pass it to gather."
@@ -183,7 +197,6 @@ class Nursery:
         elif error is None or isinstance(error, Exception) or is_cancellation(error):
             await self._cancel_leftovers()
 
-        is_top = self._child_operation is None
         if is_top and self._ending.error is None and self._signal is None:
             self._signal = self.dispatcher.refusal_for_unvisited()
         self._become_over()
@@ -205,6 +218,16 @@ class Nursery:
                 if not winding_up:
                     return
                 await wait_despite_cancelling(winding_up)
+
+    async def _finish_unwinding(self, continuation: Continuation) -> None:
+        """Let the caller of `continue_as_new` run its `finally` blocks, and settle the ending."""
+        others = [task for task in continuation.unwinding if task is not self._main_task]
+        with suppress(asyncio.CancelledError):
+            await wait_despite_cancelling(others)
+        error = self._ending.error
+        if error is not None:
+            # If there is no other error, core finds the signal in the scope, and hands over.
+            self._ending = Ending(error=other_errors_in(error) or continuation.error)
 
     def _find_forgotten_operation(self) -> OperationFuture | None:
         """Return an operation that was never awaited, although its task had the chance."""
@@ -328,6 +351,9 @@ class Nursery:
             if task.cancelled():
                 self._cancel_unawaited_operations_of(task)
 
+        if self.dispatcher.continuation is not None and not self.is_over:
+            self.dispatcher.continuation.on_task_done(task)
+
         # Only a task that raised keeps a stack. Asking for the error would count as handling it.
         if task.get_stack(limit=1):
             self._failed.append(task)
@@ -353,6 +379,9 @@ class Nursery:
             task.note_new_work()
         operation = OperationFuture(self, task, call)
         operation.is_undoing = is_undo
+        continuation = self.dispatcher.continuation
+        if continuation is not None and task not in continuation.unwinding:
+            operation.spare_steps()
         operation.start()
         if operation.ending is None:
             self._unended[operation] = None
@@ -389,6 +418,20 @@ class Nursery:
     def on_operation_delivered(self, operation: OperationFuture) -> None:
         if operation.is_awaited:
             self._called.pop(operation, None)
+        if operation.continues_as_new and operation.stop is Stop.NONE and not self.is_closing:
+            self._begin_continuing(operation)
+
+    def _begin_continuing(self, call: OperationFuture) -> None:
+        """Begin to unwind the handler, since a `continue_as_new` has raised its signal."""
+        assert self._main_task is not None
+        assert call.ending is not None
+        dispatcher = self.dispatcher
+        self.scope.continuation = cast(ContinueAsNew, call.ending.error)
+        call.pass_provenance_to(self._main_task)
+        if dispatcher.continuation is None:
+            dispatcher.continuation = Continuation(self._main_task, dispatcher.monitor.tasks)
+        self.spare_steps()
+        dispatcher.continuation.pass_on_from(call)
 
     async def wait_until_ended(self, operations: list[OperationFuture]) -> None:
         """Wait until these operations have ended, which may be long after they were cancelled."""

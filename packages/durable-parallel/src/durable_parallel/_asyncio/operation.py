@@ -25,7 +25,7 @@ from collections.abc import Coroutine, Generator
 from typing import Any, NoReturn, Protocol
 
 from durable_core import Cancelled, DurableError, NonDeterminismError, UsageError
-from durable_core.extend.operations import Abort, Scope, Suspend, short_id
+from durable_core.extend.operations import Abort, ContinueAsNew, Scope, Suspend, short_id
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.calls import OperationCall
 from durable_parallel._asyncio.dispatcher import Dispatcher
@@ -290,17 +290,17 @@ class OperationFuture(TimedOperation):
             return
 
         self._move_to(State.ENDED)
-        if error is None or isinstance(error, Exception | Cancelled):
+        if error is None or isinstance(error, Exception | Cancelled | ContinueAsNew):
             has_seen_more = self.provenance.seen is not self.seen_at_start
             if fiber.error_being_handled is not None and has_seen_more:
                 self.provenance.note_handling(fiber.error_being_handled)
-            if isinstance(error, DurableError | Cancelled):
+            if isinstance(error, DurableError | Cancelled | ContinueAsNew):
                 error.__traceback__ = None  # These frames are ours. The user's are in a note.
             if isinstance(error, Cancelled) and self.dispatcher.wind_up is not None:
                 # However late it has stored that end, it goes before a timeout that came since.
                 self.routine.note_answer(self.dispatcher.wind_up.requested_at() or 0)
         else:
-            # A signal never reaches a task. Unless our own stopping caused it, it ends them all.
+            # No other signal reaches a task. Unless our stopping caused it, it ends them all.
             is_expected = is_stopped and isinstance(error, Suspend | Abandoned)
             if is_expected:
                 # The routine keeps its signal, which must not keep the fiber's frames alive.
@@ -374,6 +374,11 @@ class OperationFuture(TimedOperation):
             asyncio.Future.exception(self)
         self.pass_provenance_to_waiters()
         self.owner.on_operation_delivered(self)
+
+    @property
+    def continues_as_new(self) -> bool:
+        """Whether it is a call of `continue_as_new` whose arguments have been accepted."""
+        return self.ending is not None and isinstance(self.ending.error, ContinueAsNew)
 
     def pass_provenance_to(self, task: DurableTask) -> None:
         if self.is_child_context or not self.cancelled():

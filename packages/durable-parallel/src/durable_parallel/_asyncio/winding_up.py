@@ -5,7 +5,8 @@ Only the dispatcher of cancellable code has a `TaskWindUp`. A task is *cancellab
 
 1. Cancellable operations begin nothing new. The gate parks those that try. A step that is running,
    or that a crash has interrupted, goes on to its end.
-2. An answer or a sleep that ended after the request is *set aside*, and never delivered.
+2. An answer or a sleep that ended after the request is *set aside*, and never delivered. So is
+   a `continue_as_new` in a compensating block.
 3. Whenever nothing is running, `Cancelled` is handed over, to the innermost tasks first.
 
 Each *handover* is an event that a marker lists, so replay repeats it at the same place and never
@@ -190,11 +191,13 @@ class TaskWindUp:
     def sets_aside(self, event: Event) -> bool:
         """Drop an event if the request has come first and ends its wait. Return whether it did."""
         requested_at = self.requested_at()
-        if requested_at is None or event.source is Source.SDK:
+        if requested_at is None or self._dispatcher.scope.identity.closed:
             return False
-        if event.ended_at() <= requested_at or self._dispatcher.scope.identity.closed:
+        if isinstance(event, OperationFuture) and event.is_cancellable and event.continues_as_new:
+            self._dispatcher.order.forget(event)
+        elif event.source is Source.SDK or event.ended_at() <= requested_at:
             return False
-        if type(event) is Timer and event.is_sleep and event.task and event.task.is_cancellable:
+        elif type(event) is Timer and event.is_sleep and event.task and event.task.is_cancellable:
             event.cancel()
         elif isinstance(event, OperationFuture) and event.is_cancellable and event.only_waits:
             if _owner_of(event).is_rebuilding:
