@@ -1,5 +1,6 @@
 """`spawn`, `continue_as_new`, `wait_until` and `cancel`, with real boto3 and AWS's emulator."""
 
+import asyncio
 import json
 import threading
 import time
@@ -84,6 +85,18 @@ def workflow(event, ctx):
     return event.get("return")
 
 
+async def async_workflow(key, ctx):
+    async def book():
+        async with ctx.compensating() as undo:
+            undo.add(partial(note, key, "task undone"))
+            await ctx.step(partial(note, key, "waiting"))
+            await asyncio.sleep(HOUR)
+
+    async with ctx.compensating() as undo:
+        undo.add(partial(note, key, "handler undone"))
+        await asyncio.gather(book(), ctx.wait(HOUR))
+
+
 def chain(*events):
     """Return the input of a run whose executions get these inputs, one after another."""
     first, *later = events
@@ -119,7 +132,7 @@ class Aws(LambdaFront):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    functions = dict.fromkeys([MAIN, "plain"])
+    functions = dict.fromkeys([MAIN, "plain", "async"])
     with pytest.MonkeyPatch.context() as patch, emulating(functions, patch) as emulator:
         front = Aws(emulator)
         with serving(front.serve) as url:
@@ -130,6 +143,7 @@ def service(tmp_path_factory):
             functions[MAIN] = deployed(MAIN, cancellable=True, client=durable_aws.LambdaClient(own))
             blobs = DirectoryBlobs(tmp_path_factory.mktemp("blobs"))
             functions["plain"] = deployed("plain", blobs=blobs)
+            functions["async"] = durable(cancellable=True)(async_workflow)
             yield front
 
 
@@ -522,6 +536,14 @@ def test_a_run_can_be_cancelled_as_soon_as_it_is_started(client, name):
     assert_cancelled(run)
     with pytest.raises(RunEndedError, match="FAILED"):
         run.cancel()
+
+
+def test_an_async_run_undoes_its_task_and_then_its_handler(new_client, name):
+    run = new_client("async:live").start(name)
+    eventually(lambda: effects[name])
+    run.cancel()
+    assert_cancelled(run)
+    assert effects[name] == ["waiting", "task undone", "handler undone"]
 
 
 def test_cancelling_twice_undoes_once(aws, client, name):
