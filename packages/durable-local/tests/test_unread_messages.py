@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -93,6 +94,64 @@ def test_a_message_whose_receive_was_cancelled_at_the_last_moment_is_passed_on()
         return await (await ctx.inbox("chat")).receive()
 
     assert after_sending("ab", body).result == "a"
+
+
+async def forget_a_receive(ctx, start, read=None):
+    """Let a `receive` take the first message, and then receive the second."""
+    inbox = await ctx.inbox("chat")
+    forgotten = start(inbox.receive())
+    assert not forgotten.done()
+    await ctx.wait(1)
+    await inbox.receive()
+    if read == "await":
+        await forgotten
+    elif read == "result":
+        forgotten.result()
+    elif read == "in a step":  # Replay skips this reading.
+        await asyncio.wait([forgotten])
+        await ctx.step(lambda: forgotten.result())
+        await ctx.wait(1)
+
+
+@pytest.mark.parametrize("read", [None, "await", "result", "in a step"])
+@pytest.mark.parametrize("start", [asyncio.ensure_future, asyncio.create_task])
+@pytest.mark.parametrize("ending", ["return", "raise", "child", "continue"])
+def test_a_message_that_was_taken_is_unread_until_code_sees_it(ending, start, read):
+    forget = partial(forget_a_receive, start=start, read=read)
+
+    @durable
+    async def handler(is_successor, ctx):
+        if is_successor:
+            return await (await ctx.inbox("chat")).receive()
+        if ending == "child":
+            await ctx.run_in_child_context(forget)
+            return await (await ctx.inbox("chat")).receive()
+        await forget(ctx)
+        if ending == "continue":
+            await ctx.continue_as_new(True)
+        if ending == "raise":
+            raise ValueError("no")
+
+    waiting = LocalRunner(handler, faults=Faults(replay_always=True)).open(False)
+    for text in "abc":
+        waiting.send("chat", text)
+    ended = waiting.resume()
+
+    unread = ["c"] if read else ["a", "c"]
+    if ending in ("child", "continue"):
+        assert ended.result == unread.pop(0)
+    assert never_received(ended) == unread
+
+
+def test_a_receive_that_is_awaited_through_a_task_or_a_gather_is_read():
+    async def body(ctx):
+        inbox = await ctx.inbox("chat")
+        await asyncio.create_task(inbox.receive())
+        await asyncio.gather(inbox.receive())
+        await asyncio.wait_for(inbox.receive(), 60)
+        await asyncio.shield(inbox.receive())
+
+    assert never_received(after_sending("abcde", body)) == ["e"]
 
 
 def test_a_branch_that_is_abandoned_leaves_what_it_did_not_receive():

@@ -214,14 +214,23 @@ def _drive(
                 routine.store_pure_results()  # keeps the results of pure steps
             raise
         except Exception as error:
-            journal.commit()
+            _commit_last(scope, journal)
             host.note_last_answer(routine.answered_at)
             host.note_failure(routine.provenance.failing(error))
             return _failed(error)
         else:
-            journal.commit()
+            _commit_last(scope, journal)
             host.note_last_answer(routine.answered_at)
             return _succeeded(value, journal, execution)
+
+
+def _commit_last(scope: Scope, journal: DirectJournal) -> None:
+    """Store what is left to store, now that the handler has returned or failed."""
+    if scope.inboxes and journal.get(CLOSING_ID) is None:
+        from durable_core._operations.inbox import store_unseen
+
+        store_unseen(scope, journal)
+    journal.commit()
 
 
 class _Continued(NamedTuple):

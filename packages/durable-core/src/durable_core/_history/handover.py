@@ -201,10 +201,11 @@ def _keep_unread(
     """
     context_id = closing.wire["Id"]
     read_counts = closing.facts.get("Read", {})
+    unseen_ids = closing.facts.get("Unseen", ())
     unread_by_name: defaultdict[str, list[AcceptedMessage]] = defaultdict(list)
     for key in inboxes:
         read_count = read_counts.get(key.name) if key.context_id == context_id else None
-        unread_by_name[key.name] += index.unread_in(key, read_count)
+        unread_by_name[key.name] += index.unread_in(key, read_count, unseen_ids)
 
     for name, unread in unread_by_name.items():
         of_this_name = [key for key in inboxes if key.name == name]
@@ -217,7 +218,7 @@ def _close_all_inboxes(index: InboxIndex, closing: Update, handover: Handover) -
     read_counts = closing.facts.get("Read", {})
     for key in index.open_inboxes_below(""):
         read_count = None if key.context_id else read_counts.get(key.name)
-        unread = index.unread_in(key, read_count)
+        unread = index.unread_in(key, read_count, closing.facts.get("Unseen", ()))
         _leave(index, key.context_id, [key], unread, handover, cause_id=CLOSING_ID)
 
 

@@ -81,6 +81,7 @@ class Kinds:
     MESSAGE_COPY = Kind("STEP", "MessageCopy", "message copy")
     MESSAGES_LEFT = Kind("STEP", "MessagesLeft", "messages left")
     MESSAGES_INHERITED = Kind("STEP", "MessagesInherited", "messages inherited")
+    MESSAGES_UNSEEN = Kind("STEP", "MessagesUnseen", "messages unseen")
     MAP = Kind("CONTEXT", "Map", "map")
     MAP_ITEM = Kind("CONTEXT", "MapIteration", "item")
     PARALLEL = Kind("CONTEXT", "Parallel", "parallel")
@@ -114,6 +115,7 @@ class Kinds:
             TIMEOUT.subtype,
             PART_DELAY.subtype,
             MESSAGE.subtype,
+            MESSAGES_UNSEEN.subtype,
             STATE_COPY.subtype,
             CLOSING.subtype,
             CANCEL_REQUEST.subtype,

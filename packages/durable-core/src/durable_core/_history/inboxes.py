@@ -19,11 +19,14 @@ Here "a", "b" and "c" were sent, and each turn receives one message:
     turn 1 ends     MessageCopy b, MessageCopy c, MessagesLeft [b, c]
     turn 2 opens    MessagesInherited [b, c]
     turn 2 ends     MessagesLeft [c]
+
+An async `receive` may take a message that no code then sees. That counts as unread too. The
+handler has no record that could pass it on, so a `MessagesUnseen` step lists it for the report.
 """
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 from durable_core._history.ids import Kinds, operation_id
@@ -50,6 +53,19 @@ class AcceptedMessage(NamedTuple):
     """The key under which it has been copied, or will be if it is left unread."""
     operation: Operation
     """The callback or the copy that holds its text."""
+
+
+def last_unseen(history: Mapping[str, Operation]) -> tuple[str, list[str]]:
+    """Return the id for a next `MessagesUnseen` record, and the messages that the last one lists.
+
+    There may be several, since a retry lets the handler end again.
+    """
+    unseen_ids = []
+    number = 0
+    while (record_id := operation_id("messages-unseen", number)) in history:
+        unseen_ids = json.loads(Record(history[record_id]).result or "[]")
+        number += 1
+    return record_id, unseen_ids
 
 
 class InboxIndex:
@@ -161,20 +177,28 @@ class InboxIndex:
                 return other
         return None
 
-    def unread_in(self, key: InboxKey, read_count: int | None = None) -> list[AcceptedMessage]:
+    def unread_in(
+        self, key: InboxKey, read_count: int | None = None, unseen_ids: Collection[str] = ()
+    ) -> list[AcceptedMessage]:
         """Return the messages that an inbox has accepted, and that nobody has received.
 
         `read_count` is how many messages the context's code has taken. If that is not known, a
-        message counts as received if a `Receive` record names it.
+        message counts as received if a `Receive` record names it. Either way, those in
+        `unseen_ids` do not count as received.
         """
         messages = list(self._messages_in(key))
         if read_count is None:
             received = self._received_ids
             received.update(winner_in(Record(receive)) for receive in self._receives.values())
             self._receives.clear()
-            unread = [message for message in messages if message.operation["Id"] not in received]
+            taken_ids: Container[str | None] = received
         else:
-            unread = messages[read_count:]
+            taken_ids = {message.operation["Id"] for message in messages[:read_count]}
+        unread = []
+        for message in messages:
+            id = message.operation["Id"]
+            if id not in taken_ids or id in unseen_ids:
+                unread.append(message)
         return [message for message in unread if message.operation["Status"] == Status.SUCCEEDED]
 
     def _messages_in(self, key: InboxKey) -> Iterator[AcceptedMessage]:
@@ -225,9 +249,10 @@ class InboxIndex:
         for name in self.names_left():
             for copy_key in self.copies_left(name):
                 yield InboxMessage(name, self._text_of(copy_key))
+        _, unseen_ids = last_unseen(self.history)
         for key in self._callback_ids:
             if key not in self._handed_over_inboxes:
-                for message in self.unread_in(key):
+                for message in self.unread_in(key, unseen_ids=unseen_ids):
                     yield InboxMessage(key.name, Record(message.operation).result)
 
     def without_receipt(self) -> Iterator[InboxMessage]:

@@ -5,7 +5,7 @@ travel beside each update. The local service stores them, saved histories carry 
 is planned from them alone. AWS is never sent them. They are a stored format.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -81,6 +81,8 @@ class Facts(TypedDict, total=False):
     # As a context ends, or an execution closes for its successor.
     Read: Mapping[str, int]
     """How many messages the context took from each of its inboxes, by the inbox's `wire_name`."""
+    Unseen: Collection[str]
+    """The ids of those messages that an async `receive` took, and that no code has seen."""
 
     # As a context or an execution fails.
     Causes: Sequence[Origin]

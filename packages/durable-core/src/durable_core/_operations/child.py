@@ -124,14 +124,14 @@ class ContextSlot(Slot):
             failure = raising.keep(Failure.capture(error, path), error, raises)
             facts = provenance.failing(error)
             if scope.inboxes:
-                facts["Read"] = read_counts(scope)
+                facts |= reading_facts(scope)
             return Outcome("", failure.to_wire(), facts), None
         finally:
             provenance.escaped = escaped
             self.routine.is_cancellable = was_cancellable  # The code around it has its own turn.
         text, result = self.encode(serde, value)
         if scope.inboxes:
-            return Outcome(text, facts={"Read": read_counts(scope)}), result
+            return Outcome(text, facts=reading_facts(scope)), result
         return Outcome(text), result
 
     def closing(
@@ -165,12 +165,17 @@ class ContextSlot(Slot):
         return self.fit(text, "Return a shorter summary.")
 
 
-def read_counts(scope: Scope) -> dict[str, int]:
-    """Return how many messages a context has taken from each of its inboxes.
+def reading_facts(scope: Scope) -> Facts:
+    """Return the facts that tell which messages a context has received from its inboxes.
 
     The history cannot tell, since a `receive` that was cancelled may still have its record.
     """
-    return {wire_name(name) or "": cursor.read_count for name, cursor in scope.inboxes.items()}
+    read_counts = {}
+    unseen_ids: list[str] = []
+    for name, cursor in scope.inboxes.items():
+        read_counts[wire_name(name) or ""] = cursor.read_count
+        unseen_ids += sorted(cursor.unseen_ids)
+    return {"Read": read_counts, "Unseen": unseen_ids}
 
 
 def awaited_in(journal: Journal, context_id: str) -> dict[str, str] | None:

@@ -43,7 +43,7 @@ from durable_core._history.handover import messages_left, records_of_passing_on
 from durable_core._history.ids import HANDLER, Kinds, hidden_identity, operation_id
 from durable_core._history.journal import DirectJournal
 from durable_core._history.records import finished_step
-from durable_core._operations.child import read_counts
+from durable_core._operations.child import reading_facts
 from durable_core._operations.invoke import own_tenant
 from durable_core._operations.spawn import check_function_name, start_run
 from durable_core._operations.step import StepSlot
@@ -78,7 +78,7 @@ def ask_to_continue(
         raise _too_large(payload_text)
 
     closing_facts = routine.provenance.starting()
-    closing_facts["Read"] = read_counts(owner)
+    closing_facts |= reading_facts(owner)
     closing = {
         "function": function,
         "input": json.loads(payload_text),
@@ -105,7 +105,7 @@ def after_unwinding(scope: Scope, signal: ContinueAsNew) -> ContinueAsNew:
     """Return the signal with what the handler's `finally` blocks have done since the call."""
     routine = scope.routine
     closing_facts = routine.provenance.starting()
-    closing_facts["Read"] = read_counts(scope)
+    closing_facts |= reading_facts(scope)
     return ContinueAsNew(
         {**signal.closing, "is_cancellable": routine.is_cancellable}, closing_facts
     )

@@ -1,5 +1,6 @@
 """An inbox takes messages from outside. A `receive` is a race of its next one and a timeout."""
 
+import json
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,12 +11,13 @@ from durable_core._engine.cancelling import raise_if_cancelled_before
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import HANDLER, Identity, Kinds, short_id, wire_name
+from durable_core._history.ids import HANDLER, Identity, Kinds, hidden_identity, short_id, wire_name
+from durable_core._history.journal import DirectJournal
 from durable_core._history.message_copies import CopyKey, copies_listed_in, inherited_id
 from durable_core._history.messages import next_message_id, unseal
-from durable_core._history.records import Facts, Record
+from durable_core._history.records import Facts, Record, finished_step
 from durable_core._operations.callback import callback_error
-from durable_core._operations.child import ContextSlot
+from durable_core._operations.child import ContextSlot, reading_facts
 from durable_core._operations.future import Future, Pending, run_race
 from durable_core._serde import Serde
 
@@ -29,6 +31,8 @@ class Cursor:
     def __init__(self, owner: Scope, name: str) -> None:
         self.owner, self.name = owner, name
         self.read_count = 0
+        self.unseen_ids: set[str] = set()
+        """The messages that an async `receive` has taken, and that no code has seen."""
         self._first = owner.identity.child(Kinds.MESSAGE, f"inbox-{name}", name)
         self._next_callback = self._first
         self._inherited: list[CopyKey] = []
@@ -131,6 +135,17 @@ class Inbox(Future[T_co]):
 
     def _read(self, slot: Slot, record: Record) -> T_co:
         return self._cursor.take(slot.routine, record, self._serde)
+
+
+def store_unseen(scope: Scope, journal: DirectJournal) -> None:
+    """As the handler ends, store which messages were taken and never seen, for the report."""
+    from durable_core._history.inboxes import last_unseen
+
+    record_id, stored_ids = last_unseen(journal.history)
+    unseen_ids = list(reading_facts(scope)["Unseen"])
+    if unseen_ids != stored_ids and not journal.only_replays and not scope.identity.closed:
+        identity = hidden_identity(Kinds.MESSAGES_UNSEEN, record_id)
+        journal.post(*finished_step(identity, json.dumps(unseen_ids), {"After": {}}))
 
 
 def misplaced(cursor: Cursor) -> UsageError:

@@ -1,7 +1,8 @@
 """The inbox of async code.
 
 Receiving has two parts. An operation waits until the next message has arrived, and then the task
-takes it, with no `await` in between. So a `receive` that is cancelled loses no message.
+takes it, with no `await` in between. So a `receive` that is cancelled loses no message. Nor
+does one that is forgotten: until the program sees it end, its message counts as unread.
 """
 
 from collections.abc import Awaitable, Generator
@@ -61,7 +62,11 @@ class AsyncInbox(Awaitable[T_co], Generic[T_co]):
             record = await future.arrival
             was_taken_by_another_task = record.operation["Id"] != cursor.next.id
             if not was_taken_by_another_task:
-                return cursor.take(cursor.owner.routine, record, self._serde)
+                message_id = cursor.next.id
+                message = cursor.take(cursor.owner.routine, record, self._serde)
+                cursor.unseen_ids.add(message_id)
+                future.mark_seen = partial(cursor.unseen_ids.discard, message_id)
+                return message
 
     result = receive
 

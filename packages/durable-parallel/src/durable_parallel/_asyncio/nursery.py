@@ -42,7 +42,7 @@ from durable_parallel._asyncio.fibers import FiberGate
 from durable_parallel._asyncio.numbering import TaskNumbering, short_key
 from durable_parallel._asyncio.operation import OperationFuture
 from durable_parallel._asyncio.order import Event, Source
-from durable_parallel._asyncio.receiving import ReceiveFuture
+from durable_parallel._asyncio.receiving import ReceiveFuture, ReceivingTask
 from durable_parallel._asyncio.routing import current_dispatcher
 from durable_parallel._asyncio.shared_loop import GRACE_SECONDS
 from durable_parallel._asyncio.states import Stop
@@ -289,8 +289,10 @@ class Nursery:
         if creator.is_cancellable:
             creator.note_new_work()
 
+        task_class = DurableTask
         receiving = None
         if isinstance(coroutine, ReceiveFuture):
+            task_class = ReceivingTask
             receiving = coroutine
             coroutine = receiving.as_coroutine()
 
@@ -310,10 +312,11 @@ class Nursery:
                 coroutine = _raise_cancelled()
 
         task = self._add_task(
-            coroutine, numbering, key, creator.fork_provenance(), variables, **options
+            coroutine, numbering, key, creator.fork_provenance(), variables, task_class, **options
         )
         task.wrapped_operation = operation
         if receiving is not None:
+            cast(ReceivingTask, task).receiving = receiving
             # If the task is cancelled before it begins, nothing else would end the future.
             asyncio.Task.add_done_callback(task, lambda _: receiving.cancel(), context=variables)
         task.follows_retry = creator.follows_retry
@@ -327,10 +330,11 @@ class Nursery:
         key: str,
         provenance: Provenance,
         variables: Context,
+        task_class: type[DurableTask] = DurableTask,
         **options: Any,
     ) -> DurableTask:
         loop = self.dispatcher.shared_loop.loop
-        task = DurableTask(
+        task = task_class(
             coroutine, self, numbering, key, provenance, variables, loop=loop, **options
         )
         self._tasks[task] = None

@@ -6,15 +6,20 @@ How it is waited for decides where its operations lie, and those ids are stored 
     gather, wait, shield, create_task     they belong to a new task, called `AsyncInbox.receive`
 
 So, unlike an operation, it begins only once something waits for it, or asks whether it is done.
+
+Its message counts as *seen* once the program awaits it, asks for its result, or is told that it is
+done, as by `asyncio.wait`. The last must be enough, because the program may go on to read the
+result only inside a step, which replay skips. The message would then be passed on, and used twice.
 """
 
 import asyncio
+import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from durable_core import Cancelled
 from durable_parallel._asyncio import internals
-from durable_parallel._asyncio.tasks import AnyCoroutine
+from durable_parallel._asyncio.tasks import AnyCoroutine, DurableTask
 
 
 def _with_stored_name(coroutine: AnyCoroutine) -> AnyCoroutine:
@@ -33,6 +38,8 @@ class ReceiveFuture(asyncio.Future[Any]):
         self._stable_hash = stable_hash
         self.arrival: asyncio.Future[Any] | None = None
         """The operation for which the coroutine is waiting."""
+        self.mark_seen: Callable[[], None] | None = None
+        """Once a message is taken, tells the inbox that the program has seen it."""
         self._task: asyncio.Task[Any] | None = None
         self._unstarted: AnyCoroutine | None = _with_stored_name(receive(self))
 
@@ -41,6 +48,17 @@ class ReceiveFuture(asyncio.Future[Any]):
         return self._stable_hash
 
     def __await__(self) -> Generator[Any, None, Any]:
+        message = yield from self._wait_for_message()
+        self.note_seen()
+        return message
+
+    def note_seen(self) -> None:
+        """Note that the program knows of the message, if one has been taken."""
+        if self.mark_seen is not None:
+            self.mark_seen()
+
+    @types.coroutine
+    def _wait_for_message(self) -> Generator[Any, None, Any]:
         coroutine = self._unstarted
         if coroutine is None:
             return (yield from super().__await__())
@@ -57,10 +75,10 @@ class ReceiveFuture(asyncio.Future[Any]):
         return message
 
     def as_coroutine(self) -> AnyCoroutine:
-        """Return what a task runs if it is given this future."""
+        """Return what a `ReceivingTask` runs if it is given this future."""
 
         async def await_message() -> Any:
-            return await self
+            return await self._wait_for_message()
 
         return _with_stored_name(await_message())
 
@@ -75,9 +93,13 @@ class ReceiveFuture(asyncio.Future[Any]):
         self._start_task()
         if self._task is not None and self._task.done():
             self._copy_outcome(self._task)
-        return super().done()
+        is_done = super().done()
+        if is_done:
+            self.note_seen()
+        return is_done
 
     def result(self) -> Any:
+        self.note_seen()
         if self._task is not None and self._task.done():
             return self._task.result()
         return super().result()
@@ -123,3 +145,24 @@ class ReceiveFuture(asyncio.Future[Any]):
         if internals.is_instance_check_by_anyio():
             return Coroutine
         return type(self)
+
+
+class ReceivingTask(DurableTask):
+    """The task that `create_task` makes of a `ReceiveFuture`. The program sees only the task."""
+
+    receiving: ReceiveFuture
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        message = yield from super().__await__()
+        self.receiving.note_seen()
+        return message
+
+    def done(self) -> bool:
+        is_done = super().done()
+        if is_done:
+            self.receiving.note_seen()
+        return is_done
+
+    def result(self) -> Any:
+        self.receiving.note_seen()
+        return super().result()

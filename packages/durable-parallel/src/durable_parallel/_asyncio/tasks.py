@@ -117,15 +117,15 @@ class TrackedFuture(asyncio.Future[Any]):
         """Note that the caller is about to get this future's error, in case it is `Cancelled`."""
         if has_ended_with_cancelled(self):
             caller = asyncio.current_task(self.get_loop())
-            if type(caller) is DurableTask:
+            if isinstance(caller, DurableTask):
                 caller.note_cancelled()
 
     def _note_waiter(self) -> None:
         self.is_awaited = True
         caller = asyncio.current_task(self.get_loop())
-        if type(caller) is not DurableTask:
+        if not isinstance(caller, DurableTask):
             return
-        if self.done():
+        if super().done():
             self.pass_provenance_to(caller)
         else:
             self.waiters.append(caller)
