@@ -12,6 +12,9 @@ from durable_core._history.ids import operation_id
 
 CANCEL_REQUEST_ID = operation_id("cancel", "request")
 
+CANCEL_NOTICE_PREFIX = "!"
+"""Begins each entry of an order marker that takes `Cancelled` to async code."""
+
 
 def forwarding_id(invoke_id: str) -> str:
     """Return the id of the record which says that a cancellation goes on to an invoke's callee."""

@@ -14,7 +14,11 @@ from durable_core._client.callbacks import AnswerableCallback, id_that_names, pi
 from durable_core._client.client import BaseClient, RunHandle, is_same_input, prepare_start
 from durable_core._client.events import EVENT_MEANINGS, EVENT_PREFIXES
 from durable_core._client.sealing import seal_message
-from durable_core._history.cancel_requests import CANCEL_REQUEST_ID, forwarding_id
+from durable_core._history.cancel_requests import (
+    CANCEL_NOTICE_PREFIX,
+    CANCEL_REQUEST_ID,
+    forwarding_id,
+)
 from durable_core._history.chains import (
     CLOSING_ID,
     SUCCESSOR_ID,
@@ -28,6 +32,7 @@ from durable_core._history.custom_state import INHERITED_STATE_ID, STATE_SUBTYPE
 from durable_core._history.messages import id_envelope
 
 __all__ = [
+    "CANCEL_NOTICE_PREFIX",
     "CANCEL_REQUEST_ID",
     "CLOSING_ID",
     "EVENT_MEANINGS",

@@ -35,7 +35,7 @@ from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import USE_BLOBS, Slot
 from durable_core._engine.timeouts import Watchdog
-from durable_core._history.cancel_requests import CANCEL_REQUEST_ID
+from durable_core._history.cancel_requests import CANCEL_NOTICE_PREFIX, CANCEL_REQUEST_ID
 from durable_core._history.digests.digester import (
     BLANK_DIGEST,
     DIGEST_WIDTH,
@@ -81,6 +81,7 @@ from durable_core._serde.text import size_in_bytes
 
 __all__ = [
     "BLANK_DIGEST",
+    "CANCEL_NOTICE_PREFIX",
     "CANCEL_REQUEST_ID",
     "DEFAULT_STORAGE",
     "DIGEST_WIDTH",

@@ -19,7 +19,7 @@ from durable_local._retry.nodes import HistoryNode
 from durable_local._retry.paths import find_nodes
 from durable_local._retry.request import RetryRequest
 from durable_local._retry.search import RetrySearch
-from durable_local._service.cancelling import handovers_in
+from durable_local._service.cancelling import cancel_notices_in
 from durable_local._service.execution import Execution
 
 _NEVER_LIFTED = "This run was cancelled, and a retry never takes that back."
@@ -76,7 +76,7 @@ def _is_place_of_cancellation(node: HistoryNode) -> bool:
     """Return whether a node records that code was handed `Cancelled`."""
     if node.subtype == Kinds.CANCELLATION.subtype:
         return True
-    return node.has_record and bool(handovers_in(node.record.operation))
+    return node.has_record and bool(cancel_notices_in(node.record.operation))
 
 
 def _all_after_cancellation(history: HistoryTree) -> set[HistoryNode]:

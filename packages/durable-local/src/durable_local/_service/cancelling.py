@@ -6,15 +6,13 @@ cancellable execution opens, also if that is opened only later.
 
 from collections.abc import Iterator
 
-from durable_core.extend.clients import CANCEL_REQUEST_ID, forwarding_id
+from durable_core.extend.clients import CANCEL_NOTICE_PREFIX, CANCEL_REQUEST_ID, forwarding_id
 from durable_core.extend.hosts import Kinds, Record
 from durable_core.service import Operation, Status
 from durable_local._service.execution import Entry, Execution, RunStatus, event, payload
 
-_HANDOVER_PREFIX = "!"
 
-
-def handovers_in(operation: Operation) -> list[str]:
+def cancel_notices_in(operation: Operation) -> list[str]:
     """Return the entries of an order marker that say where async code got `Cancelled`.
 
     Blocking code stores a `Cancellation` step instead. Any other record has no such entries.
@@ -22,7 +20,7 @@ def handovers_in(operation: Operation) -> list[str]:
     if operation.get("SubType") != Kinds.ORDER.subtype:
         return []
     entries = Record(operation).result.split()
-    return [entry for entry in entries if entry.startswith(_HANDOVER_PREFIX)]
+    return [entry for entry in entries if entry.startswith(CANCEL_NOTICE_PREFIX)]
 
 
 def answers_to_request(root: Execution, requested_at: int) -> Iterator[tuple[Execution, Entry]]:

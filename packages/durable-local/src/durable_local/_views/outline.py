@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from durable_core import Progress
 from durable_core.extend.hosts import Kinds, Outcomes, Record, short_id
-from durable_local._service.cancelling import handovers_in
+from durable_local._service.cancelling import cancel_notices_in
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline, describe_heartbeat
@@ -108,7 +108,7 @@ class Outline:
         if execution.is_asked_to_cancel:
             for record in list(execution.operations.values()):
                 self._interrupted_ids.update(
-                    entry.partition(":")[2] for entry in handovers_in(record)
+                    entry.partition(":")[2] for entry in cancel_notices_in(record)
                 )
         for operation in operations_of(execution):
             if operation.subtype == Kinds.CANCELLATION.subtype and operation.result:

@@ -10,7 +10,7 @@ From the call on, two things differ from ordinary cancelling:
 - The steps of the other tasks are spared, also when it is a task group that cancels them.
 - A compensating block that is cancelled is not undone, unless it was failing already.
 
-In a compensating block, a request to cancel the run goes first. See `TaskWindUp.sets_aside`.
+In a compensating block, a request to cancel the run goes first. See `TaskWindUp.set_aside_if_late`.
 """
 
 import asyncio

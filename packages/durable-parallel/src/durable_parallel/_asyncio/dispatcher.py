@@ -78,10 +78,12 @@ class WindUp(Protocol):
     def requested_at(self) -> float | None: ...
     def awaits(self) -> dict[str, str]: ...
     def watch_for_request(self) -> None: ...
-    def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool: ...
+    def withhold_if_needed(
+        self, callback: LoopCallback, future: object, context: Context
+    ) -> bool: ...
     def find_listed(self, key: str) -> Event | None: ...
-    def is_news(self, key: str) -> bool: ...
-    def sets_aside(self, event: Event) -> bool: ...
+    def is_outcome_notice(self, key: str) -> bool: ...
+    def set_aside_if_late(self, event: Event) -> bool: ...
     def choose(self, ready: Event | None) -> Event | None: ...
 
 
@@ -300,7 +302,11 @@ class Dispatcher:
     def call_soon(
         self, callback: LoopCallback, arguments: tuple[object, ...], context: Context
     ) -> asyncio.Handle:
-        if self.wind_up and arguments and self.wind_up.withholds(callback, arguments[0], context):
+        if (
+            self.wind_up
+            and arguments
+            and self.wind_up.withhold_if_needed(callback, arguments[0], context)
+        ):
             self.wake()
             return internals.make_handle(callback, arguments, self.shared_loop.loop, context)
         handle = self._callbacks.add(callback, arguments, context)
@@ -362,7 +368,7 @@ class Dispatcher:
                 return False
             if self._deliver_listed():
                 return True
-            if self.markers.listed and not self._handover_awaits_retry():
+            if self.markers.listed and not self._notice_awaits_retry():
                 return False  # The next one may yet come of a task's I/O.
 
         if self.timers.late_timeouts:
@@ -374,7 +380,7 @@ class Dispatcher:
         first_in_line_at = self.operations.in_line.first_moment()
         event = self.order.find_next(not has_records_ahead, first_in_line_at)
         if self.wind_up is not None and not has_records_ahead:
-            if event is not None and self.wind_up.sets_aside(event):
+            if event is not None and self.wind_up.set_aside_if_late(event):
                 return True
             event = self.wind_up.choose(event)
         # `isinstance` would call an operation's `__class__` property, which is slow.
@@ -425,15 +431,15 @@ class Dispatcher:
         unfinished = chain(operations.running, operations.held, operations.waiting_for_service)
         return any(operation.follows_retry for operation in unfinished)
 
-    def _handover_awaits_retry(self) -> bool:
+    def _notice_awaits_retry(self) -> bool:
         """Return whether the next listed event has to wait for an undo step that is being retried.
 
-        The news that a task has ended with `Cancelled` came only once the others had wound up.
+        The notice that a task has ended with `Cancelled` came only once the others had wound up.
         Given earlier, it would make `gather` raise, and so cut their undo steps short.
         """
         if not self.has_met_retry or self.wind_up is None:
             return False
-        if not self.wind_up.is_news(self.markers.listed[0]):
+        if not self.wind_up.is_outcome_notice(self.markers.listed[0]):
             return False
         return self._has_retried_work() or self.order.has_skipped_event_ready
 
@@ -466,7 +472,7 @@ class Dispatcher:
 
     def _deliver_listed(self) -> bool:
         """Deliver the next listed event that this replay produces. Return whether there was one."""
-        while self.markers.listed and not self._handover_awaits_retry():
+        while self.markers.listed and not self._notice_awaits_retry():
             key = self.markers.listed[0]
             pending: Event | None = self.timers.pending.get(key)
             if pending is None and self.wind_up is not None:

@@ -12,7 +12,7 @@ A marker's result is a list of entries, with spaces between them. It is a stored
     =41c9d07e5b2a:3fa85f641c2b
                      The alias and the key of a timer that fired with no WAIT. See timers.py.
     !task:3fa85f641c2b
-                     An event in which `Cancelled` is handed over. See winding_up.py.
+                     A notice, which takes `Cancelled` one step further. See winding_up.py.
 
 order.py decides when a marker is needed.
 """

@@ -249,7 +249,7 @@ class OperationGate(FiberGate):
         return record is None or record.status != Status.STARTED
 
     def _park_for_good(self) -> None:
-        """Park until the operation is stopped, as it will be when `Cancelled` is handed over."""
+        """Park until the operation is stopped, as it will be by its notice of `Cancelled`."""
         operation = self._operation
         self.is_admitted = False
         operation.is_refused = True

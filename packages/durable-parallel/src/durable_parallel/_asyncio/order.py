@@ -148,7 +148,7 @@ class EventOrder:
     def take_listed(self, pending: Event | None) -> Event | None:
         """Take the event that the markers list next, or return None if it is not ready.
 
-        `pending` is the timer or the handover with that key, if any. It need not be due.
+        `pending` is the timer or the notice with that key, if any. It need not be due.
         """
         event = self._ready.get(self._markers.listed[0], pending)
         if event is not None:

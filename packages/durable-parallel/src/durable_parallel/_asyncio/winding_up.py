@@ -1,4 +1,4 @@
-"""Hands `Cancelled` to the tasks of a handler or a branch, once its run is asked to cancel.
+"""Raises `Cancelled` in the tasks of a handler or a branch, once its run is asked to cancel.
 
 Only the dispatcher of cancellable code has a `TaskWindUp`. A task is *cancellable* until
 `Cancelled` has been raised in it, and so is what it starts until then. Once the request is known:
@@ -7,22 +7,22 @@ Only the dispatcher of cancellable code has a `TaskWindUp`. A task is *cancellab
    or that a crash has interrupted, goes on to its end.
 2. An answer or a sleep that ended after the request is *set aside*, and never delivered. So is
    a `continue_as_new` in a compensating block.
-3. Whenever nothing is running, `Cancelled` is handed over, to the innermost tasks first.
+3. Whenever nothing is running, `Cancelled` is raised, in the innermost tasks first.
 
-Each *handover* is an event that a marker lists, so replay repeats it at the same place and never
-has to choose. There are three kinds:
+It travels by *notices*. Each is an event that a marker lists, so replay repeats it at the same
+place and never has to choose. There are three kinds:
 
-    handover     what it does
+    notice       what it does
     operation    gives up an operation that waits or has not begun, and fails it with `Cancelled`
     task         raises `Cancelled` in a task that awaits something else, such as a sleep or a queue
-    news         lets others see that a task, a child context or a batch has ended with `Cancelled`
+    outcome      lets others see that a task, a child context or a batch has ended with `Cancelled`
 
 The last is needed because `gather` passes the first error on at once, and a `TaskGroup` then
 cancels the other tasks. Suppose that the handler gathers A and B, which both wait:
 
     operation    A's wait fails. A ends, but the callbacks that would tell `gather` are withheld.
     operation    B's wait fails. B runs its undo steps, which may take days, and ends.
-    news         The handler waits for nothing else now, so `gather` hears of A, and raises.
+    outcome      The handler waits for nothing else now, so `gather` hears of A, and raises.
 
 A child context, a batch or a `recurse` that has begun is never given up. It winds up inside, as in
 plain code, and then ends as usual.
@@ -32,7 +32,7 @@ operation then raises. If it has none, see `DurableTask.take_unseen_cancellation
 
 Such a task may never await an operation itself, as in a loop around `asyncio.wait`. So once it
 starts anything more, it is *overdue*. The tasks that it starts then raise `Cancelled` in place of
-their code, which might catch it. And it gets a `task` handover before anything can wake it again.
+their code, which might catch it. And it gets a `task` notice before anything can wake it again.
 """
 
 import asyncio
@@ -42,7 +42,11 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, cast
 
 from durable_core import Cancelled
-from durable_core.extend.operations import CANCEL_REQUEST_ID, cancel_requested_at
+from durable_core.extend.operations import (
+    CANCEL_NOTICE_PREFIX,
+    CANCEL_REQUEST_ID,
+    cancel_requested_at,
+)
 from durable_core.service import Status
 from durable_parallel._asyncio import internals
 from durable_parallel._asyncio.dispatcher import Dispatcher
@@ -59,8 +63,6 @@ from durable_parallel._asyncio.tasks import (
 )
 from durable_parallel._asyncio.timers import Timer
 
-_KEY_PREFIX = "!"
-
 
 class OpenNursery(Protocol):
     """What winding up needs of a nursery."""
@@ -73,7 +75,7 @@ class OpenNursery(Protocol):
     def unfinished_operations(self) -> list[OperationFuture]: ...
 
 
-class Handover:
+class Notice:
     """The event in which `Cancelled` gets one step further. Its key is a stored format."""
 
     source = Source.SERVICE
@@ -83,7 +85,7 @@ class Handover:
     def __init__(
         self, kind: str, future: TrackedFuture, requested_at: float, act: Callable[[Any], None]
     ) -> None:
-        self.key = f"{_KEY_PREFIX}{kind}:{future.stable_hash:012x}"
+        self.key = f"{CANCEL_NOTICE_PREFIX}{kind}:{future.stable_hash:012x}"
         self.kind = kind
         self.future = future
         self._requested_at = requested_at
@@ -115,10 +117,10 @@ class TaskWindUp:
         self._announced: set[TrackedFuture] = set()
         """The futures whose callbacks are no longer withheld."""
         self._set_aside: set[Event] = set()
-        self._chosen: list[tuple[Handover, object]] = []
-        """The handovers whose turn has come, last first, each with what its task then awaited."""
-        self._known: dict[str, Handover] = {}
-        """By key, the handovers that were possible when replay last looked."""
+        self._chosen: list[tuple[Notice, object]] = []
+        """The notices whose turn has come, last first, each with what its task then awaited."""
+        self._known: dict[str, Notice] = {}
+        """By key, the notices that were possible when replay last looked."""
 
     def add_nursery(self, nursery: OpenNursery) -> None:
         self._nurseries[nursery] = None
@@ -159,14 +161,14 @@ class TaskWindUp:
 
     # Noticing that `Cancelled` travels from one task to another.
 
-    def withholds(self, callback: LoopCallback, future: object, context: Context) -> bool:
-        """Look at a callback that is being scheduled. Return True if it has to wait its turn."""
+    def withhold_if_needed(self, callback: LoopCallback, future: object, context: Context) -> bool:
+        """Keep back a callback that would pass `Cancelled` on too early. Return whether it did."""
         if not isinstance(future, asyncio.Future) or not has_ended_with_cancelled(future):
             return False
         if is_own_done_callback(callback):
             return False
-        is_news = future not in self._announced
-        if isinstance(future, TrackedFuture) and is_news and not _owner_of(future).is_over:
+        is_unannounced = future not in self._announced
+        if isinstance(future, TrackedFuture) and is_unannounced and not _owner_of(future).is_over:
             self._withheld.setdefault(future, []).append(_Withheld(callback, context))
             return True
         receiver = _task_that_raises_for(callback)
@@ -177,18 +179,18 @@ class TaskWindUp:
     # Choosing events.
 
     def find_listed(self, key: str) -> Event | None:
-        """Return the handover that a marker lists, or None if `key` names none that is possible."""
-        if not key.startswith(_KEY_PREFIX):
+        """Return the notice that a marker lists, or None if `key` names none that is possible."""
+        if not key.startswith(CANCEL_NOTICE_PREFIX):
             return None
         if key not in self._known:
-            self._known = {handover.key: handover for handover in self._possible_handovers()}
+            self._known = {notice.key: notice for notice in self._possible_notices()}
         return self._known.pop(key, None)
 
-    def is_news(self, key: str) -> bool:
-        """Return whether a marker's entry is a handover of the kind `news`."""
-        return key.startswith(f"{_KEY_PREFIX}news:")
+    def is_outcome_notice(self, key: str) -> bool:
+        """Return whether a marker's entry is a notice of the kind `outcome`."""
+        return key.startswith(f"{CANCEL_NOTICE_PREFIX}outcome:")
 
-    def sets_aside(self, event: Event) -> bool:
+    def set_aside_if_late(self, event: Event) -> bool:
         """Drop an event if the request has come first and ends its wait. Return whether it did."""
         requested_at = self.requested_at()
         if requested_at is None or self._dispatcher.scope.identity.closed:
@@ -209,47 +211,48 @@ class TaskWindUp:
         return True
 
     def choose(self, ready: Event | None) -> Event | None:
-        """Return the event to deliver: a handover if one goes first, or else the `ready` one."""
+        """Return the event to deliver: a notice if one goes first, or else the `ready` one."""
         requested_at = self.requested_at()
         if requested_at is None or self._dispatcher.scope.identity.closed:
             return ready
         if ready is not None and (ready.source is Source.SDK or ready.ended_at() <= requested_at):
             return ready
-        handover = None
-        # What winds up is no rival of a handover, and to look for one takes a pass over all tasks.
+        notice = None
+        # An operation that is part of the cleaning up may always go first. That saves looking for
+        # a notice, which takes a pass over all tasks.
         if not isinstance(ready, OperationFuture) or ready.is_cancellable:
-            handover = self._next_handover(requested_at)
+            notice = self._next_notice(requested_at)
         # Replay finds the events that were set aside ready, so it must be told to pass them over.
-        if handover is not None or (ready is not None and self._set_aside):
+        if notice is not None or (ready is not None and self._set_aside):
             self._dispatcher.markers.must_store = True
-        return handover or ready
+        return notice or ready
 
-    def _next_handover(self, requested_at: float) -> Handover | None:
+    def _next_notice(self, requested_at: float) -> Notice | None:
         while self._chosen:
-            handover, awaited = self._chosen.pop()
-            if self._is_still_possible(handover.future, awaited):
-                return handover
+            notice, awaited = self._chosen.pop()
+            if self._is_still_possible(notice.future, awaited):
+                return notice
         if self._has_earlier_work(requested_at):
             return None
 
         possible = [
-            handover for handover in self._possible_handovers() if self._is_idle(handover.future)
+            notice for notice in self._possible_notices() if self._needs_notice(notice.future)
         ]
         if not possible:
             return None
         overdue = self._find_overdue(possible)
-        possible.sort(key=lambda handover: handover not in overdue)
+        possible.sort(key=lambda notice: notice not in overdue)
         chosen = self._whose_turn_it_is(possible, overdue)
         if not chosen and self._is_stuck():
             # A task that winds up may need a lock or a signal from one that waits for it to end.
             chosen = possible[:1]
-        self._chosen = [(handover, _awaited_by(handover.future)) for handover in reversed(chosen)]
+        self._chosen = [(notice, _awaited_by(notice.future)) for notice in reversed(chosen)]
         if not self._chosen:
             return None
         return self._chosen.pop()[0]
 
     def _is_still_possible(self, future: TrackedFuture, awaited: object) -> bool:
-        """Return whether the handovers since this one was chosen have left its future alone."""
+        """Return whether the notices since this one was chosen have left its future alone."""
         if future in self._withheld:
             return awaited is None
         if future.done() or _awaited_by(future) is not awaited:
@@ -276,21 +279,21 @@ class TaskWindUp:
                         return True
         return False
 
-    def _possible_handovers(self) -> Iterator[Handover]:
-        """Yield a handover for each future that could have one, with inner contexts first."""
+    def _possible_notices(self) -> Iterator[Notice]:
+        """Yield a notice for each future that could have one, with inner contexts first."""
         requested_at = self.requested_at() or 0
         for future in self._withheld:
-            yield Handover("news", future, requested_at, self._announce)
+            yield Notice("outcome", future, requested_at, self._announce)
         for nursery in reversed(self._nurseries):
             for operation in nursery.unfinished_operations():
                 if operation.is_cancellable:
-                    yield Handover("operation", operation, requested_at, self._fail_operation)
+                    yield Notice("operation", operation, requested_at, self._fail_operation)
             for task in nursery.unfinished_tasks():
                 if task.is_cancellable:
-                    yield Handover("task", task, requested_at, self._interrupt_task)
+                    yield Notice("task", task, requested_at, self._interrupt_task)
 
-    def _is_idle(self, future: TrackedFuture) -> bool:
-        """Return whether nothing but a handover will move this task or operation on."""
+    def _needs_notice(self, future: TrackedFuture) -> bool:
+        """Return whether only a notice can move this task or operation on, or tell of its end."""
         if _owner_of(future).is_rebuilding:
             return False
         if future in self._withheld:
@@ -307,8 +310,8 @@ class TaskWindUp:
             return True
         return future.state is State.PARKED and not future.winds_up_inside
 
-    def _find_overdue(self, possible: list[Handover]) -> set[Handover]:
-        """Return the handovers to overdue tasks, unless news is sure to raise `Cancelled` there.
+    def _find_overdue(self, possible: list[Notice]) -> set[Notice]:
+        """Return the notices to overdue tasks, unless an outcome is sure to raise there.
 
         A task group is left to raise it itself, since it must not be interrupted while it waits.
         """
@@ -316,15 +319,31 @@ class TaskWindUp:
         for entries in self._withheld.values():
             sure_to_hear.update(_task_that_raises_for(entry.callback) for entry in entries)
         overdue = set()
-        for handover in possible:
-            task = handover.future
-            is_to_task = isinstance(task, DurableTask) and handover.kind == "task"
+        for notice in possible:
+            task = notice.future
+            is_to_task = isinstance(task, DurableTask) and notice.kind == "task"
             if is_to_task and cast(DurableTask, task).is_overdue and task not in sure_to_hear:
-                overdue.add(handover)
+                overdue.add(notice)
         return overdue
 
-    def _whose_turn_it_is(self, possible: list[Handover], overdue: set[Handover]) -> list[Handover]:
-        """Return the handovers that raise `Cancelled` in no task ahead of what that waits for."""
+    def _whose_turn_it_is(self, possible: list[Notice], overdue: set[Notice]) -> list[Notice]:
+        """Return the notices that may be given now, so that inner tasks finish before outer ones.
+
+        A task is `busy` while a task, or an operation that needs no notice, is unfinished and was
+        started or is awaited by it. `parents` holds the starters of those, and their starters in
+        turn. No notice may raise `Cancelled` in a busy task. A task is `reached` if the notice of
+        an operation or an outcome may raise it there. It then gets no notice of its own.
+
+        Suppose that the handler H gathers A and B. A awaits a wait. B starts C, and both sleep:
+
+            round   parents   busy   reached   possible                     chosen
+            1       H, B      H, B   A         A's wait, tasks H, A, B, C   A's wait, task C
+            2       H         H      H         A's outcome, tasks H, B      task B
+            3       -         -      H         both outcomes, task H        both outcomes
+
+        In round 1, A is left to get `Cancelled` from its wait, and B has to wait for C. In round 2,
+        A and C have ended, but A's outcome would make `gather` raise while B is unfinished.
+        """
         busy: set[DurableTask] = set()
         parents: set[TaskNumbering] = set()
         for nursery in self._nurseries:
@@ -335,28 +354,28 @@ class TaskWindUp:
                 else:  # It shares the numbering of its creator.
                     _add_with_creators(parents, task.numbering)
             for operation in nursery.unfinished_operations():
-                if not self._is_idle(operation):
+                if not self._needs_notice(operation):
                     busy.update(operation.waiters)
                     _add_with_creators(parents, operation.numbering)
         for task in self._dispatcher.monitor.tasks:
             if task.numbering in parents and task.wrapped_operation is None:
                 busy.add(task)
 
-        receivers = {handover: self._receivers(handover.future) for handover in possible}
+        receivers = {notice: self._receivers(notice.future) for notice in possible}
         # These tasks may get `Cancelled` through what they await, so that is tried first.
         reached: set[DurableTask] = set()
-        for handover, tasks in receivers.items():
-            if handover.kind != "task":
+        for notice, tasks in receivers.items():
+            if notice.kind != "task":
                 reached.update(tasks)
         chosen = []
-        for handover, tasks in receivers.items():
-            can_wait = handover.kind == "task" and tasks[0] in reached and handover not in overdue
+        for notice, tasks in receivers.items():
+            can_wait = notice.kind == "task" and tasks[0] in reached and notice not in overdue
             if busy.isdisjoint(tasks) and not can_wait:
-                chosen.append(handover)
+                chosen.append(notice)
         return chosen
 
     def _receivers(self, future: TrackedFuture) -> list[DurableTask]:
-        """Return the tasks in which the handover of `future` may raise `Cancelled`."""
+        """Return the tasks in which the notice of `future` may raise `Cancelled`."""
         if future in self._withheld:
             certain = [_task_that_raises_for(entry.callback) for entry in self._withheld[future]]
             if None not in certain:
@@ -373,14 +392,14 @@ class TaskWindUp:
         if dispatcher.operations.held or dispatcher.operations.in_line:
             return False
         for operation in dispatcher.operations.waiting_for_service:
-            if not self._is_idle(cast(OperationFuture, operation)):
+            if not self._needs_notice(cast(OperationFuture, operation)):
                 return False
         for timer in dispatcher.timers.pending.values():
             if timer.task is None or not timer.task.is_cancellable:
                 return False
         return not dispatcher.monitor.should_wait_for_io()
 
-    # The three handovers.
+    # The three notices.
 
     def _fail_operation(self, operation: OperationFuture) -> None:
         if operation.done():
