@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     from durable_local._cache.mapping import cached_imap, cached_map, explain, register_joblib
     from durable_local._cloud.runner import CloudRunner
     from durable_local._errors import RunnerError, StoreError
+    from durable_local._runner.entry import run
     from durable_local._runner.runner import LocalRunner
-    from durable_local._runner.script import load, run
+    from durable_local._runner.script import load
     from durable_local._runs.client import Client
     from durable_local._runs.run import OpenCallback, Run
     from durable_local._service.connection import Faults
@@ -22,7 +23,8 @@ else:
         {
             "_errors": "RunnerError StoreError",
             "_runner.runner": "LocalRunner",
-            "_runner.script": "load run",
+            "_runner.entry": "run",
+            "_runner.script": "load",
             "_cache.decorator.public": "cached",
             "_cache.mapping": "cached_imap cached_map explain register_joblib",
             "_cloud.runner": "CloudRunner",

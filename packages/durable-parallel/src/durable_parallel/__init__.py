@@ -63,8 +63,15 @@ def _claim_input(invocation: "_Invocation") -> "_Any":
     return claim_input(invocation)
 
 
+def _head_start(handler: "_Any") -> "_Any":
+    from durable_parallel._workers.processes.head_start import head_start
+
+    return head_start(handler)
+
+
 _Extensions.async_bridge = _AsyncBridge()
 _Extensions.claim_input = _claim_input
+_Extensions.head_start = _head_start
 
 __all__ = [
     "AsyncContext",

@@ -9,7 +9,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -86,6 +86,9 @@ class Extensions:
 
     claim_input: "Callable[[Invocation], Callable[[str, Any], Any] | None] | None" = None
     """For some inputs, it may return a handler to run in place of the user's."""
+
+    head_start: Callable[[Callable[..., Any]], AbstractContextManager[object]] = nullcontext
+    """A local job that is new runs its handler inside this, which may start workers for it."""
 
     async_bridge: Bridge | None = None
     """What makes async handlers possible."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from durable_core import Duration, Retry, RetryStrategy
 from durable_core.extend.hosts import in_seconds
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_parallel import Dask, Processes, Threads
 from durable_parallel.extend.batches import check_count, check_rate, check_settings
 

@@ -36,7 +36,7 @@ from durable_local._runner.source import Source
 from durable_local._runs.hints import advise_retry, command
 from durable_local._runs.run import Run
 from durable_local._runs.saved import read_history
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.run_log import RunLog
 from durable_local._views.operations import operations_of

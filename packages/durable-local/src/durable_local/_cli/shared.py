@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._views.text import as_json, printable
 
 if TYPE_CHECKING:

@@ -6,12 +6,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from durable_core import Observer
+from durable_core.extend.operations import Extensions
 from durable_core.limits import INVOCATION_SECONDS
 from durable_local._errors import RunnerError, StoreError
 from durable_local._runner.fingerprint import Fingerprint
@@ -144,7 +145,10 @@ class Job(LocalRunner):
     def carry_on(self, run: Run, move: Callable[[Run], object]) -> None:
         self.say(f"Run {run.name}")
         before = run.arn, run.invocations
-        with self._display.showing():
+        with ExitStack() as stack:
+            if not run.invocations:  # A run that has begun may have nothing left to compute.
+                stack.enter_context(Extensions.head_start(self._settings.handler))
+            stack.enter_context(self._display.showing())
             move_until_stopped(run, partial(self._move, move))
         if (
             run.status != RunStatus.RUNNING

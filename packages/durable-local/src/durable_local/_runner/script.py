@@ -1,4 +1,4 @@
-"""`run`: the one line that runs a handler from a script or a notebook."""
+"""Runs a handler from a script or a notebook, and loads what it has stored."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from durable_local._runner.jobs import Job
 from durable_local._runner.source import Source
 from durable_local._runs.hints import advise_retry, command, describe_wait
 from durable_local._runs.run import Run
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._service.execution import RunStatus
 from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
@@ -19,31 +19,19 @@ from durable_local._service.store import Store
 from durable_local._views.operations import load_value
 from durable_runtime import durable
 
-_EMPTY: Any = {}
 
-
-def run(
+def run_job(
     handler: Handler,
-    event: Any = _EMPTY,
+    event: Any,
     *,
-    name: str | None = None,
-    store: str | os.PathLike[str] = DEFAULT_STORE,
-    skip_waits: bool = False,
-    fresh: bool = False,
-    retry: bool = False,
-    keep: bool = False,
+    name: str | None,
+    store: str | os.PathLike[str],
+    skip_waits: bool,
+    fresh: bool,
+    retry: bool,
+    keep: bool,
 ) -> Any:
-    """Run a handler as `durable run` does, and return its result, or raise its error.
-
-    Progress goes to stderr. With a `name`, calling it again goes on where the run was, and gives
-    the stored result once it has ended. Waits and retry delays of up to 15 minutes take their
-    time, and a longer one raises `RunnerError`, unless it is told to `skip_waits`.
-
-    If the code or the data has changed since, it raises `RunnerError`. `fresh` removes the old run
-    first. `retry` goes on with today's code: it resumes an unfinished run, or retries a failed one.
-    That is refused if an unnamed step that succeeded has been edited, unless `keep` says that the
-    stored steps are still the right ones.
-    """
+    """Do the work of `durable_local.run`, which explains the arguments."""
     job = Job(handler if is_durable(handler) else durable(handler), store, skip_waits=skip_waits)
     current = job.begin(event, name, fresh)
     if not retry or current.status == RunStatus.SUCCEEDED:

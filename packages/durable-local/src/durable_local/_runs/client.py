@@ -17,7 +17,7 @@ from durable_core.extend.clients import (
     RunStatus,
 )
 from durable_local._runs.local import LocalSource
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._service.run_log import RunLog
 from durable_local._service.service import (
     DEFAULT_EXECUTION_TIMEOUT,

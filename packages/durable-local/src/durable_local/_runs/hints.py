@@ -6,7 +6,7 @@ from typing import Protocol
 
 from durable_local._errors import RunnerError
 from durable_local._retry.request import Refusal, RetryRequest
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline

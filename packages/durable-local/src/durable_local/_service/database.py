@@ -33,7 +33,6 @@ from durable_local._service.write_lock import WriteLock
 
 T = TypeVar("T")
 
-DEFAULT_STORE = ".durable/runs.db"
 USE_LOCAL_DISK = "Keep the store on this machine's own disk, with --store or store=."
 MOUNTS = Path("/proc/self/mounts")
 

@@ -6,7 +6,14 @@ from functools import partial
 from typing import TypeVar, cast
 
 from durable_core import Progress
-from durable_core.extend.operations import ContextSlot, Facts, Routine, Scope, Suspend
+from durable_core.extend.operations import (
+    ContextSlot,
+    Facts,
+    Routine,
+    Scope,
+    Suspend,
+    collection_paused,
+)
 from durable_parallel._asyncio.bridge import current_fiber
 from durable_parallel._batch.scheduler import Scheduler
 from durable_parallel._branches.base import Branch
@@ -179,8 +186,9 @@ def prepare_workers(
 
     # The workers start while this process imports the rest.
     pool.warm_up(count, items, routine.invocation.purpose, launcher)
-    from durable_parallel._workers.processes.packer import ProcessPacker
-    from durable_parallel._workers.processes.workers import ProcessWorkers
+    with collection_paused():
+        from durable_parallel._workers.processes.packer import ProcessPacker
+        from durable_parallel._workers.processes.workers import ProcessWorkers
 
     packer = ProcessPacker(scope.identity, body, routine.invocation, first.is_chunk)
     packer.check_first(first.identity, first.item)

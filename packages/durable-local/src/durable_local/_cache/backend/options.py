@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from durable_core.extend.hosts import ThisProcess, require_callable
 from durable_core.limits import MIB
 from durable_local._cache.options import CacheOptions, read_options
-from durable_local._service.database import DEFAULT_STORE
+from durable_local._service.defaults import DEFAULT_STORE
 
 _CACHE_OPTIONS = ("inputs", "ignore", "max_age", "allow_stale", "progress")
 _WORKER_OPTIONS = ("initializer", "initargs", "inner_max_num_threads")

@@ -9,6 +9,7 @@ process for it, and gives both back together. What must stay true:
 - No more permits are taken than there are cores, or than the widest open batch asks for.
 - Permits go to the batches that wait in turn, so that none starves.
 - Every process is in `_all` until it has been killed and closed, so that none outlives us.
+- A process that was started on a guess is not idle until a batch has confirmed the guess.
 - A launcher's group of workers makes room only among its own, and only a few groups stay warm.
 """
 
@@ -24,7 +25,7 @@ from dataclasses import dataclass
 
 from durable_parallel._values.launcher import Launcher
 from durable_parallel._workers.machine import free_memory, peak_memory, usable_cores
-from durable_parallel._workers.processes.process import Launch, Process, plan_launch
+from durable_parallel._workers.processes.process import Launch, Process, inheritance, plan_launch
 
 _ADD_ABOVE = 0.1  # the share of their time that workers spend on waiting
 _DROP_BELOW = 0.05
@@ -69,6 +70,7 @@ def _room_for(workers: Sequence[int]) -> int:
 
 EXIT_SECONDS = 5.0  # for a worker's exit hooks
 MAX_WARM_GROUPS = 4
+MAX_GUESSED_WORKERS = 4
 
 
 @dataclass(eq=False, repr=False)
@@ -89,6 +91,8 @@ class Pool:
         self._borrowers: set[Borrower] = set()
         self._queue: deque[Borrower] = deque()
         self._permits_taken = 0
+        self._guessed: list[Process] = []
+        self._guessed_inheritance: object = None
 
     def reserve(self, borrower: Borrower) -> bool:
         """Take a permit, or else join the queue."""
@@ -136,12 +140,38 @@ class Pool:
 
     def warm_up(self, workers: int, tasks: int, purpose: str, launcher: Launcher | None) -> None:
         """If there is none yet, start those that a batch is about to ask for."""
-        with self._lock, suppress(OSError):  # `borrow` will meet the same, and say so
+        if self._all and not self._guessed:
+            return
+        launch = plan_launch(workers, purpose, launcher)
+        kept_count = self.settle_guess(launch)
+        with self._lock:
+            if len(self._all) == kept_count:
+                wanted_count = min(workers, tasks, usable_cores())
+                self._start(launch, wanted_count - kept_count, self._idle)
+
+    def start_on_a_guess(self) -> None:
+        """If there is no process yet, start a few as a batch on all the cores would."""
+        with self._lock:
             if not self._all:
-                launch = plan_launch(workers, purpose, launcher)
-                for _ in range(min(workers, tasks, usable_cores())):
-                    self._all.add(process := Process(launch))
-                    self._idle.append(process)
+                cores = usable_cores()
+                self._guessed_inheritance = inheritance()
+                self._start(plan_launch(cores, ""), min(cores, MAX_GUESSED_WORKERS), self._guessed)
+
+    def settle_guess(self, launch: Launch | None) -> int:
+        """Keep the guessed processes if `launch` would start the same now, and else kill them.
+
+        Return how many were kept.
+        """
+        with self._lock:
+            guessed = self._guessed
+            self._guessed = []
+            is_same_launch = bool(guessed) and guessed[0].launch == launch
+            if is_same_launch and self._guessed_inheritance == inheritance():
+                self._idle += guessed
+                return len(guessed)
+        for process in guessed:
+            self.discard(process)
+        return 0
 
     def free_permit(self) -> None:
         with self._lock:
@@ -185,6 +215,14 @@ class Pool:
         for process in self._all:
             process.close()
         Pool.__init__(self)
+
+    def _start(self, launch: Launch, count: int, started: list[Process]) -> None:
+        """Start processes ahead of their use, and add them to `started`."""
+        with suppress(OSError):  # `borrow` will meet the same error, and report it.
+            for _ in range(count):
+                process = Process(launch)
+                self._all.add(process)
+                started.append(process)
 
     def _make_room(self, launch: Launch) -> None:
         """Retire the idle processes that a new one replaces."""

@@ -87,6 +87,24 @@ def plan_launch(workers: int, purpose: str, launcher: Launcher | None = None) ->
     )
 
 
+def inheritance() -> object:
+    """Return what a process that started now would inherit for good, beside its `Launch`.
+
+    A worker follows the environment later too, but some variables, such as PYTHONHASHSEED and
+    LD_LIBRARY_PATH, count only at its start.
+    """
+    cores = None
+    if hasattr(os, "sched_getaffinity"):
+        cores = os.sched_getaffinity(0)
+    user = (os.getuid(), os.geteuid(), os.getgid(), os.getegid(), os.getgroups())
+    priority = os.getpriority(os.PRIO_PROCESS, 0)
+    ignored = {
+        number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN
+    }
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    return sys.executable, dict(os.environ), cores, user, priority, ignored, blocked
+
+
 def _options() -> list[str]:
     options = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
     options += [f"-W{option}" for option in sys.warnoptions]
