@@ -37,7 +37,15 @@ class AsyncCompensation(Compensation, Generic[C]):
         *,
         name: str | None = None,
     ) -> None:
-        """Like `add`, but `fn` gets a context of its own, so that it may invoke or wait."""
+        """Add an undo function that gets a context of its own, so that it may invoke or wait.
+
+        Args:
+            fn: Called as `fn(ctx)` if the block fails. It may be plain or async.
+            name: The name of the child context in the history.
+
+        Raises:
+            UsageError: If it is called from another task than the one that opened the block.
+        """
         super().add_child(cast(Any, fn), name=name)
 
     def _check_caller(self) -> None:

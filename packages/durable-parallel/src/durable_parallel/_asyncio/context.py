@@ -41,9 +41,10 @@ _async_twins: dict[type, type] = {}
 
 
 class AsyncContext(BaseAsyncContext):
-    """What an async handler, child or branch gets. It has every operation of `Context`, awaitable.
+    """The context that an async handler, child or branch gets. Its operations are awaitable.
 
-    An operation starts, and takes its place in the history, when it is called.
+    It has the operations of `Context`, with the same options. An operation starts, and takes its
+    place in the history, when it is called. Its failure is raised when it is awaited.
     """
 
     def __init_subclass__(cls, twin_of: type | None = None) -> None:
@@ -66,9 +67,15 @@ class AsyncContext(BaseAsyncContext):
         self, fn: Callable[[StepInfo], T], **options: Unpack[kw.StepOptions[T]]
     ) -> Started[T]: ...
     def step(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
-        """Run `fn` as a step, and store its result. See `Context.step`.
+        """Run a function as a step, and store its result. See `Context.step`.
 
-        An async `fn` runs on this loop, and a plain one on a thread.
+        Args:
+            fn: Called with no argument, or with a `StepInfo`. An async function runs on this
+                event loop, and a plain one on a thread.
+            **options: `name`, `retry`, `at_most_once`, `serde`, `timeout`, `pure` and `raises`.
+
+        Raises:
+            StepError: If the step has failed and its retries are used up.
         """
         call = OperationCall(
             _PlainCall(Context.step, fn, **options),
@@ -79,7 +86,12 @@ class AsyncContext(BaseAsyncContext):
         return self._start(call)
 
     def wait(self, duration: Duration, *, name: str | None = None) -> Started[None]:
-        """Wait for `duration`. Other tasks go on, and the invocation suspends once all wait."""
+        """Wait for some time. Other tasks go on, and the invocation suspends once all wait.
+
+        Args:
+            duration: How long to wait, in seconds or as a `timedelta`.
+            name: The name of the operation in the history.
+        """
         call = OperationCall(
             _PlainCall(Context.wait, duration, name=name),
             self._title("wait", name),
@@ -89,7 +101,12 @@ class AsyncContext(BaseAsyncContext):
         return self._start(call)
 
     def wait_until(self, when: datetime, *, name: str | None = None) -> Started[None]:
-        """Wait until `when`, which must have a time zone. See `Context.wait_until`."""
+        """Wait until a moment in time. See `Context.wait_until`.
+
+        Args:
+            when: The moment, which must have a time zone. One in the past does not wait.
+            name: The name of the operation in the history.
+        """
         called_at = self._nursery.dispatcher.arrivals.as_of
 
         def wait(scope: Scope) -> None:
@@ -109,7 +126,17 @@ class AsyncContext(BaseAsyncContext):
         run_name: str | None = None,
         name: str | None = None,
     ) -> Started[str]:
-        """Start another run once, and return its name. See `Context.spawn`."""
+        """Start another, independent run once, and return its name. See `Context.spawn`.
+
+        Args:
+            function: The durable function to run. On AWS it needs its alias or version.
+            payload: The run's input, which is sent as plain JSON.
+            run_name: The run's name. By default one is derived from this operation.
+            name: The name of the operation in the history.
+
+        Raises:
+            StepError: If the run could not be started.
+        """
         run = _PlainCall(Context.spawn, function, copy_state(payload), run_name=run_name, name=name)
         given = self._given_values(payload)
         return self._start(OperationCall(run, self._title("spawn", name), given=given))
@@ -133,7 +160,11 @@ class AsyncContext(BaseAsyncContext):
         return cast("Started[NoReturn]", operation)
 
     def set_state(self, value: object) -> Started[None]:
-        """Publish how far the run has got, as `run.state`. See `Context.set_state`."""
+        """Publish how far the run has got, as `run.state`. See `Context.set_state`.
+
+        Args:
+            value: The new state, which must fit in 64 KiB of plain JSON.
+        """
         run = _PlainCall(Context.set_state, copy_state(value))
         return self._start(OperationCall(run, self._title("set_state", None)))
 
@@ -146,7 +177,11 @@ class AsyncContext(BaseAsyncContext):
         self, *, serde: Serde[T], **options: Unpack[kw.CallbackOptions]
     ) -> Started[AsyncCallback[T]]: ...
     def create_callback(self, **options: Any) -> Started[Any]:
-        """Create a callback, whose `result()` is awaitable too. See `Context.create_callback`."""
+        """Create a callback, whose `result()` is awaitable too. See `Context.create_callback`.
+
+        Args:
+            **options: `name`, `timeout`, `heartbeat_timeout` and `serde`.
+        """
         # The operation runs on another stack, from which the caller cannot be seen.
         call_site = find_call_site(self.__durable__)
 
@@ -166,7 +201,17 @@ class AsyncContext(BaseAsyncContext):
         self, submit: kw.Submit, *, serde: Serde[T], **options: Unpack[kw.SubmitOptions]
     ) -> Started[T | None]: ...
     def wait_for_callback(self, submit: kw.Submit, **options: Any) -> Started[Any]:
-        """Give `submit` a callback id, and await the answer. See `Context.wait_for_callback`."""
+        """Create a callback, send out its id, and await the answer.
+
+        See `Context.wait_for_callback`.
+
+        Args:
+            submit: Called in a step with the callback's id, to pass it to whoever is to answer.
+            **options: `name`, `timeout`, `heartbeat_timeout`, `retry` and `serde`.
+
+        Raises:
+            CallbackError: If the callback fails or times out.
+        """
         call = OperationCall(
             _PlainCall(Context.wait_for_callback, submit, **options),
             self._title("wait_for_callback", options.get("name")),
@@ -180,7 +225,12 @@ class AsyncContext(BaseAsyncContext):
     @overload
     def inbox(self, name: str, *, serde: Serde[T]) -> Started[AsyncInbox[T]]: ...
     def inbox(self, name: str, *, serde: Serde[Any] | None = None) -> Started[Any]:
-        """Open the inbox called `name`, whose `receive()` is awaitable too. See `Context.inbox`."""
+        """Open an inbox, whose `receive()` is awaitable too. See `Context.inbox`.
+
+        Args:
+            name: The name to which senders address their messages.
+            serde: How messages are read. By default they are text.
+        """
         cursor = Cursor.of(self.__durable__, name)
         nursery = self._nursery
 
@@ -212,7 +262,16 @@ class AsyncContext(BaseAsyncContext):
         **options: Unpack[kw.InvokeOptions],
     ) -> Started[T | None]: ...
     def invoke(self, function: str, payload: Any = None, **options: Any) -> Started[Any]:
-        """Invoke another function, and wait for its result. See `Context.invoke`."""
+        """Invoke another function, and wait for its result. See `Context.invoke`.
+
+        Args:
+            function: The function's name. A durable one needs its alias or version.
+            payload: The function's input, which by default is sent as plain JSON.
+            **options: `name`, `tenant_id`, `payload_serde` and `result_serde`.
+
+        Raises:
+            InvokeError: If the function fails, times out, is stopped or does not exist.
+        """
         call = OperationCall(
             _PlainCall(Context.invoke, function, payload, **options),
             self._title("invoke", options.get("name")),
@@ -241,7 +300,13 @@ class AsyncContext(BaseAsyncContext):
         **options: Unpack[kw.InvokeOptions],
     ) -> Started[AsyncFuture[T]]: ...
     def start_invoke(self, function: str, payload: Any = None, **options: Any) -> Started[Any]:
-        """Start an invoke, whose `result()` is awaitable too. See `Context.start_invoke`."""
+        """Start an invoke, whose `result()` is awaitable too. See `Context.start_invoke`.
+
+        Args:
+            function: The function's name. A durable one needs its alias or version.
+            payload: The function's input, which by default is sent as plain JSON.
+            **options: `name`, `tenant_id`, `payload_serde` and `result_serde`.
+        """
 
         def start(scope: Scope) -> AsyncFuture[Any]:
             future = Context(scope).start_invoke(function, payload, **options)
@@ -259,7 +324,19 @@ class AsyncContext(BaseAsyncContext):
         tenant_id: str | None = None,
         with_level: bool = False,
     ) -> Started[Any]:
-        """Invoke this function again, and wait for its result. See `Context.recurse`."""
+        """Invoke this function again, and wait for its result. See `Context.recurse`.
+
+        Args:
+            payload: The input of the new execution.
+            name: The name of the operation in the history.
+            function: The function to invoke. By default it is this one.
+            tenant_id: The tenant for which the function is invoked.
+            with_level: Whether to add a key to the payload that gives the callee its
+                `recursive_level`.
+
+        Raises:
+            InvokeError: If the new execution fails.
+        """
         run = _PlainCall(
             Context.recurse,
             payload,
@@ -301,7 +378,11 @@ class AsyncContext(BaseAsyncContext):
     ) -> Started[Any]:
         """Return the first of `futures` to end, or None at the timeout. See `Context.wait_any`.
 
-        It also takes any operation that has been started, such as a step.
+        Args:
+            futures: Callbacks, invokes, inboxes, or any operations that have been started, such as
+                steps.
+            timeout: How long to wait, in seconds or as a `timedelta`. By default there is no limit.
+            name: The name of the operation in the history.
         """
         from durable_parallel._asyncio.races import enter_in_race
 
@@ -341,9 +422,15 @@ class AsyncContext(BaseAsyncContext):
         raises: Raises = ...,
     ) -> Started[T]: ...
     def run_in_child_context(self, fn: Callable[..., Any], **options: Any) -> Started[Any]:
-        """Run `fn` with a context of its own. See `Context.run_in_child_context`.
+        """Run a function with a context of its own. See `Context.run_in_child_context`.
 
-        A plain `fn` gets a plain `Context`.
+        Args:
+            fn: Called as `fn(ctx)`. An async function gets an `AsyncContext`, and a plain one a
+                `Context`.
+            **options: `name`, `virtual`, `summary`, `serde` and `raises`.
+
+        Raises:
+            ChildContextError: If `fn` raises.
         """
         call = OperationCall(
             _PlainCall(Context.run_in_child_context, fn, **options),
@@ -365,7 +452,16 @@ class AsyncContext(BaseAsyncContext):
         self, check: Callable[[T, int], T | Awaitable[T]], **options: Unpack[kw.PollOptions[T]]
     ) -> Started[T]: ...
     def wait_for_condition(self, check: Callable[..., Any], **options: Any) -> Started[Any]:
-        """Call `check` again and again, with waits between. See `Context.wait_for_condition`."""
+        """Call `check` again and again, with waits between. See `Context.wait_for_condition`.
+
+        Args:
+            check: Gets the last state, and optionally the number of the attempt. It returns the
+                next state, and may be async.
+            **options: `initial` and `poll`, which are required, and `name` and `serde`.
+
+        Raises:
+            ConditionError: If `check` raises, or polling runs out of attempts.
+        """
         call = OperationCall(
             _PlainCall(Context.wait_for_condition, check, **options),
             self._title("wait_for_condition", options.get("name")),
@@ -389,7 +485,12 @@ class AsyncContext(BaseAsyncContext):
         **options: Unpack[kw.RetryOptions[T]],
     ) -> Started[T]: ...
     def with_retry(self, body: Callable[..., Any], **options: Any) -> Started[Any]:
-        """Run a block of operations, and run it afresh if it raises. See `Context.with_retry`."""
+        """Run a block of operations, and run it afresh if it raises. See `Context.with_retry`.
+
+        Args:
+            body: Called as `body(ctx)` or `body(ctx, attempt)`, with a context of its own.
+            **options: `name`, `retry` and `serde`.
+        """
         call = OperationCall(
             _PlainCall(Context.with_retry, body, **options),
             self._title("with_retry", options.get("name")),

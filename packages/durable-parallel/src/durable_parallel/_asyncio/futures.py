@@ -39,7 +39,12 @@ class AsyncFuture(Awaitable[T_co | None], Generic[T_co]):
         self._future = future
 
     def result(self) -> Started[T_co | None]:
-        """Wait for the callback or the invoke to end, and return its result."""
+        """Wait for the callback or the invoke to end, and return its result.
+
+        Raises:
+            CallbackError: If the callback failed or timed out.
+            InvokeError: If the invoked function failed.
+        """
         title = "The result() of a future"
         # A task in a child context may await it too, and the wait then belongs to that context.
         task = self.__durable__.dispatcher.current_task(title)
@@ -65,7 +70,11 @@ class AsyncFuture(Awaitable[T_co | None], Generic[T_co]):
 
 
 class AsyncCallback(AsyncFuture[T_co]):
-    """A callback that is waiting for its answer. Give its `id` to whoever is to answer."""
+    """A callback that is waiting for its answer. Await its `result()` to get the answer.
+
+    Attributes:
+        id: The callback's id. Give it to whoever is to answer.
+    """
 
     def __init__(self, callback: Callback[T_co], dispatcher: "Dispatcher") -> None:
         super().__init__(callback, dispatcher)

@@ -41,7 +41,13 @@ class AsyncInbox(Awaitable[T_co], Generic[T_co]):
         """Return a future of the next message. If several wait, each message goes to one of them.
 
         It begins to wait when it is awaited, or is given to a function such as `asyncio.wait`.
-        After `timeout` it raises `CallbackTimeoutError`. If it is cancelled, it takes no message.
+        If it is cancelled, it takes no message.
+
+        Args:
+            timeout: How long to wait, in seconds or as a `timedelta`. By default there is no limit.
+
+        Raises:
+            CallbackTimeoutError: If no message has come within `timeout`.
         """
         self._receive_count += 1
         key = short_key(self.__durable__.cursor.name, self._receive_count)
