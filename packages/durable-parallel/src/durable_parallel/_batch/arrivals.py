@@ -29,6 +29,8 @@ _ENDED_BY_SDK = ("STEP", "CONTEXT")
 
 
 class _Start(NamedTuple):
+    """How a running branch was started, which limits how early its end can count."""
+
     as_of: float
     """The moment from which the branch goes on, or 0 if that is not known."""
     started_at: float
@@ -38,11 +40,15 @@ class _Start(NamedTuple):
 
 
 class _Answer(NamedTuple):
+    """The end of something that a branch waited for, and by how much that had started late."""
+
     ended_at: float
     lateness: int
 
 
 class QueuedEnd(NamedTuple):
+    """The end of a branch that waits for its turn. Ends sort by their moment."""
+
     moment: float
     key: int
     branch: Branch
@@ -106,6 +112,7 @@ class BranchArrivals:
         return True
 
     def take(self) -> QueuedEnd:
+        """Remove and return the earliest queued end."""
         end = heapq.heappop(self.queue)
         self.as_of = max(self.as_of, end.moment)
         return end

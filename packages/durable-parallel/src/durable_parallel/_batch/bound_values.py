@@ -52,11 +52,17 @@ def _unwrap(value: object, codes: list[CodeType], wrappers_left: int) -> list[ob
         parts = [value.__func__, value.__self__]
     else:
         return [value]
-    return [held for part in parts for held in _unwrap(part, codes, wrappers_left - 1)]
+    values = []
+    for part in parts:
+        values += _unwrap(part, codes, wrappers_left - 1)
+    return values
 
 
 def _names_in(code: CodeType) -> tuple[object, ...]:
-    """Lambdas share a name, so their other names and their constants count too."""
+    """Return what tells a function's code from others.
+
+    All lambdas have the same name, so the names and constants that they use count too.
+    """
     constants = [constant for constant in code.co_consts if type(constant) in (str, float)]
     return code.co_qualname, code.co_names, constants
 

@@ -31,7 +31,7 @@ class Ordering(Enum):
     ENDS = auto()
     """Branches are resumed together, but their ends are settled in order."""
     RESUMES = auto()
-    """They are also resumed in order, so that one whose answer came too late does nothing more."""
+    """Branches are also resumed in order, so one whose answer came too late does nothing more."""
 
 
 class EndOrder:
@@ -40,11 +40,11 @@ class EndOrder:
     def __init__(self, invocation: Invocation, ordering: Ordering) -> None:
         self.ordering = ordering
         self.is_race = ordering is Ordering.RESUMES
-        """Whether it is meant to pick the first ends, so that its branches note their lateness."""
+        """Whether the batch is meant to pick the first ends, so that branches note lateness."""
         self.answered_at = 0.0
         """When the last answer arrived on which a settled end rests."""
         self.late_end_at = 0.0
-        """The latest `Routine.late_end_at` with which it has resumed a branch."""
+        """The latest `Routine.late_end_at` with which a branch has been resumed."""
         self.awaits_late_start = False
         """Whether the next branch may not be resumed until a parked one has gone on."""
         self._invocation = invocation
@@ -70,13 +70,14 @@ class EndOrder:
         self._arrivals.held_moments = late_branches.moments
         self.answered_at = late_branches.answered_at
         self._part_ends.sort()
-        if self.ordering is Ordering.ENDS and self._is_late_with_rivals(unfinished):
+        if self.ordering is Ordering.ENDS and self._is_late_race(unfinished):
             late_branches.is_raced = True
             if unfinished[0].identity.kind.type == "STEP":
                 # An attempt counts once it has run, so it must not run before its turn.
                 self.ordering = Ordering.RESUMES
 
-    def _is_late_with_rivals(self, unfinished: Sequence[Branch]) -> bool:
+    def _is_late_race(self, unfinished: Sequence[Branch]) -> bool:
+        """Return whether several branches are under way, and any of them is resumed late."""
         begun = [branch for branch in unfinished if branch.has_begun and not branch.runs_elsewhere]
         return len(begun) >= 2 and self.is_any_late(begun)
 
@@ -89,7 +90,10 @@ class EndOrder:
         return any(0 < self._arrivals.resumes_from(branch) <= late_before for branch in branches)
 
     def place_in_resuming(self, branch: Branch) -> tuple[bool, bool, float]:
-        """Sort those that only rebuild first, then those to resume by answer, then new ones."""
+        """Return the key by which branches are sorted for resuming.
+
+        Branches that only rebuild come first, then begun ones by their answers, then new ones.
+        """
         return not branch.only_rebuilds, not branch.has_begun, self._arrivals.resumes_from(branch)
 
     # Starting and parking.

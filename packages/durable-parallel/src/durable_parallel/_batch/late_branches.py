@@ -6,12 +6,12 @@
             but that wait counts as ending at 10:21. So branch 1 is held back, and we suspend.
     15:01   Branch 0 ends, and then branch 1.
 
-Core stores how late the wait has started. A step or a part has no context in which core could do
-that, so it is done here as the branch parks.
+durable-core stores how late the wait has started. A step or a part has no context in which it could
+do that, so it is done here as the branch parks.
 
-A branch that has run to its end has lost the time of its
-answer, so a hidden step keeps those times whenever the batch suspends on a late start. Nobody knows
-how long an invoke takes, so a WAIT wakes the run when a late one has used up its time.
+A branch that has run to its end has lost the time of its answer. So a hidden step keeps those times
+whenever the batch suspends on a late start. Nobody knows how long an invoke takes, so a WAIT wakes
+the run when a late one has used up its time.
 
 All times here are the service's, in epoch milliseconds.
 """

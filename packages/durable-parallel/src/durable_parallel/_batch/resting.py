@@ -16,6 +16,7 @@ That is so when it stops, when it turns out to be late, and when it runs for mor
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import cast
 
 from durable_core.extend.operations import (
     ContextSlot,
@@ -31,7 +32,7 @@ from durable_parallel._batch.spec import Job
 from durable_parallel._branches.base import Branch
 
 # Building any branches means one pass over all indexes, so several are built together.
-_UNBEGUN_AT_ONCE = 32
+_UNSTARTED_AT_ONCE = 32
 
 
 def may_rest(slot: ContextSlot, job: Job) -> bool:
@@ -63,12 +64,12 @@ class RestingBranches:
         self._job = job
         self._succeeded: list[int] = []
         self._resting: list[int] = []
-        self._unbegun: deque[int] = deque()
+        self._unstarted: deque[int] = deque()
 
         others = self._sort_branches()
         free_places = (job.max_concurrency or math.inf) - len(self._resting)
-        while self._unbegun and free_places > 0:
-            others.append(self._unbegun.popleft())
+        while self._unstarted and free_places > 0:
+            others.append(self._unstarted.popleft())
             free_places -= 1
         self._build(others)
 
@@ -76,16 +77,16 @@ class RestingBranches:
     def resting_count(self) -> int:
         return len(self._resting)
 
-    def take_unbegun(self) -> list[Branch]:
+    def take_unstarted(self) -> list[Branch]:
         """Build and return the next few branches that have not begun."""
-        count = min(_UNBEGUN_AT_ONCE, len(self._unbegun))
-        return self._build([self._unbegun.popleft() for _ in range(count)])
+        count = min(_UNSTARTED_AT_ONCE, len(self._unstarted))
+        return self._build([self._unstarted.popleft() for _ in range(count)])
 
     def wake_all(self) -> list[Branch]:
         """Build and return all the branches that have not ended."""
-        unfinished = self._build([*self._resting, *self._unbegun])
+        unfinished = self._build([*self._resting, *self._unstarted])
         self._resting.clear()
-        self._unbegun.clear()
+        self._unstarted.clear()
         self.awaits.clear()
         return unfinished
 
@@ -110,8 +111,10 @@ class RestingBranches:
     def _sort_branches(self) -> list[int]:
         """Sort all branches by their records, and return those that must be built now."""
         starts: list[int] = []
-        # `append` returns None, so no branch is wanted, and we only learn where each one starts.
-        list(self._make_branches(starts.append))  # type: ignore[arg-type]
+        # We only want to learn where each branch starts. `append` notes that and returns None, so
+        # no branch is built. A function of our own would cost a Python call for every branch.
+        note_and_refuse = cast("Callable[[int], bool]", starts.append)
+        list(self._make_branches(note_and_refuse))
 
         journal = self._slot.routine.journal
         batch = self._slot.identity
@@ -121,19 +124,25 @@ class RestingBranches:
         for start in starts:
             record = journal.get(operation_id(seed, start))
             if record is None:
-                self._unbegun.append(start)
+                self._unstarted.append(start)
                 continue
             operation = record.operation
             if operation["Type"] != record_type:
                 others.append(start)  # Building it reports the mismatch.
-            elif operation["Status"] == "SUCCEEDED" and (count := _count_successes(record)):
-                self._succeeded.append(start)
-                self.success_count += count
-            elif awaits := self._still_awaits(record):
-                self._resting.append(start)
-                self.awaits.update(awaits)
+            elif operation["Status"] == "SUCCEEDED":
+                count = _count_successes(record)
+                if count is None:
+                    others.append(start)
+                else:
+                    self._succeeded.append(start)
+                    self.success_count += count
             else:
-                others.append(start)
+                awaits = self._still_awaits(record)
+                if awaits:
+                    self._resting.append(start)
+                    self.awaits.update(awaits)
+                else:
+                    others.append(start)
         return others
 
     def _still_awaits(self, record: Record) -> dict[str, str] | None:
@@ -153,11 +162,11 @@ class RestingBranches:
         return awaits
 
 
-def _count_successes(record: Record) -> int:
-    """Return how many items a succeeded branch holds, or 0 if it takes a `Branch` to tell."""
+def _count_successes(record: Record) -> int | None:
+    """Return how many items a succeeded branch holds, or None if it takes a `Branch` to tell."""
     operation = record.operation
     if operation["Type"] == "CHAINED_INVOKE":
-        return Outcomes.count_if_all_succeeded(record.result)
+        return Outcomes.count_if_all_succeeded(record.result) or None
     if operation["Type"] == "CONTEXT" and record.details.get("ReplayChildren"):
-        return 0  # Its function has to run again, which may fail.
+        return None  # Its function has to run again, which may fail.
     return 1

@@ -1,6 +1,7 @@
-"""A batch is a map or a parallel: run its items, decide its end, and store that."""
+"""Runs a batch, which is a map or a parallel: runs its items, decides its end, and stores that."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -38,6 +39,7 @@ from durable_parallel._values.results import (
 )
 from durable_parallel._values.settings import Completion, reason_to_end
 
+# The history stores each item's status as one of these letters.
 _STATUSES = {
     "S": ItemStatus.SUCCEEDED,
     "F": ItemStatus.FAILED,
@@ -47,6 +49,7 @@ _STATUSES = {
 
 
 def run_batch(routine: Routine, identity: Identity, job: Job) -> "Batch":
+    """Run a job, or replay it, as the operation with this identity. Return the ended batch."""
     try:
         return run_waiting_in_place(
             routine, lambda: Batch(ContextSlot.claim(routine, identity), job).run()
@@ -57,9 +60,16 @@ def run_batch(routine: Routine, identity: Identity, job: Job) -> "Batch":
 
 
 class Batch:
+    """One map, parallel or window of a stream, in one invocation.
+
+    It keeps its items' outcomes in columns (`_statuses`, `_texts` and `_errors`), since there may
+    be millions of them.
+    """
+
     result: BatchResult[Any]
-    """That of a window has no items, since its stream asks for each `value_of` in its turn."""
+    """What the caller gets. For a window it has no items, since the stream uses `value_of`."""
     next_window = 0
+    """For a window, the size of the next one, or 0 for the default size."""
 
     def __init__(self, slot: ContextSlot, job: Job) -> None:
         _check_size(slot, job)
@@ -70,13 +80,14 @@ class Batch:
             self._facts["Role"] = "window"
         if job.is_cut_short:
             self._facts["IsCutShort"] = True
-        invocation, own = slot.routine.invocation, slot.identity
+        invocation = slot.routine.invocation
+        identity = slot.identity
         if job.fn and invocation.runner.note_map and not invocation.runner.is_part:
-            key = invocation.execution_arn[-12:] + own.id[:ID_STEM]
-            slot.routine.block(partial(invocation.runner.note_map, key, own.path, job.fn))
-        if job.fn and invocation.runner.is_local and not own.name:
+            key = invocation.execution_arn[-12:] + identity.id[:ID_STEM]
+            slot.routine.block(partial(invocation.runner.note_map, key, identity.path, job.fn))
+        if job.fn and invocation.runner.is_local and not identity.name:
             if invocation.runner.note_step is not None:
-                invocation.runner.note_step(own, job.fn)
+                invocation.runner.note_step(identity, job.fn)
             if not slot.has_ended:
                 self._facts["Step"] = digest_function(job.fn).fact()
         if job.prepare:
@@ -87,14 +98,17 @@ class Batch:
         self._job = job
         self._statuses = ["C"] * job.count
         self._fresh = bytearray(job.count)
+        """For each item, 1 if its result was made in this invocation."""
         self._failed_flat: list[Facts] = []
-        self._successes = self._failures = 0
+        """The facts of the flat branches that failed, which have no record of their own."""
+        self._successes = 0
+        self._failures = 0
         self._reason: CompletionReason | None = None
         self._winding_up = winding_up_for(slot)
         self._scheduler = Scheduler(
             slot.routine.invocation,
             job.max_concurrency,
-            self._ended,
+            self._on_branch_end,
             limiter=job.limiter,
             ordering=_ordering_for(job.completion),
             may_cancel_running=job.completion.cancel_running,
@@ -104,8 +118,10 @@ class Batch:
             job.limiter.recall(slot)
 
     def run(self) -> "Batch":
+        """Restore the stored result, rebuild one that was too large to store, or run the items."""
         slot = self.slot
-        if stored := slot.recall():
+        stored = slot.recall()
+        if stored:
             self.result = self._restore(stored)
         elif slot.record and slot.only_rebuilds:
             self.result = self._rebuild(slot.record.result)
@@ -118,7 +134,7 @@ class Batch:
         # until the next garbage collection.
         del self._scheduler
         if self._job.next_window:
-            slot.hand_over(0)  # the stream yields its results one by one
+            slot.hand_over(0)  # The stream hands over its results one by one.
         else:
             slot.hand_over()
         return self
@@ -132,19 +148,25 @@ class Batch:
         ]
 
     def _close(self) -> BatchResult[Any]:
-        slot, job = self.slot, self._job
+        """Store the outcomes of the items as the batch's result, and return that result."""
+        slot = self.slot
+        job = self._job
         reason = self._reason or CompletionReason.ALL_COMPLETED
         header: dict[str, Any] = {"layout": job.layout.name, "reason": reason}
-        if job.next_window and (size := job.next_window(self._scheduler.most_running)):
-            header["next"] = self.next_window = size
+        if job.next_window:
+            self.next_window = job.next_window(self._scheduler.most_running)
+            if self.next_window:
+                header["next"] = self.next_window
         summary = Outcomes("".join(self._statuses), None, header)
-        result, text, is_large = self._result(reason), "", False
+        result = self._result(reason)
+        text = ""
+        is_large = False
         successes = summary.statuses.count("S")
         ended_count = successes + len(self._errors)
         if job.serde:
             text, result = slot.encode(job.serde, result)
         elif sum(map(len, self._texts)) + 3 * ended_count > CONTEXT_BYTES:
-            is_large = True
+            is_large = True  # Each item also takes two quotes and a comma.
         elif successes == job.count:
             text = Outcomes.write_successes(self._texts, header)
         else:
@@ -154,21 +176,24 @@ class Batch:
         return result
 
     def _run_items(self, is_wanted: Callable[[int], bool]) -> None:
-        slot, job = self.slot, self._job
+        """Run the branches whose first index `is_wanted`, and collect their outcomes."""
+        slot = self.slot
+        job = self._job
         scope = slot.enter()
         resting = None
         if may_rest(slot, job) and not self._is_winding_up:
             resting = RestingBranches(slot, scope, job)
-            branches = resting.built  # It grows if more of them are needed.
+            branches = list(resting.built)
             self._successes += resting.success_count
         else:
             branches = list(job.make_branches(slot, scope, is_wanted))
-        begun = (index for each in branches if each.has_begun for index in each.indexes)
+        begun = _begun_indexes(branches)
         check_items_of_format_1(slot, job.items, job.first_index, begun)
         early_end = self._recall_early_end(branches)
         unfinished = []
         for branch in branches:
-            if outcome := branch.recall():
+            outcome = branch.recall()
+            if outcome:
                 self._settle(branch, outcome)
                 if branch.runs_elsewhere:
                     self._scheduler.order.note_ended_part(branch)
@@ -186,6 +211,8 @@ class Batch:
                 slot, scope, self._scheduler, job.workers, body, job.is_async, self._facts, job.kept
             )
         except Suspend as suspend:
+            if resting is not None:
+                branches = resting.built  # The scheduler may have built more of them.
             is_waiting = bool(suspend.awaits or suspend.out_of_time)
             if is_waiting and self._reason and any(branch.only_undoes for branch in branches):
                 early_end.store(self._reason, branches)
@@ -193,6 +220,7 @@ class Batch:
         early_end.lift()
         if resting is not None:
             resting.build_succeeded()
+            branches = resting.built
         for branch in dict.fromkeys([*branches, *self._scheduler.begun]):
             self._collect(branch)
 
@@ -212,35 +240,38 @@ class Batch:
         return early_end
 
     def _collect(self, branch: Branch) -> None:
-        own = slice(branch.index, branch.index + branch.size)
+        """Copy the outcomes of a branch's items into the batch's columns."""
+        indexes = slice(branch.index, branch.index + branch.size)
         if branch.has_ended:
             texts, errors = branch.results
-            self._texts[own] = texts
-            self._statuses[own] = "S" * len(texts)
+            self._texts[indexes] = texts
+            self._statuses[indexes] = "S" * len(texts)
             for place, error in errors.items():
                 self._errors[branch.index + place] = error
                 self._statuses[branch.index + place] = "F"
-            self._fresh[own] = bytes([branch.is_fresh]) * branch.size
+            self._fresh[indexes] = bytes([branch.is_fresh]) * branch.size
         elif branch.has_begun:
-            self._statuses[own] = "R" * branch.size
+            self._statuses[indexes] = "R" * branch.size
 
-    def _ended(self, branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
+    def _on_branch_end(self, branch: Branch, outcome: Outcome, has_unstored: bool) -> None:
         self._settle(branch, outcome)
         self._tell_progress()
 
     def _settle(self, branch: Branch, outcome: Outcome) -> None:
+        """Count a branch's outcome, and stop the scheduler if the completion policy says so."""
         branch.end(outcome)
         if self._winding_up:
             self._winding_up.note_end(outcome)
-        if outcome.error is not None and not (own := branch.identity).kind.type:
-            place: Facts = {"Path": own.path, "Items": own.items or ()}
+        if outcome.error is not None and not branch.identity.kind.type:
+            place: Facts = {"Path": branch.identity.path, "Items": branch.identity.items or ()}
             self._failed_flat.append(place | (outcome.facts or {}))
         failures = branch.count_failures()
         self._failures += failures
         self._successes += branch.size - failures
         if self._reason is None:
-            own, job = self.slot.identity, self._job
-            progress = Progress(own.id, own.path, job.count, self._successes, self._failures)
+            batch = self.slot.identity
+            job = self._job
+            progress = Progress(batch.id, batch.path, job.count, self._successes, self._failures)
             try:
                 self._reason = reason_to_end(job.completion, progress)
             except Exception as error:
@@ -251,7 +282,7 @@ class Batch:
 
     @property
     def _is_winding_up(self) -> bool:
-        return self._winding_up is not None and self._winding_up.has_begun
+        return self._winding_up is not None and self._winding_up.is_requested
 
     def _path(self, index: int) -> str:
         return self.slot.identity.item(Kinds.STEP, index, None, self._job.first_index + index).path
@@ -260,13 +291,13 @@ class Batch:
         tell_progress(self.slot, self._job.count, self._successes, self._failures)
 
     def plain_values(self) -> list[Any] | None:
-        """All the results, if every item has succeeded and they are quick to read."""
+        """Return all the results, if every item has succeeded and they are quick to decode."""
         if self._statuses.count("S") < self._job.count:
             return None
         return self.slot.decode_at_once(self._job.item_serde, self._texts)
 
     def value_of(self, index: int) -> Any:
-        """The result of an item that has ended, or else its error is raised."""
+        """Return the result of an item that has ended, or raise its error."""
         assert self._statuses[index] in "SF"
         if index in self._errors:
             raise self._error_of(index, self._errors[index])
@@ -278,11 +309,14 @@ class Batch:
         return self.slot.blame(error, index if self._job.next_window else 0)
 
     def _result(self, reason: CompletionReason) -> BatchResult[Any]:
-        job, decode = self._job, self.slot.decode
+        job = self._job
+        decode = self.slot.decode
         items: list[BatchItem[Any]] = []
         if job.next_window:
             return BatchResult(items, reason)
-        if not job.defers_decoding and (values := self.plain_values()):
+        values = None if job.defers_decoding else self.plain_values()
+        if values:
+            # This is the usual case, and `map` makes a million items faster than a loop does.
             succeeded = repeat(ItemStatus.SUCCEEDED)
             return BatchResult(list(map(BatchItem, range(job.count), succeeded, values)), reason)
         statuses = map(_STATUSES.__getitem__, self._statuses)
@@ -300,8 +334,10 @@ class Batch:
             items.append(item)
         return BatchResult(items, reason)
 
-    def _adopt(self, stored: Outcomes) -> CompletionReason:
-        job, layout = self._job, stored.header["layout"]
+    def _adopt_summary(self, stored: Outcomes) -> CompletionReason:
+        """Check a stored summary against the job, take its statuses, and return its reason."""
+        job = self._job
+        layout = stored.header["layout"]
         if (layout, len(stored.statuses)) != (job.layout.name, job.count):
             recorded = f"{len(stored.statuses)} items ({layout})"
             raise self.slot.mismatch(recorded, f"{job.count} items ({job.layout.name})")
@@ -311,34 +347,52 @@ class Batch:
         return self._reason
 
     def _restore(self, outcome: Outcome) -> BatchResult[Any]:
+        """Return the result that a finished batch has stored, or raise its stored failure."""
         slot = self.slot
         if outcome.error is not None:
             raise_if_cancelled(slot, outcome.error)
             raise slot.error(outcome.error, slot.identity.path)
-        if serde := self._job.serde:
-            return slot.decode(serde, outcome.text)  # type: ignore[no-any-return]
+        if self._job.serde:
+            result: BatchResult[Any] = slot.decode(self._job.serde, outcome.text)
+            return result
         stored = Outcomes.read(outcome.text)
         if stored is None or stored.items is None or "layout" not in stored.header:
             raise slot.mismatch("a result that another serde wrote", "no serde")
         texts, errors = Results.of(stored.items)
         self._texts = list(texts)
         self._errors = dict(errors)
-        return self._result(self._adopt(stored))
+        return self._result(self._adopt_summary(stored))
 
     def _rebuild(self, text: str) -> BatchResult[Any]:
         """Collect again the items that the summary lists as ended, and enter no other."""
-        slot, job, stored = self.slot, self._job, Outcomes.read(text)
-        if stored is None or "layout" not in stored.header:  # a check of a history enters them all
+        slot = self.slot
+        job = self._job
+        stored = Outcomes.read(text)
+        if stored is None or "layout" not in stored.header:
+            # A check of a history enters every batch, even one whose whole result is stored.
             return self._restore(Outcome(text))
-        reason = self._adopt(stored)
+        reason = self._adopt_summary(stored)
         self._run_items(lambda start: stored.statuses[start] in "SF")
-        for index, (then, now) in enumerate(zip(stored.statuses, self._statuses, strict=True)):
-            if then != now:
-                change = f"was recorded as {_STATUSES[then]}, but replays as {_STATUSES[now]}"
+        for index, (recorded, replayed) in enumerate(
+            zip(stored.statuses, self._statuses, strict=True)
+        ):
+            if recorded != replayed:
+                change = (
+                    f"was recorded as {_STATUSES[recorded]}, but replays as {_STATUSES[replayed]}"
+                )
                 error = NonDeterminismError(f"{self._path(index)} {change}.")
                 raise slot.routine.abort(slot.blame(error))
         result = self._result(reason)
-        return slot.encode(job.serde, result)[1] if job.serde else result
+        if job.serde:
+            _, result = slot.encode(job.serde, result)
+        return result
+
+
+def _begun_indexes(branches: list[Branch]) -> Iterator[int]:
+    """Yield the index of each item whose branch has begun."""
+    for branch in branches:
+        if branch.has_begun:
+            yield from branch.indexes
 
 
 def _ordering_for(policy: Completion) -> Ordering:
@@ -353,7 +407,9 @@ def _ordering_for(policy: Completion) -> Ordering:
 
 
 def _check_size(slot: ContextSlot, job: Job) -> None:
-    path, count = slot.identity.path, job.count
+    """Abort with `LimitError` if the execution could not record this batch."""
+    path = slot.identity.path
+    count = job.count
     if slot.record and count <= job.layout.most_items:
         return
     if count > BATCH_ITEMS:
@@ -363,7 +419,9 @@ def _check_size(slot: ContextSlot, job: Job) -> None:
         )
         raise slot.routine.abort(LimitError(message))
     used = slot.routine.journal.count()
-    left = max(0, OPERATIONS - 1 - (used if slot.routine.invocation.runner.has_quota else 0))
+    left = OPERATIONS - 1  # The batch itself takes one.
+    if slot.routine.invocation.runner.has_quota:
+        left = max(0, left - used)
     needed = job.layout.operations(count)
     if needed > left and job.next_window:
         message = (
@@ -373,7 +431,7 @@ def _check_size(slot: ContextSlot, job: Job) -> None:
         )
         raise slot.routine.abort(LimitError(message))
     if needed > left:
-        least = -(-count // max(left, 1))
+        least = math.ceil(count / max(left, 1))
         remedy = f"Use map_steps with batch_size={least} or more, or workers=Lambdas()."
         if job.layout.name.startswith("parts"):
             remedy = f"Pass part_size={least} or more."

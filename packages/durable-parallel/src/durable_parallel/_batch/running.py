@@ -36,14 +36,14 @@ MakeWorkers = Callable[[SharedJournal], Workers]
 
 def tell_progress(slot: ContextSlot, total: int, successes: int, failures: int) -> None:
     """Tell the observers how many of a batch's items have ended."""
-    own = slot.identity
+    batch = slot.identity
     notifier = slot.routine.invocation.notifier
     if notifier.wants("progressed") and not slot.only_rebuilds:
-        notifier.tell("progressed", Progress(own.id, own.path, total, successes, failures))
+        notifier.tell("progressed", Progress(batch.id, batch.path, total, successes, failures))
 
 
 def run_waiting_in_place(routine: Routine, run: Callable[[], T]) -> T:
-    """In a job, a batch or a flow that only awaits a short timer goes on once that has ended."""
+    """Call `run`. In a local job, if it suspends only for a short timer, wait and call it again."""
     while True:
         try:
             return run()
@@ -77,7 +77,8 @@ def run_branches(
         scheduler.log_abandoned_undos()
         if only_undoes:
             raise routine.halt(Suspend({}))
-        if awaits := scheduler.resting_awaits():
+        awaits = scheduler.resting_awaits()
+        if awaits:
             raise routine.halt(Suspend(awaits))
         slot.open(facts=facts)
         return
@@ -153,7 +154,9 @@ def most_running(settings: Settings) -> int:
     """Return about how many tasks run at once. A cluster's size is not asked for, but guessed."""
     if isinstance(settings, Dask):
         return _THREADS
-    return settings.count or (_THREADS if isinstance(settings, Threads) else usable_cores())
+    if isinstance(settings, Threads):
+        return settings.count or _THREADS
+    return settings.count or usable_cores()
 
 
 def prepare_workers(

@@ -1,5 +1,6 @@
 """What a batch is to do: its options, its layout, and how its items become branches."""
 
+import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -44,7 +45,7 @@ class Layout(NamedTuple):
     """How a batch's items lie in the history."""
 
     name: str
-    """It is stored: "nested", "flat", "steps of N", "steps of auto" or "parts of N"."""
+    """The stored name: "nested", "flat", "steps of N", "steps of auto" or "parts of N"."""
     rebuild_error: Callable[[ErrorObject, str], DurableError]
     branch_size: int = 1
     """The most items that one branch holds."""
@@ -52,25 +53,40 @@ class Layout(NamedTuple):
     """The type of a branch's record, if each has one whose position is the branch's first index."""
 
     def operations(self, items: int) -> int:
-        """How many the items need at least. A flat branch may record nothing."""
-        return 0 if self.name == "flat" else -(-items // self.branch_size)
+        """Return the least number of operations that so many items need."""
+        if self.name == "flat":
+            return 0  # A flat branch may record nothing.
+        return math.ceil(items / self.branch_size)
 
     @property
     def most_items(self) -> int:
+        """The largest number of items that a batch with this layout can have."""
         if self.name == "flat":
             return BATCH_ITEMS
         return min(BATCH_ITEMS, OPERATIONS * self.branch_size)
 
 
 MakeBranches = Callable[[ContextSlot, Scope, Callable[[int], bool]], Iterable[Branch]]
-"""Takes the batch's slot and scope, and says by its first index whether a branch is wanted."""
+"""A function that makes a batch's branches.
+
+It gets the batch's slot, its scope, and a test that says by its first index if a branch is wanted.
+"""
 
 
 def evenly(make: Callable[[Scope, int, bool], Branch], count: int) -> MakeBranches:
-    """`make` takes the scope, the index of the branch's first item, and whether all is new."""
-    return lambda slot, scope, is_wanted: (
-        make(scope, start, slot.record is None) for start in range(count) if is_wanted(start)
-    )
+    """Return a `MakeBranches` that makes one branch for each of `count` items.
+
+    `make` gets the batch's scope, the item's index, and whether the batch has no record yet.
+    """
+
+    def make_branches(
+        slot: ContextSlot, scope: Scope, is_wanted: Callable[[int], bool]
+    ) -> Iterable[Branch]:
+        for index in range(count):
+            if is_wanted(index):
+                yield make(scope, index, slot.record is None)
+
+    return make_branches
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -81,7 +97,7 @@ class Job:
     pair: Callable[[ContextSlot], Facts] | None = None
     """Checks that the batch has the same items or branches as when it began."""
     fn: Callable[..., Any] | None = None
-    """Of a map, or of a stream's first window."""
+    """The user's function, if this is a map or the first window of a stream."""
     count: int
     layout: Layout
     make_branches: MakeBranches
@@ -92,17 +108,19 @@ class Job:
     item_serde: Serde[Any] | None
     serde: Serde[Any] | None
     first_index: int = 0
-    """That of its first item in paths and names, if it is a part, or a window of a stream."""
+    """The index that paths and names show for the first item of a part or of a window."""
     next_window: Callable[[int], int] | None = None
-    """If it is a window: given how many ran at once, the size of the next. That is stored."""
+    """For a window, turns the number of tasks that ran at once into the next window's size."""
     is_cut_short: bool = False
     """Whether it is a window that lacks items because its stream's source raised."""
     prepare: Callable[[ContextSlot], None] | None = None
     """Called with the batch's slot, before anything is stored."""
     defers_decoding: bool = False
+    """Whether each result is decoded only when it is first read."""
     is_async: bool = False
-    """Whether its functions are known to be."""
+    """Whether its functions are known to be async."""
     has_steps: bool = False
+    """Whether its items are steps, and not contexts."""
     limiter: Limiter | None = None
     kept: Kept = field(default_factory=Kept)
 
@@ -123,7 +141,7 @@ class MapPlan:
     flat: bool = False
     item_name: Callable[..., str] | None = None
     digester: Digester | None = None
-    """A part has none, since its items come from its event."""
+    """Describes the items for replay to check. A part has none, since its event holds them."""
     max_concurrency: int | None = None
     completion: Completion = EVERY_ITEM
     item_serde: Serde[Any] | None = None
@@ -135,6 +153,7 @@ class MapPlan:
 
     @property
     def layout(self) -> Layout:
+        """How this map's items lie in the history."""
         if self.steps:
             size = BATCH_ITEMS if self.batch_size == "auto" else self.batch_size
             record_type = Kinds.STEP.type if size == 1 else None
@@ -142,10 +161,13 @@ class MapPlan:
         return context_layout(self.flat)
 
     def job(self, workers: Settings, items: Sequence[Any], count: int, first_index: int = 0) -> Job:
-        make_branches: MakeBranches = partial(self._cut, items, first_index)
+        """Return the job that runs this map's function for `items` on `workers`."""
+        make_branches: MakeBranches
         if self.batch_size == 1:
             make_branches = evenly(partial(self._make_branch, items, first_index), count)
-        elif self.batch_size != "auto":
+        elif self.batch_size == "auto":
+            make_branches = partial(self._make_spans, items, first_index)
+        else:
             make_branches = partial(self._make_chunks, items, first_index)
         return Job(
             items=items,
@@ -178,6 +200,7 @@ class MapPlan:
         return partial(pair_items, items=described, first_index=first_index)
 
     def name_item(self, item: Any, index: int) -> str:
+        """Return the name under which the history shows an item."""
         if self.item_name is None:
             return f"map-item-{index}"
         return as_name(bind(self.item_name, item, extra=index)())
@@ -185,10 +208,12 @@ class MapPlan:
     def _make_body(self, first_index: int, batch: Identity) -> Body:
         if self.steps is None:
             return MapBody(self.fn, self.item_serde, first_index)
-        kind = SpansBody if self.batch_size == "auto" else StepsBody
-        return kind(self.steps, batch, first_index, self.limiter.id if self.limiter else "")
+        limiter_id = self.limiter.id if self.limiter else ""
+        if self.batch_size == "auto":
+            return SpansBody(self.steps, batch, first_index, limiter_id)
+        return StepsBody(self.steps, batch, first_index, limiter_id)
 
-    def _cut(
+    def _make_spans(
         self,
         items: Sequence[Any],
         first_index: int,
@@ -197,15 +222,18 @@ class MapPlan:
         is_wanted: Callable[[int], bool],
     ) -> Iterable[Branch]:
         least = 1
-        if slot.routine.invocation.runner.has_quota:  # half of what is left stays for retries
-            least = -(-len(items) // max(1, (OPERATIONS - slot.routine.journal.count()) // 2))
+        if slot.routine.invocation.runner.has_quota:
+            operations_left = OPERATIONS - slot.routine.journal.count()
+            max_chunks = max(1, operations_left // 2)  # The other half is kept for retries.
+            least = math.ceil(len(items) / max_chunks)
         branches = Cutter(scope, items, first_index, self.sizer, least).branches(slot)
-        return (each for each in branches if is_wanted(each.index))
+        return (branch for branch in branches if is_wanted(branch.index))
 
     def _make_branch(
         self, items: Sequence[Any], first_index: int, scope: Scope, start: int, is_new: bool
     ) -> Branch:
-        item, index = items[start], first_index + start
+        item = items[start]
+        index = first_index + start
         name = self.name_item(item, index)
         if self.steps:
             identity = scope.identity.item(Kinds.STEP, start, name, index)
@@ -253,25 +281,33 @@ class MapPlan:
 
 
 def _chunk_position(group: range, size: int) -> int | str:
-    """Only items that a retry has added can begin between two of the usual boundaries."""
+    """Return the position from which a chunk's id is derived, which is usually its number.
+
+    Only items that a retry has added can begin between two of the usual boundaries.
+    """
     if group.start % size:
         return f"from-{group.start}"
     return group.start // size
 
 
 def check_batch_size(size: object, what: str = "batch_size") -> None:
+    """Raise `ValueError` unless `size` is a whole number of at least 1, or "auto"."""
     if size != "auto" and (type(size) is not int or size < 1):
         raise ValueError(f'{what} must be a whole number of at least 1, or "auto", not {size!r}.')
 
 
 def context_layout(flat: bool) -> Layout:
+    """Return the layout of a batch whose items each have a context."""
     if flat:
         return Layout("flat", ContextSlot.error)
     return Layout("nested", ContextSlot.error, record_type=Kinds.MAP_ITEM.type)
 
 
 def list_items(items: Iterable[X], most: int) -> tuple[list[X], int]:
-    """The items and their count. Of too many, no more are drawn than it takes to refuse them."""
+    """Return the items as a list, and their count.
+
+    If there are more than `most`, the list is incomplete: we read only enough to refuse them.
+    """
     refuse_sets(items)
     try:
         count = length_hint(items)
@@ -284,6 +320,7 @@ def list_items(items: Iterable[X], most: int) -> tuple[list[X], int]:
 
 
 def refuse_sets(items: object) -> None:
+    """Raise `TypeError` if the items are a set, whose order replay cannot rely on."""
     if isinstance(items, set | frozenset):
         raise TypeError(
             "A set's order differs between invocations, so replay would mix up its items' results. "
@@ -292,6 +329,7 @@ def refuse_sets(items: object) -> None:
 
 
 def as_name(name: object) -> str:
+    """Return a branch's name as a plain `str`, or raise `TypeError` if it is not text."""
     if not isinstance(name, str):
         raise TypeError(f"A branch's name must be text, not {name!r}.")
-    return str.__str__(name)  # an enum's member would be shown by its Python name
+    return str.__str__(name)  # An enum's member would be shown by its Python name.

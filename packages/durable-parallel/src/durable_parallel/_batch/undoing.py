@@ -20,35 +20,61 @@ from durable_core.extend.operations import (
     StepSlot,
     is_undo_mark,
     lies_in,
+    log_unfinished_undo,
     open_records,
 )
 from durable_parallel._branches.base import Branch
+from durable_parallel._journal.gate import SharedJournal
 from durable_parallel._values.results import CompletionReason
 
 
-class UndoFinder:
-    """Finds in the history the undoing that a batch's branches have begun and not finished."""
+class UndoTracker:
+    """Finds the undoing that a batch's branches have begun, and logs what they cannot finish."""
 
     def __init__(self) -> None:
+        self.journal: SharedJournal | None = None
+        """The journal to which the branches post, once they run."""
+        self._abandoned: list[Branch] = []
         self._of_flat_branches: list[Record] | None = None
 
     def refresh(self) -> None:
         """Forget what was read, since the history may have changed."""
         self._of_flat_branches = None
 
-    def unfinished_in(self, branch: Branch) -> list[Record]:
+    def is_undoing(self, branch: Branch) -> bool:
+        """Return whether a branch has undoing left, once all that was posted has been stored."""
+        if self.journal is not None and self._unfinished_in(branch):
+            self.journal.commit()  # The end of its undoing may only have been posted.
+            self.refresh()
+        return bool(self._unfinished_in(branch))
+
+    def abandon(self, branch: Branch) -> None:
+        """Note that a branch has been stopped for good, whatever it was doing."""
+        self._abandoned.append(branch)
+
+    def log_abandoned(self) -> None:
+        """Log the undoing that the abandoned branches had begun and not finished."""
+        if self._abandoned:
+            self._abandoned[0].scope.routine.commit()  # Some undoing may only just have ended.
+        self.refresh()
+        for branch in self._abandoned:
+            for record in self._unfinished_in(branch):
+                branch.scope.routine.journal.check()  # It raises if a history is only checked.
+                log_unfinished_undo(branch.scope, record)
+
+    def _unfinished_in(self, branch: Branch) -> list[Record]:
         """Return the open marks of a branch or, if it has none, its unfinished undo steps."""
         identity = branch.identity
         if not branch.has_begun or identity.kind.type not in ("CONTEXT", ""):
             return []
         if identity.kind.type:
-            found = self._read(branch)
+            records = self._read(branch)
         else:
             # The records of all flat branches lie together, so they are read only once.
             if self._of_flat_branches is None:
                 self._of_flat_branches = self._read(branch)
-            found = [record for record in self._of_flat_branches if lies_in(record, identity)]
-        return list(filter(is_undo_mark, found)) or found
+            records = [record for record in self._of_flat_branches if lies_in(record, identity)]
+        return list(filter(is_undo_mark, records)) or records
 
     @staticmethod
     def _read(branch: Branch) -> list[Record]:

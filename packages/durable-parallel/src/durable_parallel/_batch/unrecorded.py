@@ -1,4 +1,4 @@
-"""Items on our workers with no execution around them, for whoever stores results another way.
+"""Runs items on our workers without an execution, for callers that store results themselves.
 
 Quick items run in groups. The function is given a whole group, runs as much of it as it likes, and
 makes one result of that. So nothing here is done once for each item. An item is a group of its own
@@ -27,13 +27,13 @@ from durable_core.extend.operations import (
 )
 from durable_core.service import ErrorObject
 from durable_parallel._batch.running import prepare_workers, run_to_end
-from durable_parallel._batch.scheduler import Scheduler
+from durable_parallel._batch.scheduler import WAKE_SCHEDULER, Scheduler
 from durable_parallel._branches.base import Branch, Piece
 from durable_parallel._branches.groups import Group, GroupsBody
 from durable_parallel._branches.spans import Cutter, Sizer, Span
 from durable_parallel._journal.detached import Detached
 from durable_parallel._rates import Limiter
-from durable_parallel._tasks import Cell, Kept, Report, Task, Woken, Workers
+from durable_parallel._tasks import Cell, Kept, Report, Task, Workers
 from durable_parallel._values.launcher import Launcher
 from durable_parallel._values.settings import Processes, Settings
 from durable_parallel._workers.machine import usable_cores
@@ -65,6 +65,8 @@ class End(NamedTuple):
 
 
 class _Forgetful(Detached):
+    """A journal that discards whatever is posted."""
+
     def post(self, *updates: Update) -> None:
         pass
 
@@ -128,6 +130,8 @@ class _SparseItems:
 
 
 class _GroupCutter(Cutter):
+    """Makes spans whose results go to `take`, and not into a history."""
+
     take: Callable[[list[End]], None]
     renumber: Callable[[str], str]
 
@@ -136,6 +140,8 @@ class _GroupCutter(Cutter):
 
 
 class _GroupSpan(Span):
+    """The items that one worker is given, which it runs as one group or as several."""
+
     def begin(self) -> tuple[Sequence[Update], Task]:
         self._began = time.monotonic()
         return super().begin()
@@ -166,12 +172,16 @@ class _OpenScheduler(Scheduler):
     is_paused = False
 
     def add_span(self, cutter: _GroupCutter, indexes: range) -> None:
-        """Items that arrive one by one, while all the workers are busy, can still share a group."""
+        """Queue items, joined to the last waiting span if they follow on from it.
+
+        So items that arrive one by one, while all the workers are busy, can still share a group.
+        """
         if self._waiting and self._waiting[-1].indexes.stop == indexes.start:
             indexes = range(self._waiting.pop().indexes.start, indexes.stop)
         self.add(_GroupSpan(cutter, indexes))
 
     def add_first(self, cutter: _GroupCutter, indexes: range) -> None:
+        """Queue items ahead of all the waiting ones."""
         spans = cutter.gap(indexes)
         while spans:
             self._ready.append(spans[0])
@@ -183,7 +193,7 @@ class _OpenScheduler(Scheduler):
             return None
         return super().next_branch
 
-    def _may_run(self, branch: Branch) -> bool:
+    def _admit(self, branch: Branch) -> bool:
         return not self._is_stopped
 
     def _advance(self, reports: Sequence[Report]) -> bool:
@@ -192,11 +202,16 @@ class _OpenScheduler(Scheduler):
 
 
 class Unrecorded:
-    """Has `fn` run each item that `pull` gives once, in a `Group`, until it gives no more.
+    """Runs a function once for each item on some workers, and records nothing.
 
-    `pull` gives runs of consecutive items, each with the index of its first. `take` is told of each
-    end before that worker gets more. Both are called on one thread at a time. `purpose` keeps the
-    warm workers of other batches apart, and `launcher` says how worker processes are started.
+    Args:
+        name: The name by which errors refer to the items, as in `name[3]`.
+        fn: Called in a worker with a `Group` of items.
+        settings: Where the items run.
+        timeout: How long one item may take, or None.
+        storage: How results are turned into text.
+        purpose: Keeps these warm worker processes apart from those of other batches.
+        launcher: How worker processes are started, if not in the usual way.
     """
 
     def __init__(
@@ -232,6 +247,7 @@ class Unrecorded:
             warm_up(self._settings, item_count, purpose, self._launcher)
 
     def go_one_by_one(self) -> None:
+        """Make each item a group of its own."""
         self._sizer.aim = 0
 
     def limit_rate(self, limiter: Limiter) -> None:
@@ -240,34 +256,47 @@ class Unrecorded:
         self.go_one_by_one()
 
     def put_first(self, start: int, items: list[Any]) -> None:
-        """From `pull`: run these before all that are waiting, and even during a pause."""
+        """Run these items before all waiting ones, even during a pause. Call it from `pull`."""
         self._scheduler.add_first(self._cutter, self._items.add(start, items))
 
     def pause(self, is_paused: bool) -> None:
-        """From `pull`: say whether the waiting items must go on waiting."""
+        """Hold the waiting items back, or release them. Call it from `pull`."""
         self._scheduler.is_paused = is_paused
 
     def stop(self) -> None:
-        """From `pull`: start nothing more, so that `run` returns once the running groups end."""
+        """Start nothing more, so that `run` returns once the running groups end.
+
+        Call it from `pull`.
+        """
         if not self._is_stopped:
             self._is_stopped = True
             self._scheduler.stop(cancel_running=False)
 
     def wake(self) -> None:
-        """From any thread: `pull` has more to give, or will raise."""
+        """Have `pull` called again, since it has more to give or will raise. Any thread may."""
         workers = self._workers
         if workers:
-            workers.report(Woken(-1))
+            workers.report(WAKE_SCHEDULER)
 
     def run(
         self,
         pull: Callable[[], Iterable[tuple[int, list[Any]]]],
         take: Callable[[list[End]], None],
     ) -> None:
-        scope, journal = self._scope, _Forgetful()
+        """Run the items that `pull` gives, until it gives no more.
+
+        Both functions are called on one thread at a time.
+
+        Args:
+            pull: Returns lists of consecutive items, each with the index of its first item.
+            take: Called with the groups that have ended, before their worker gets more.
+        """
+        scope = self._scope
+        journal = _Forgetful()
         self._items = _SparseItems()
         items = cast(Sequence[Any], self._items)
-        cutter = self._cutter = _GroupCutter(scope, items, 0, self._sizer, least=1)
+        cutter = _GroupCutter(scope, items, 0, self._sizer, least=1)
+        self._cutter = cutter
         cutter.take = take
         cutter.renumber = self._renumber
 
@@ -280,11 +309,12 @@ class Unrecorded:
         scheduler.expects_more = self.expects_more
         self._scheduler = scheduler
         feed()
-        if first := scheduler.next_branch:
-            body = GroupsBody(
-                self._plan, scope.identity, 0, self._limiter.id if self._limiter else ""
-            )
-            kept, items_left = Kept(), scheduler.waiting_items
+        first = scheduler.next_branch
+        if first:
+            limiter_id = self._limiter.id if self._limiter else ""
+            body = GroupsBody(self._plan, scope.identity, 0, limiter_id)
+            kept = Kept()
+            items_left = scheduler.waiting_items
             try:
                 make = prepare_workers(
                     scope, self._settings, body, first, items_left, kept, self._launcher
@@ -293,7 +323,7 @@ class Unrecorded:
                 self._workers = make(journal)
                 run_to_end(scheduler, self._workers, journal)
             except Abort as abort:
-                error = cast(Exception, abort.error)  # only a service can revoke an invocation
+                error = cast(Exception, abort.error)  # Only a service revokes an invocation.
                 raise self._renumbered(error) from error.__cause__
             except SerializationError as error:
                 self._renumbered(error)

@@ -25,26 +25,26 @@ class BatchRunner(Unrecorded):
         self._batch_count = 0
 
         def pull_batches() -> Runs:
-            return [self._batches_of(first, works) for first, works in pull()]
+            return [self._batches_of(first, items) for first, items in pull()]
 
-        def of_items(end: End) -> End:
+        def with_item_indexes(end: End) -> End:
             ranges = [self._members.pop(number) for number in end.indexes]
             return end._replace(indexes=range(ranges[0].start, ranges[-1].stop))
 
-        super().run(pull_batches, lambda ends: take([of_items(end) for end in ends]))
+        super().run(pull_batches, lambda ends: take([with_item_indexes(end) for end in ends]))
 
     def put_first(self, start: int, items: list[Any]) -> None:
         super().put_first(*self._batches_of(start, items))
 
-    def _batches_of(self, first: int, works: list[Any]) -> tuple[int, list[Any]]:
-        """Cut some consecutive items into batches. Return the first one's number, and all."""
+    def _batches_of(self, first: int, items: list[Any]) -> tuple[int, list[Any]]:
+        """Cut consecutive items into batches. Return the first batch's number, and the batches."""
         first_batch = self._batch_count
-        numbers = range(first, first + len(works))
+        numbers = range(first, first + len(items))
         batches: list[Any] = []
-        for start in range(0, len(works), self.batch_size):
+        for start in range(0, len(items), self.batch_size):
             cut = slice(start, start + self.batch_size)
             self._members[first_batch + len(batches)] = numbers[cut]
-            batches.append(self.join(works[cut]))
+            batches.append(self.join(items[cut]))
         self._batch_count += len(batches)
         return first_batch, batches
 

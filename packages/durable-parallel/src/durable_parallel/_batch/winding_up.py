@@ -10,8 +10,6 @@ as its own failure, and raises it. Otherwise it returns as usual, like a step th
 the next operation raises.
 """
 
-from collections.abc import Mapping
-
 from durable_core import Cancelled
 from durable_core.extend.operations import (
     ContextSlot,
@@ -27,40 +25,44 @@ from durable_parallel._branches.base import Branch
 
 
 class WindingUp:
-    """Follows the request to cancel, for the batch or the flow in one slot."""
+    """Follows the request to cancel the run, for one batch or flow.
+
+    Get one from `winding_up_for`, which leaves out the batches that no request can reach.
+    """
 
     def __init__(self, slot: ContextSlot) -> None:
-        """Make one only if the slot's routine is cancellable."""
         self._slot = slot
-        self.has_begun = False
+        self.is_requested = False
+        """Whether the request to cancel has been seen."""
         self._error: ErrorObject | None = None
+        """The `Cancelled` to store, once the request has cut the batch short."""
         self.notice_request()
 
     def notice_request(self) -> bool:
         """Look for the request, and return whether this is the first time that it is seen."""
-        if self.has_begun or self._slot.only_rebuilds:
+        if self.is_requested or self._slot.only_rebuilds:
             return False
-        self.has_begun = cancel_requested_at(self._slot.routine.journal) is not None
-        return self.has_begun
+        self.is_requested = cancel_requested_at(self._slot.routine.journal) is not None
+        return self.is_requested
 
-    def leaves_out(self, branch: Branch) -> bool:
-        """Return whether a branch may not run, and if so note that the batch is cut short."""
-        if not self.has_begun or branch.must_wind_up():
-            return False
+    def admit(self, branch: Branch) -> bool:
+        """Return whether a branch may run. If it may not, note that the batch is cut short."""
+        if not self.is_requested or branch.must_wind_up():
+            return True
         if self._error is None:
             self._error = Failure.capture(Cancelled(), self._slot.identity.path).to_wire()
-        return True
+        return False
 
     def note_end(self, outcome: Outcome) -> None:
         """Note how a branch has ended."""
         if is_cancelled_failure(outcome.error):
             self._error = outcome.error  # Its traceback shows where the user's code stood.
 
-    def or_request(self, awaits: Mapping[str, str]) -> Mapping[str, str]:
-        """Return what a suspended batch waits for, given what its branches do."""
-        if self.has_begun or self._slot.only_rebuilds:
-            return awaits
-        return or_cancel_request(self._slot.routine, awaits)
+    def request_awaits(self) -> dict[str, str]:
+        """Return what a suspended batch must also wait for, so that a request would wake it."""
+        if self.is_requested or self._slot.only_rebuilds:
+            return {}
+        return dict(or_cancel_request(self._slot.routine, {}))
 
     def raise_if_cut_short(self) -> None:
         """Store `Cancelled` as the batch's failure and raise it, unless all its work was done."""
