@@ -122,7 +122,7 @@ def test_results_of_any_size_that_a_step_may_have_fit(workers):
 
 
 def test_items_that_turn_slow_are_left_to_other_chunks_as_far_as_the_quota_allows(monkeypatch):
-    monkeypatch.setattr(spans, "_LONGEST", -1)
+    monkeypatch.setattr(spans, "_MAX_TIME_FACTOR", -1)
     body = lambda ctx: auto(ctx, abs, range(200), workers=dp.Threads(2)).success_count  # noqa: E731
     assert len(run(body).operations) == 201
     for module in (limits, spec):

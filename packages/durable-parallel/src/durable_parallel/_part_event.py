@@ -23,12 +23,14 @@ _SETTINGS: dict[str, Any] = {"threads": Threads, "processes": Processes}
 
 
 class PartEvent(NamedTuple):
+    """The input of an execution that runs one part of a map on `Lambdas`."""
+
     function: str
-    """The name under which `@remote` has registered it."""
+    """The name under which `@remote` has registered the map's function."""
     arguments: str
-    """Those of a `partial`, as the default serde stores `[positional, keywords]`."""
+    """The arguments of a `partial`: `[positional, keywords]`, written by the default serde."""
     items: str
-    """As the default serde stores `[items, their names or None]`."""
+    """The part's items: `[items, their names or None]`, written by the default serde."""
     first_index: int
     name: str | None
     path: str
@@ -39,40 +41,49 @@ class PartEvent(NamedTuple):
     batch_size: Any
     """A number, or "auto"."""
     retry: dict[str, Any] | None
-    """None for `map`, whose items are no steps."""
+    """The fields of a `Retry`. It is None for `map`, whose items are not steps."""
     timeout: float | int | None
     is_async: bool
-    """Whether the handler is, so that the branches may be."""
+    """Whether the handler is async, in which case the branches may be too."""
     rate: float | None = None
-    """Its share of the map's."""
+    """This part's share of the map's rate."""
     first_delay: float | None = None
 
     def write(self) -> str:
+        """Return the event as JSON, signed if this function has a key."""
         fields = {MARK: _VERSION, **self._asdict()}
         if self.rate is None:
             del fields["rate"], fields["first_delay"]
         signature = sign(fields)
-        return compact_json(fields | {SIGNATURE: signature} if signature else fields)
+        if signature:
+            fields[SIGNATURE] = signature
+        return compact_json(fields)
 
     @classmethod
     def read(cls, text: str, is_trusted: bool) -> Self:
-        """It `is_trusted` if the local runner knows that a map has sent it."""
-        given = json.loads(text)
-        signature = given.pop(SIGNATURE, None)
-        if not (is_trusted or is_signed(given, signature)):
+        """Parse an event, and raise `ValueError` if its signature or a field is wrong.
+
+        With `is_trusted` no signature is needed: the local runner knows that a map has sent it.
+        """
+        event = json.loads(text)
+        signature = event.pop(SIGNATURE, None)
+        if not (is_trusted or is_signed(event, signature)):
             raise ValueError(
                 f"its signature is wrong. It is forged, or the code or {KEY_VARIABLE} has changed "
                 "while its map was running"
             )
-        if (version := given.pop(MARK)) != _VERSION or type(version) is not int:
+        version = event.pop(MARK)
+        if version != _VERSION or type(version) is not int:
             raise ValueError(f"its format is {version!r:.40}, and this SDK reads {_VERSION}")
-        if odd := (given := cls._field_defaults | given).keys() ^ set(cls._fields):
-            raise ValueError(f"its field {min(odd)!r:.40} is missing or unknown")
-        for name, kind in cls.__annotations__.items():
-            allowed = dict | None if name in ("inside", "retry") else kind
-            if allowed is not Any and not isinstance(given[name], allowed):
-                raise ValueError(f"its {name} cannot be {given[name]!r:.40}")
-        return cls(**given)
+        event = cls._field_defaults | event
+        wrong_fields = event.keys() ^ set(cls._fields)
+        if wrong_fields:
+            raise ValueError(f"its field {min(wrong_fields)!r:.40} is missing or unknown")
+        for name, annotation in cls.__annotations__.items():
+            allowed = dict | None if name in ("inside", "retry") else annotation
+            if allowed is not Any and not isinstance(event[name], allowed):
+                raise ValueError(f"its {name} cannot be {event[name]!r:.40}")
+        return cls(**event)
 
 
 def require_key(path: str) -> None:
@@ -85,38 +96,41 @@ def require_key(path: str) -> None:
 
 
 def is_part_event(text: str, is_trusted: bool) -> bool:
-    """One with no signature is ordinary input."""
+    """Return whether an input claims to be a part. Unless trusted, it must have a signature."""
     try:
-        given = json.loads(text)
+        event = json.loads(text)
     except (ValueError, RecursionError):
         return False
-    return isinstance(given, dict) and MARK in given and (is_trusted or SIGNATURE in given)
+    return isinstance(event, dict) and MARK in event and (is_trusted or SIGNATURE in event)
 
 
 def write_workers(workers: Threads | Processes) -> dict[str, Any]:
+    """Return worker settings as plain data."""
     return {"kind": "threads" if isinstance(workers, Threads) else "processes", **vars(workers)}
 
 
 def read_workers(data: dict[str, Any]) -> Threads | Processes:
+    """Return the worker settings that `write_workers` has turned into `data`."""
     options = dict(data)
     workers: Threads | Processes = _SETTINGS[options.pop("kind")](**options)
     return workers
 
 
 def write_retry(retry: RetryStrategy) -> dict[str, Any]:
+    """Return a retry strategy as plain data, or raise `UsageError` if it cannot be written so."""
     if type(retry) is not Retry or not isinstance(retry.on, type | tuple | list):
         raise UsageError(
             "On Lambdas, retry travels as data, so it cannot be or hold a function. Pass "
             "Retry(on=...) with exception classes, and raise one of those for what may be retried."
         )
-    kinds = [retry.on] if isinstance(retry.on, type) else retry.on
-    for kind in kinds:
-        if "<locals>" in kind.__qualname__:
+    error_classes = [retry.on] if isinstance(retry.on, type) else retry.on
+    for error_class in error_classes:
+        if "<locals>" in error_class.__qualname__:
             raise UsageError(
-                f"Another machine could not find the class {kind.__qualname__}, which retry names. "
-                "Move it to the top of its module."
+                f"Another machine could not find the class {error_class.__qualname__}, which "
+                "retry names. Move it to the top of its module."
             )
-    data = vars(retry) | {"on": [classes.remember(kind) for kind in kinds]}
+    data = vars(retry) | {"on": [classes.remember(error_class) for error_class in error_classes]}
     return {
         key: value.total_seconds() if isinstance(value, timedelta) else value
         for key, value in data.items()
@@ -124,17 +138,18 @@ def write_retry(retry: RetryStrategy) -> dict[str, Any]:
 
 
 def read_retry(data: dict[str, Any]) -> Retry:
-    if data.keys() != {each.name for each in fields(Retry)} or not isinstance(data["on"], list):
+    """Return the `Retry` that `write_retry` has turned into `data`."""
+    if data.keys() != {field.name for field in fields(Retry)} or not isinstance(data["on"], list):
         raise ValueError("its retry is not a Retry")
     options: dict[str, Any] = data | {"on": tuple(map(_find_exception, data["on"]))}
     return Retry(**options)
 
 
 def _find_exception(name: str) -> type[Exception]:
-    found = classes.find(name)
-    if found is None or not issubclass(found, Exception):
+    error_class = classes.find(name)
+    if error_class is None or not issubclass(error_class, Exception):
         raise ValueError(
             f"its retry names {name!r:.100}, which is no exception class that is loaded. "
             "Import that at the top of the handler's module"
         )
-    return found
+    return error_class

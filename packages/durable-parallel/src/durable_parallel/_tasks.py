@@ -1,6 +1,6 @@
 """A task is one run of a branch: what it is given, how it runs, and what is reported of it.
 
-All kinds of workers come to `run_task`, so they cannot differ.
+Every kind of worker runs its tasks through `run_task`, so they all behave alike.
 """
 
 import errno
@@ -37,22 +37,27 @@ _SHORTAGES = (errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Task(NamedTuple):
-    """All of it is plain data. The user's item travels beside it."""
+    """What a worker needs to run a branch once. It is plain data, and the item travels apart."""
 
     key: int
+    """The index of the branch, which is that of its first item."""
     size: int
-    """How many items it stands for."""
+    """How many items the branch holds."""
     identity: Identity
     record: Record | None
     is_fresh: bool
     """Whether nothing can be recorded under it yet, so that a worker need not ask."""
     has_run_before: bool
-    """Of a chunk: whether it has lost a worker, so that it must say how each item ends."""
+    """Whether a flat branch has run before, or a chunk has lost a worker.
+
+    Such a chunk must tell its parent how each item ends, so that the culprit can be found.
+    """
     killed_attempts: frozenset[str]
+    """The attempts for whose timeout a worker has been killed."""
     verdicts: Mapping[int, Verdict]
-    """By index, on those of its items that ended in a process that was then lost."""
+    """The verdicts, by index, of the items that ended in a process which was then lost."""
     inputs: Any
-    """What its kind of branch needs besides."""
+    """Whatever else this kind of branch needs. Its `begin` method says what that is."""
     finished_items: dict[int, Cell] | None = None
     """Where a chunk that `cancel_running` may stop notes how each item ends, by its index.
 
@@ -70,7 +75,13 @@ class Turn(NamedTuple):
     """The answer to an attempt that asks whether its map's `rate` lets it start."""
 
     verdict: Literal["go", "later", "pause", "never"]
-    """Start after `seconds`; ask again then; leave it to a new invocation; or none has the time."""
+    """What the attempt must do:
+
+    - "go": start after `seconds`.
+    - "later": ask again after `seconds`.
+    - "pause": suspend, and leave the work to a new invocation.
+    - "never": fail, since the task needs `seconds` and no invocation has that long.
+    """
     seconds: float
 
 
@@ -78,27 +89,32 @@ class Supervisor(Protocol):
     """The parent, as a task in another process sees it."""
 
     can_kill: bool
-    """If so, it is core's `Watchdog` too."""
+    """Whether the parent can kill this worker. If so, this object is also a `Watchdog`."""
     left_blobs: LeftBlobs | None
     """If it is a list, the parent syncs the blobs noted here before it takes the report."""
 
     def keep(self, index: int, verdict: Verdict) -> None:
-        """Have the verdict on one item outlive this process."""
+        """Tell the parent how one item has ended, so that this outlives the worker process."""
 
-    def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn: ...
+    def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn:
+        """Ask the map's limiter when the first of a task's remaining `attempts` may start."""
 
 
 class Body(Protocol):
+    """The part of a branch that runs in a worker. All the branches of a batch share one."""
+
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None, /
     ) -> "Closing | Ran":
-        """The half of a branch that a worker runs."""
+        """Run the task for its item, and return how it has ended."""
 
 
 class Ended(NamedTuple):
+    """The task's branch has succeeded or failed."""
+
     key: int
     updates: Sequence[Update]
-    """They close the branch. The scheduler posts them, so that the worker need not wait."""
+    """The updates that close the branch. The scheduler posts them, so the worker need not wait."""
     outcome: Outcome
     has_written: bool
     has_unstored: bool
@@ -117,6 +133,8 @@ class Ran(NamedTuple):
 
 
 class Suspended(NamedTuple):
+    """The task waits for records to change, or has run out of time in this invocation."""
+
     key: int
     awaits: Mapping[str, str]
     out_of_time: float
@@ -124,6 +142,8 @@ class Suspended(NamedTuple):
 
 
 class Halted(NamedTuple):
+    """The task raised a signal that ends the whole batch."""
+
     key: int
     signal: BaseException
 
@@ -166,8 +186,8 @@ class Woken(NamedTuple):
 Report = Ended | Ran | Suspended | Halted | Died | Killed | Declined | Withdrawn | Woken
 
 
-_MARGIN_SECONDS = 1.5  # for the last checkpoints
-_MARGIN_FACTOR = 1.25  # for an item that is slower than any so far
+_MARGIN_SECONDS = 1.5  # This leaves time for the last checkpoints.
+_MARGIN_FACTOR = 1.25  # This allows for an item that is slower than any so far.
 
 
 @dataclass
@@ -179,15 +199,16 @@ class Pace:
     has_progressed: bool = False
 
     def note_progress(self, seconds: float = 0) -> None:
-        """Something was achieved that the next invocation need not repeat, and it took so long."""
+        """Note work that took `seconds`, and that the next invocation need not repeat."""
         self.has_progressed = True
         self.longest = max(self.longest, seconds)
 
     def seconds_left(self) -> float:
-        """In which another item may start."""
+        """Return for how much longer another item may start."""
         return self.deadline - time.monotonic() - self.longest * _MARGIN_FACTOR - _MARGIN_SECONDS
 
     def is_late(self) -> bool:
+        """Return whether further items must be left to the next invocation."""
         # Stopping before anything is stored would repeat in every invocation.
         return self.has_progressed and self.seconds_left() < 0
 
@@ -196,21 +217,31 @@ _paces: WeakKeyDictionary[Invocation, Pace] = WeakKeyDictionary()
 
 
 def pace_of(invocation: Invocation) -> Pace:
-    """All the batches of an invocation share one."""
-    return _paces.get(invocation) or _paces.setdefault(invocation, Pace(invocation.deadline))
+    """Return the `Pace` that all the batches of an invocation share."""
+    pace = _paces.get(invocation)
+    if pace is None:
+        pace = _paces.setdefault(invocation, Pace(invocation.deadline))
+    return pace
 
 
 class Kept:
-    """What workers keep for one map, which may be several batches: a stream's windows, say."""
+    """Holds a resource, such as a cluster's connection, for all the batches of one map.
+
+    A map may be several batches, as a stream's windows are.
+    """
 
     value: Any = None
 
     def keep(self, value: Any, release: Callable[[], None], invocation: Invocation) -> None:
-        self.value, self._release = value, release
-        invocation.at_end.callback(self.release)  # nobody says when a stream is left
+        """Hold `value`, and call `release` when the map or the invocation ends."""
+        self.value = value
+        self._release = release
+        invocation.at_end.callback(self.release)  # Nobody tells us when a stream is dropped.
 
     def release(self) -> None:
-        value, self.value = self.value, None
+        """Release the value, unless that has been done."""
+        value = self.value
+        self.value = None
         if value is not None:
             self._release()
             del self._release
@@ -224,7 +255,7 @@ class Workers(Protocol):
     """The contract between the scheduler and wherever its tasks run."""
 
     def has_room(self) -> bool:
-        """Whether a task can start now. If not, `advance` is called when one may."""
+        """Return whether a task can start now. If not, `advance` is called once one can."""
 
     def start(self, task: Task, item: Any) -> None:
         """Begin the task at once, or queue it in a cluster."""
@@ -282,6 +313,7 @@ def run_task(
     item: Any,
     supervisor: Supervisor | None = None,
 ) -> Ended | Ran | Suspended | Halted:
+    """Run a task on this thread, and return its report. Whatever it raises becomes a report."""
     watchdog = cast(Watchdog, supervisor) if supervisor and supervisor.can_kill else None
     routine = Routine(
         invocation, journal, is_branch=True, has_run_before=task.has_run_before, watchdog=watchdog
@@ -308,9 +340,10 @@ def run_task(
 
 
 def as_signal(error: BaseException) -> BaseException:
-    """How to end an invocation after an exception that is no item's own.
+    """Return the signal that ends the invocation after an exception that no item has raised.
 
-    Only a lack of threads, processes or descriptors may pass. Anything else would recur for ever.
+    A lack of threads, processes, descriptors or memory may pass, so it leads to a new invocation.
+    Anything else would recur for ever, so it fails the run.
     """
     if not isinstance(error, Exception):
         return error

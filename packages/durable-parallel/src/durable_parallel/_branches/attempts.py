@@ -1,4 +1,4 @@
-"""Attempts at a map's items: their turns, and those in a chunk, which have no records."""
+"""Runs attempts at a map's items: waits for their turns, and runs those inside a chunk."""
 
 import sys
 import time
@@ -46,6 +46,8 @@ def await_turn(
 
 
 class Attempts:
+    """Runs the attempts at the items of one chunk or span, which have no records of their own."""
+
     def __init__(
         self,
         plan: StepPlan,
@@ -55,57 +57,66 @@ class Attempts:
         task: Task,
         supervisor: Supervisor | None,
     ) -> None:
-        self._plan, self._batch, self._first_index = plan, batch, first_index
-        self._routine, self._task = routine, task
-        # A later item may get us killed, or has done so before.
+        self._plan = plan
+        self._batch = batch
+        self._first_index = first_index
+        self._routine = routine
+        self._task = task
         self._is_on_thread = routine.watchdog is None
+        # If this process may be lost before the chunk ends, the parent is told of each item's end.
         may_be_killed = plan.timeout is not None and not self._is_on_thread
         may_be_cancelled = task.finished_items is not None
-        self._keeper = None
+        self._parent = None
         if may_be_killed or may_be_cancelled or task.has_run_before:
-            self._keeper = supervisor
+            self._parent = supervisor
         invocation = routine.invocation
         needs_slot = (
             plan.takes_info(1) or plan.timeout or invocation.trace or invocation.runner.stand_ins
         )
-        self._is_quick = not (needs_slot or self._keeper or task.verdicts)
-        self._is_default = (plan.serde or invocation.storage.serde) is DEFAULT_STORAGE.serde
+        self._is_quick = not (needs_slot or self._parent or task.verdicts)
+        self._has_default_serde = (plan.serde or invocation.storage.serde) is DEFAULT_STORAGE.serde
 
     def run(self, index: int, item: Any) -> Cell:
-        routine, variables = self._routine, copy_context()
-        if self._is_on_thread:  # a cancelled chunk stops between items. A process is killed.
+        """Make one attempt at an item, in a copy of the context variables."""
+        routine = self._routine
+        variables = copy_context()
+        if self._is_on_thread:  # A cancelled thread stops between items. A process is killed.
             routine.go_live()
         if not self._is_quick:
             return self._task.verdicts.get(index) or variables.run(self._in_slot, index, item)
         # An id and a slot cost more than a small item, so only an unusual end gets them.
-        modules, value, error = len(sys.modules), None, None
+        module_count = len(sys.modules)
+        value = None
+        error = None
         try:
             value = variables.run(self._plan.fn, item)
         except BaseException as raised:
             error = raised
-        if len(sys.modules) > modules:
-            classes.note_imports(modules)
-        is_usual = error is None and self._is_default and routine.is_current
+        if len(sys.modules) > module_count:
+            classes.note_imports(module_count)
+        is_usual = error is None and self._has_default_serde and routine.is_current
         if is_usual and routine.signal is None and (text := scalar_text(value)):
             if self._task.finished_items is not None:
                 self._task.finished_items[index] = text
             return text
 
-        def end_as_it_did(_: Any) -> Any:
+        # The function must not run twice, so the slot gets a stand-in that repeats its end.
+
+        def end_the_same_way(_: Any) -> Any:
             if error is not None:
                 raise error
             return value
 
-        return variables.run(self._in_slot, index, item, self._plan.with_function(end_as_it_did))
+        return variables.run(self._in_slot, index, item, self._plan.with_function(end_the_same_way))
 
     def _in_slot(self, index: int, item: Any, plan: StepPlan | None = None) -> Verdict:
-        # The identity that it would have as a step of its own, so batch_size changes no key.
+        # The item gets the identity of a step of its own, so that batch_size changes no key.
         identity = self._batch.item(Kinds.STEP, index, None, self._first_index + index)
         slot = StepSlot(self._routine, identity, self._task.record)
         chunk_id = self._task.identity.id
         verdict = slot.run_attempt(plan or self._plan, item, chunk_id=chunk_id, is_item=True)
         if self._task.finished_items is not None:
             self._task.finished_items[index] = verdict
-        if self._keeper:
-            self._keeper.keep(index, verdict)
+        if self._parent:
+            self._parent.keep(index, verdict)
         return verdict

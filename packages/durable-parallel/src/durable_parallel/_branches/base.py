@@ -20,12 +20,12 @@ from durable_parallel._tasks import Cell, Closing, Task
 
 
 class Piece(NamedTuple):
-    """A step that a span has turned into."""
+    """One of the steps that a span is cut into once it has run. See spans.py."""
 
     branch: "Branch"
     updates: Sequence[Update]
     outcome: Outcome | None
-    """None if it awaits a retry."""
+    """The step's outcome, or None if it waits for a retry."""
 
 
 class Results(NamedTuple):
@@ -48,10 +48,19 @@ class Results(NamedTuple):
 
 
 class Branch(ABC):
+    """One unit of a batch's work, as the scheduler sees it: an item, a chunk, a part or a node.
+
+    Args:
+        scope: The scope of the batch or the flow.
+        identity: The identity of the branch's own operation.
+        index: The index of its first item.
+        item: What its task is given to work on.
+    """
+
     size = 1
-    """How many items it stands for, from `index` on."""
+    """How many items the branch holds, from `index` on."""
     is_chunk = False
-    """Whether its `item` is a list of them."""
+    """Whether its `item` is a list of items."""
     only_rebuilds = False
     """Whether it has ended, and runs only because its result was too large to store."""
     is_fresh = False
@@ -62,7 +71,6 @@ class Branch(ABC):
     """Whether it goes on while it is parked, so that an early end of its batch has to join it."""
 
     def __init__(self, scope: Scope, identity: Identity, index: int, item: Any) -> None:
-        """`scope` is that of the batch or flow."""
         self.scope = scope
         self.identity = identity
         self.index = index
@@ -77,26 +85,29 @@ class Branch(ABC):
 
     @abstractmethod
     def recall(self) -> Outcome | None:
-        """How it ended, or None if it has to run."""
+        """Return the branch's stored outcome, or None if it has to run."""
 
     @abstractmethod
     def begin(self) -> tuple[Sequence[Update], Task]:
-        """The updates to post first, and the task that runs it, or runs it again."""
+        """Return the updates to post first, and the task that runs the branch or resumes it."""
 
     @abstractmethod
     def fail(self, error: ErrorObject) -> Closing:
-        """End it from outside."""
+        """Return the updates and the outcome that end the branch with `error`, unrun."""
 
     @property
     def indexes(self) -> range:
         return range(self.index, self.index + self.size)
 
     def plan(self, workers: int) -> Iterable["Branch"]:
-        """It is about to start, beside so many. It may leave some of its items to others."""
+        """Decide how many items to take, just before starting. Return branches for the rest.
+
+        `workers` is how many tasks have run at once. Only a span leaves any items.
+        """
         return ()
 
     def cut(self, cells: Sequence[Cell], seconds: float) -> tuple[list[Piece], Iterable["Branch"]]:
-        """What a span has become: the steps that have run, and what is left to run."""
+        """Return the steps that record what a span has run, and the spans that are left."""
         raise NotImplementedError
 
     def save_finished_items(self, finished: Mapping[int, Cell]) -> Sequence[Sequence[Update]]:
@@ -112,7 +123,7 @@ class Branch(ABC):
         return self.has_begun
 
     def still_awaits(self) -> Mapping[str, str] | None:
-        """What it would suspend on at once, if the history alone proves that."""
+        """Return what the branch would suspend on at once, if the history alone proves that."""
         return None
 
     def last_delay(self) -> Record | None:
@@ -132,7 +143,7 @@ class Branch(ABC):
 
     @property
     def results(self) -> Results:
-        """How each of its items has ended, once it has."""
+        """How each of the branch's items has ended. Read it only once the branch has ended."""
         if self._results is None:
             assert self._outcome
             self._results = Results.of(self._split(self._outcome))
@@ -142,38 +153,44 @@ class Branch(ABC):
         return len(self.results.errors)
 
     def note_kill(self, attempt: str, verdicts: Mapping[int, Verdict]) -> None:
+        """Note that the worker was killed, because `attempt` ran past its timeout."""
         self._killed_attempts |= {attempt}
         self._verdicts = {**self._verdicts, **verdicts}
 
     def note_death(self, verdicts: Mapping[int, Verdict]) -> None:
+        """Count a death of the branch's worker, and keep the verdicts that it had sent."""
         self._verdicts = {**self._verdicts, **verdicts}
-        if self._stored_deaths is None:  # looked up only now, since nearly no branch has any
+        if self._stored_deaths is None:  # Few branches have any, so we look only now.
             self._stored_deaths = 0
             while self.scope.routine.journal.get(self._death(self._stored_deaths + 1).identity.id):
                 self._stored_deaths += 1
         self.deaths = max(self.deaths, self._stored_deaths) + 1
 
     def note_suspension(self) -> None:
-        """It got as far as a wait or a retry, and has stored all that it knew."""
+        """Forget the deaths, since the branch has reached a wait or a retry and stored its work."""
         self.deaths = 0
         self._verdicts = {}
 
     def record_deaths(self) -> list[Sequence[Update]]:
-        """The updates by which a later invocation goes on counting."""
+        """Return the updates that store new deaths, so that a later invocation counts on."""
         error = Failure("WorkerDiedError", "Its worker died.", path=self.identity.path)
         first = (self._stored_deaths or 0) + 1
-        slots = map(self._death, range(first, self.deaths + 1))
-        return [
-            [*each.opening("internal"), each.ending(Outcome(error=error.to_wire()))]
-            for each in slots
-        ]
+        groups: list[Sequence[Update]] = []
+        for number in range(first, self.deaths + 1):
+            slot = self._death(number)
+            groups.append([*slot.opening("internal"), slot.ending(Outcome(error=error.to_wire()))])
+        return groups
 
     def give_up(self, cause: str, stack: str) -> Closing | None:
-        """None if only one of its items has been given up, and it goes on with the others."""
+        """Fail the branch, whose workers keep dying, and return what closes it.
+
+        Return None if only one of its items has failed, and it goes on with the others.
+        """
         return self.fail(self._death_error(self.identity.path, cause, stack))
 
     def _death_error(self, path: str, cause: str, stack: str) -> ErrorObject:
-        from durable_parallel._values.results import WorkerDiedError  # no worker needs these
+        # This import is late, since no worker process needs the module.
+        from durable_parallel._values.results import WorkerDiedError
 
         message = (
             f"{path} was tried {self.deaths} times, and each time its worker died ({cause}). "
@@ -185,6 +202,7 @@ class Branch(ABC):
         return failure.to_wire()
 
     def _split(self, outcome: Outcome) -> Sequence[Outcome]:
+        """Return the outcome of each item, given that of the whole branch."""
         return (outcome,)
 
     def _task(
@@ -205,9 +223,10 @@ class Branch(ABC):
         )
 
     def _death(self, number: int) -> StepSlot:
-        position, own = f"{self.index}-death-{number}", self.identity
+        """Return the slot of the step that records one death of this branch's worker."""
+        position = f"{self.index}-death-{number}"
         name = f"death {number} of branch {self.index}"
         # It lies in the batch, since a step has no inside, but is shown below its branch.
-        path = own.child(Kinds.WORKER_DIED, number, label=f"death#{number}").path
+        path = self.identity.child(Kinds.WORKER_DIED, number, label=f"death#{number}").path
         identity = self.scope.identity.child(Kinds.WORKER_DIED, position, name)
-        return StepSlot(self.scope.routine, identity._replace(path=path, items=own.items))
+        return StepSlot(self.scope.routine, identity._replace(path=path, items=self.identity.items))

@@ -25,14 +25,20 @@ from durable_parallel._tasks import Closing, Supervisor, Task
 
 
 class ContextBranch(Branch):
+    """The parent's side of a branch that has a context."""
+
     def __init__(
         self, scope: Scope, identity: Identity, index: int, item: Any, is_new: bool
     ) -> None:
-        """If its batch or flow `is_new`, the history need not be searched."""
+        """`is_new` says that the batch or flow has no record, so no history need be searched."""
         super().__init__(scope, identity, index, item)
-        self.slot = (ContextSlot if is_new else ContextSlot.claim)(scope.routine, identity)
+        if is_new:
+            self.slot = ContextSlot(scope.routine, identity)
+        else:
+            self.slot = ContextSlot.claim(scope.routine, identity)
         self.only_rebuilds = self.slot.only_rebuilds
-        self._is_flat, self._is_new = not identity.kind.type, is_new
+        self._is_flat = not identity.kind.type
+        self._is_new = is_new
         self.has_begun = self.slot.record is not None
         if self._is_flat and not is_new:
             self.has_begun = self.slot.has_history()
@@ -41,8 +47,10 @@ class ContextBranch(Branch):
         self._first: Sequence[Update] = ()
 
     def release(self, inputs: Any, facts: Facts, first: Sequence[Update]) -> None:
-        """A node's condition holds. The `first` updates are posted before its START."""
-        self._inputs, self._facts, self._first = inputs, facts, first
+        """Prepare a node whose condition holds. The `first` updates go ahead of its START."""
+        self._inputs = inputs
+        self._facts = facts
+        self._first = first
 
     def recall(self) -> Outcome | None:
         if not self._is_flat or self._is_new:
@@ -70,7 +78,8 @@ class ContextBranch(Branch):
         if self._is_flat:
             is_fresh = self._is_new and not self.has_begun
             return [], self._task(None, is_fresh, None, has_run_before=self.has_begun)
-        opening, self._first = list(self._first), ()
+        opening = list(self._first)
+        self._first = ()
         if not self.has_begun:
             opening += self.slot.opening("item", self._facts)
         return opening, self._task(self.slot.record, not self.has_begun, self._inputs)
@@ -79,26 +88,30 @@ class ContextBranch(Branch):
         outcome = Outcome(error=error)
         if not self._is_flat:
             return self.slot.closing(outcome), outcome
-        # Recorded, or each replay would kill more workers, and might come to another end.
+        # Unless this were recorded, each replay would kill more workers, and might end otherwise.
         slot = self._given_up()
         return [*slot.opening("internal"), slot.ending(outcome)], outcome
 
     def _given_up(self) -> StepSlot:
-        own = self.identity
+        """Return the slot of the step which records that a flat branch was given up."""
+        branch = self.identity
         # Position 0 is free, since the branch's operations count from 1.
-        inside = own.child(Kinds.WORKER_DIED, 0, own.name)._replace(path=own.path)
+        inside = branch.child(Kinds.WORKER_DIED, 0, branch.name)._replace(path=branch.path)
         return StepSlot(self.scope.routine, inside)
 
 
 def run_context(
     routine: Routine, task: Task, body: Callable[[Scope], Any], serde: Serde[Any] | None
 ) -> Closing:
+    """Run `body` in the task's context, and return what closes the branch."""
     slot = ContextSlot(routine, task.identity, task.record)
     outcome, _ = slot.run_body(body, serde)
     return slot.closing(outcome), outcome
 
 
 class MapBody(NamedTuple):
+    """The worker's side of `map` and `parallel`. It calls `fn` with a context and an item."""
+
     fn: Callable[..., Any]
     serde: Serde[Any] | None
     first_index: int = 0
@@ -113,5 +126,5 @@ class MapBody(NamedTuple):
 
 
 def call_branch(ctx: Context, fn: Callable[[Context], Any]) -> Any:
-    """A parallel is a map whose items are functions."""
+    """Call one function of a `parallel`, which runs as a map whose items are functions."""
     return fn(ctx)

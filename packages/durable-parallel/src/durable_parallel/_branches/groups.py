@@ -33,6 +33,8 @@ class Group:
 
 
 class GroupsBody(SpansBody):
+    """Calls the function once for a whole span, or once for each item if they must be apart."""
+
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
     ) -> Closing | Ran:

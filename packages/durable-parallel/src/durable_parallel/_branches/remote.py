@@ -49,6 +49,8 @@ _NOT_STARTED = {
 
 
 class PartBranch(Branch):
+    """The parent's side of one part. Its item is the branch itself, since it runs on a thread."""
+
     runs_elsewhere = True
 
     def __init__(
@@ -62,8 +64,10 @@ class PartBranch(Branch):
     ) -> None:
         super().__init__(scope, identity, indexes.start, self)
         self.size = len(indexes)
-        self._write_event, self._retry = write_event, retry
-        self.slot, self._attempt = InvokeSlot(scope.routine, identity), 1
+        self._write_event = write_event
+        self._retry = retry
+        self.slot = InvokeSlot(scope.routine, identity)
+        self._attempt = 1
         if not is_new:
             self.slot, self._attempt = self._last_attempt(scope.routine)
         self.has_begun = self.slot.record is not None
@@ -87,7 +91,7 @@ class PartBranch(Branch):
         return record.ended_at - lateness_of(self.scope.routine.journal, record)
 
     def advance(self, routine: Routine) -> Closing:
-        """Start it, or read how it has ended."""
+        """Start the part and suspend, or return how it has ended."""
         slot, attempt = self._last_attempt(routine)
         if slot.record and (delay := self._delay_after(slot.record, attempt)):
             wait = Slot.claim(routine, self._identity_of(Kinds.PART_DELAY, "delay", attempt))
@@ -95,41 +99,45 @@ class PartBranch(Branch):
                 raise _start(wait, wait.starting("internal", WaitOptions={"WaitSeconds": delay}))
             wait.await_end(wait.record)
             slot = InvokeSlot(routine, self._identity_of(Kinds.PART, "start", attempt + 1))
-        # One that a retry has opened again is READY, and gets today's event.
+        # An invoke that a retry has opened again is READY, and gets today's event.
         if slot.record is None or slot.record.status == Status.READY:
             routine.go_live()
             if self.scope.routine.is_cancellable:
                 routine.journal.post(*slot.forwarding_cancellation())
             raise _start(slot, slot.opening(self._write_event(), role="chunk"))
         record = slot.await_end(slot.record)
-        return (
-            self.advance(routine)
-            if self._delay_after(record, attempt)
-            else ([], slot.outcome(record))
-        )
+        if self._delay_after(record, attempt):
+            return self.advance(routine)
+        return [], slot.outcome(record)
 
     def _last_attempt(self, routine: Routine) -> tuple[InvokeSlot, int]:
-        slot, attempt = InvokeSlot.claim(routine, self.identity), 1
+        """Return the slot and the number of the latest attempt to start the part."""
+        slot = InvokeSlot.claim(routine, self.identity)
+        attempt = 1
         while slot.record and _was_not_started(slot.record):
             later = InvokeSlot.claim(routine, self._identity_of(Kinds.PART, "start", attempt + 1))
             if later.record is None:
                 break
-            slot, attempt = later, attempt + 1
+            slot = later
+            attempt += 1
         return slot, attempt
 
     def _identity_of(self, kind: Kind, what: str, attempt: int) -> Identity:
-        position, name = f"{self.index}-{what}-{attempt}", self.identity.name or ""
+        position = f"{self.index}-{what}-{attempt}"
+        name = self.identity.name or ""
         identity = self.scope.identity.chunk(kind, position, name, self.indexes)
         return identity._replace(closed=False)
 
     def _delay_after(self, record: Record, attempt: int) -> Duration | None:
+        """Return how long to wait before the next attempt to start, or None if there is none."""
         if not _was_not_started(record):
             return None
         return self._retry(InvokeError(Failure.from_wire(record.error)), attempt)
 
     def still_awaits(self) -> Mapping[str, str] | None:
-        is_open = self.slot.record and self.slot.record.status == Status.STARTED
-        return {self.slot.identity.id: Status.STARTED} if is_open else None
+        if self.slot.record and self.slot.record.status == Status.STARTED:
+            return {self.slot.identity.id: Status.STARTED}
+        return None
 
     def begin(self) -> tuple[Sequence[Update], Task]:
         return [], self._task(None, False, None)
@@ -138,7 +146,7 @@ class PartBranch(Branch):
         raise AssertionError("A part's task runs on a thread, which cannot die.")
 
     def count_failures(self) -> int:
-        """Without reading its outcomes, since the parent replays whenever any part ends."""
+        """Count from the statuses alone, since the parent replays whenever any part ends."""
         assert self._outcome
         stored = Outcomes.read(self._outcome.text)
         return stored.statuses.count("F") if stored else super().count_failures()
@@ -147,23 +155,29 @@ class PartBranch(Branch):
         stored = Outcomes.read(outcome.text, self.slot.get_text)
         if stored is None or stored.items is None:
             return self._fail_items(outcome.error or _NO_PART)
-        return [each for each in stored.items if each]
+        return [item_outcome for item_outcome in stored.items if item_outcome]
 
     def _fail_items(self, error: ErrorObject) -> list[Outcome]:
+        """Return a failure for each item of a part that has failed as a whole."""
         cause = Failure.capture(InvokeError(Failure.from_wire(error)))
         message = f"Its part, {self.identity.path}, failed as a whole: {cause.message}"
         failure = cause._replace(message=message, raised_as="")
-        items = (self.scope.identity.item(Kinds.STEP, n, None, n) for n in self.indexes)
-        return [Outcome(error=failure._replace(path=each.path).to_wire()) for each in items]
+        outcomes = []
+        for index in self.indexes:
+            path = self.scope.identity.item(Kinds.STEP, index, None, index).path
+            outcomes.append(Outcome(error=failure._replace(path=path).to_wire()))
+        return outcomes
 
 
 def _was_not_started(record: Record) -> bool:
+    """Return whether Lambda refused an invoke before any of the function's code ran."""
     error = record.error
-    is_lambdas = record.status == Status.FAILED and not Failure.from_wire(error).lineage
-    return is_lambdas and (error.get("ErrorType") or "").rpartition(".")[2] in _NOT_STARTED
+    is_from_lambda = record.status == Status.FAILED and not Failure.from_wire(error).lineage
+    return is_from_lambda and (error.get("ErrorType") or "").rpartition(".")[2] in _NOT_STARTED
 
 
 def _start(slot: Slot, opening: Update) -> BaseException:
+    """Post the START of an invoke or a wait, and return the signal that suspends on it."""
     slot.routine.go_live()
     slot.routine.journal.post(opening)
     return slot.suspend(Status.STARTED)
@@ -172,4 +186,5 @@ def _start(slot: Slot, opening: Update) -> BaseException:
 def start_part(
     routine: Routine, task: Task, part: PartBranch, supervisor: Supervisor | None
 ) -> Closing:
+    """Run the task of a part. This is the `Body` of a map on `Lambdas`."""
     return part.advance(routine)

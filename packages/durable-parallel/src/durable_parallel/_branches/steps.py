@@ -34,6 +34,8 @@ _MIN_RETRY_SECONDS = 1  # The service refuses a shorter delay.
 
 
 class StepsBranch(Branch):
+    """The parent's side of one step of a map, which holds an item or a chunk of items."""
+
     spares_neighbours = False
     """Whether an item that keeps killing its worker fails alone."""
 
@@ -41,13 +43,18 @@ class StepsBranch(Branch):
         self, scope: Scope, identity: Identity, index: int, item: Any, is_new: bool, is_chunk: bool
     ) -> None:
         super().__init__(scope, identity, index, item)
-        self.slot = (StepSlot if is_new else StepSlot.claim)(scope.routine, identity)
+        if is_new:
+            self.slot = StepSlot(scope.routine, identity)
+        else:
+            self.slot = StepSlot.claim(scope.routine, identity)
         self.has_begun = self.slot.record is not None
         self.is_fresh = not self.has_begun
         self._has_lost_a_worker = False
         self._suspect: int | None = None
+        """The index of the item that was running when the worker last died, if that is known."""
         if is_chunk:
-            self.is_chunk, self.size = True, len(item)
+            self.is_chunk = True
+            self.size = len(item)
 
     def recall(self) -> Outcome | None:
         return self.slot.recall() if self.slot.has_ended else None
@@ -77,10 +84,11 @@ class StepsBranch(Branch):
         return opening, self._task(None, True, (is_announced, self.is_chunk))
 
     def fail(self, error: ErrorObject) -> Closing:
-        slot, outcome = self._reread(), Outcome(error=error)
+        slot = self._reread()
+        outcome = Outcome(error=error)
         if self.is_chunk:
-            ended = _ended(slot, self.index, self.size, self._verdicts)
-            outcome = _pack(slot, [each or outcome for each in ended])
+            ended = _outcomes_so_far(slot, self.index, self.size, self._verdicts)
+            outcome = _pack(slot, [earlier or outcome for earlier in ended])
         return [*_opening(slot, self.is_chunk), slot.ending(outcome)], outcome
 
     def save_finished_items(self, finished: Mapping[int, Cell]) -> Sequence[Sequence[Update]]:
@@ -89,16 +97,17 @@ class StepsBranch(Branch):
             return ()  # Its attempt was over, and it has stored the items itself.
         if not finished and not self._verdicts:
             return ()
-        outcomes = _ended(slot, self.index, self.size, self._verdicts)
+        outcomes = _outcomes_so_far(slot, self.index, self.size, self._verdicts)
         for index, cell in finished.items():
             outcomes[index - self.index] = _outcome_of(cell)
         outcome = _pack(slot, outcomes, _count_cancellations(slot) + 1)
         return [[*_opening(slot, is_chunk=True), slot.ending(outcome, _MIN_RETRY_SECONDS)]]
 
     def conclude(self, cells: Sequence[Cell]) -> Piece:
-        """Its first attempt has run already, as part of a span."""
-        verdicts = [each for each in cells if not isinstance(each, str)]
-        delay = max((each.delay for each in verdicts if each.delay is not None), default=None)
+        """Return what records this step's first attempt, which has run as part of a span."""
+        verdicts = [cell for cell in cells if not isinstance(cell, str)]
+        delays = [verdict.delay for verdict in verdicts if verdict.delay is not None]
+        delay = max(delays, default=None)
         outcome: Outcome | None
         if self.is_chunk and not verdicts:
             # This is the usual case, in which an `Outcome` would cost more than a small item does.
@@ -120,18 +129,27 @@ class StepsBranch(Branch):
         if not self.spares_neighbours:
             return
         suspect = None
-        if self._has_lost_a_worker or self.size == 1:  # it has said how each item ended
-            ended = _ended(self._reread(), self.index, self.size, {})
-            unended = (n for n, each in zip(self.indexes, ended, strict=True) if not each)
-            suspect = next((n for n in unended if n not in self._verdicts), None)
+        # After a first death, a chunk reports each item's end. So we know which one was running.
+        if self._has_lost_a_worker or self.size == 1:
+            suspect = self._first_unfinished_item()
         if self._suspect not in (None, suspect):
-            self.deaths = 1
-        self._suspect, self._has_lost_a_worker = suspect, True
+            self.deaths = 1  # Another item is to blame this time, so the count starts again.
+        self._suspect = suspect
+        self._has_lost_a_worker = True
+
+    def _first_unfinished_item(self) -> int | None:
+        """Return the index of the first item that has no stored outcome and no verdict."""
+        outcomes = _outcomes_so_far(self._reread(), self.index, self.size, {})
+        for index, outcome in zip(self.indexes, outcomes, strict=True):
+            if outcome is None and index not in self._verdicts:
+                return index
+        return None
 
     def give_up(self, cause: str, stack: str) -> Closing | None:
         if not self.spares_neighbours:
             return super().give_up(cause, stack)
-        if (index := self._suspect) is not None:
+        index = self._suspect
+        if index is not None:
             assert self.identity.items
             shown = self.identity.items[0] + index - self.index
             path = self.scope.identity.item(Kinds.STEP, index, None, shown).path
@@ -142,18 +160,24 @@ class StepsBranch(Branch):
     def _split(self, outcome: Outcome) -> Sequence[Outcome]:
         if not self.is_chunk:
             return (outcome,)
-        return [each for each in _unpack(self.slot, outcome.text, self.size) if each]
+        return [
+            item_outcome
+            for item_outcome in _unpack(self.slot, outcome.text, self.size)
+            if item_outcome
+        ]
 
     def _reread(self) -> StepSlot:
         return StepSlot.claim(self.scope.routine, self.identity)
 
 
 class StepsBody(NamedTuple):
+    """The worker's side of a map's steps. It makes attempts at an item or at a chunk."""
+
     plan: StepPlan
     batch: Identity
     first_index: int
     limiter: str = ""
-    """Its id, if the map has a `rate`."""
+    """The id of the map's limiter, if it has a `rate`."""
 
     @property
     def may_be_queued(self) -> bool:
@@ -168,6 +192,7 @@ class StepsBody(NamedTuple):
     ) -> Closing | Ran:
         slot = StepSlot(routine, task.identity, task.record)
         is_announced, is_chunk = task.inputs
+        # `list` returns no updates, since the scheduler has posted the START already.
         announce = list if is_announced else partial(_opening, slot, is_chunk)
         if is_chunk:
             attempt = partial(self._attempt_chunk, slot, task, item, supervisor)
@@ -192,12 +217,14 @@ class StepsBody(NamedTuple):
     def _attempt_chunk(
         self, slot: StepSlot, task: Task, items: Sequence[Any], supervisor: Supervisor | None
     ) -> Verdict:
-        outcomes = _ended(slot, task.key, task.size, task.verdicts)
+        """Make one attempt at each item of a chunk that has no outcome yet."""
+        outcomes = _outcomes_so_far(slot, task.key, task.size, task.verdicts)
         cancellations = _count_cancellations(slot)
         if cancellations:
             task = _without_attempts(task, cancellations)
         attempts = Attempts(self.plan, self.batch, self.first_index, slot.routine, task, supervisor)
-        delays, left = [], outcomes.count(None)
+        delays = []
+        left = outcomes.count(None)
         try:
             for offset, item in enumerate(items):
                 if not outcomes[offset]:
@@ -237,8 +264,9 @@ def _without_attempts(task: Task, count: int) -> Task:
 
 
 def _outcome_of(cell: Cell) -> Outcome | None:
-    """None if the item is to be tried again."""
+    """Return an item's final outcome, or None if it is to be tried again."""
     if isinstance(cell, str):
+        # This skips the Python code of the constructor, which would show for small items.
         return tuple.__new__(Outcome, (cell, None, None))
     return cell.outcome if cell.delay is None else None
 
@@ -247,10 +275,13 @@ def _opening(slot: StepSlot, is_chunk: bool) -> list[Update]:
     return slot.opening("chunk" if is_chunk else "item")
 
 
-def _ended(
+def _outcomes_so_far(
     slot: StepSlot, first: int, size: int, verdicts: Mapping[int, Verdict]
 ) -> list[Outcome | None]:
-    """The outcomes from earlier attempts, and from a process that was lost during this one."""
+    """Return each item's outcome so far, or None for an item that has to run.
+
+    They come from earlier attempts, and from a process that was lost during this one.
+    """
     outcomes: list[Outcome | None] = [None] * size
     if slot.record and slot.record.result:
         outcomes = _unpack(slot, slot.record.result, size)
@@ -261,6 +292,7 @@ def _ended(
 
 
 def _unpack(slot: StepSlot, text: str, size: int) -> list[Outcome | None]:
+    """Return the outcomes of the items in a chunk's stored payload."""
     stored = Outcomes.read(text, slot.get_text)
     if stored is None or stored.items is None:
         raise slot.mismatch("a step of its own", f"a batch of {size}")
@@ -270,14 +302,16 @@ def _unpack(slot: StepSlot, text: str, size: int) -> list[Outcome | None]:
 
 
 def _pack(slot: StepSlot, outcomes: Sequence[Outcome | None], cancellations: int = 0) -> Outcome:
+    """Return the outcome of a chunk, whose payload holds those of its items."""
     stored = Outcomes.of(outcomes)
     if cancellations:
         stored.header["cancelled"] = cancellations
     text = stored.write(PAYLOAD_BYTES, slot.put_text)
     if len(text.encode()) <= PAYLOAD_BYTES:
         return Outcome(text)
-    largest = max(len(Outcomes.of([each]).write(PAYLOAD_BYTES).encode()) for each in outcomes)
-    if count := PAYLOAD_BYTES // largest:
+    largest = max(len(Outcomes.of([outcome]).write(PAYLOAD_BYTES).encode()) for outcome in outcomes)
+    count = PAYLOAD_BYTES // largest
+    if count:
         remedy = f"Pass a smaller batch_size, such as {count}, or {USE_BLOBS}"
         return Outcome(slot.fit(text, remedy))
     return Outcome(slot.fit(text))

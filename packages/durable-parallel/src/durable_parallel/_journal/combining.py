@@ -29,7 +29,9 @@ from durable_parallel._journal.gate import NEXT_REPLY, SharedJournal, Unawaited
 
 _FIRST_BACKOFF = 0.25
 _LONGEST_BACKOFF = 30.0
-_FIRST_LOOK = 1.0  # at a callback or an invoke, which has no due time
+_FIRST_POLL_DELAY = (
+    1.0  # A callback or an invoke has no due time, so it is first polled after this.
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -48,33 +50,40 @@ class Watches:
         self._journal = journal
         self._clock = clock
         self._by_id: dict[str, list[_Watch]] = {}
-        self._polls: list[tuple[float, float, str]] = []  # a heap of (when, back-off, id)
+        self._polls: list[tuple[float, float, str]] = []
+        """A heap with one entry for each watched record: when to poll, the back-off, and its id."""
         self._awaiting_reply: deque[tuple[float, Callable[[], None]]] = deque()
 
     def add(self, awaits: Mapping[str, str], wake: Callable[[], None]) -> None:
+        """Call `wake` once any record in `awaits` has another status than the one given there."""
         if awaits == NEXT_REPLY:
             self._awaiting_reply.append((real_monotonic(), wake))
             return
         if self._journal.has_changed(awaits):
             wake()
             return
-        # By stem, since a race may await a map whose id it does not know in full.
-        watch = _Watch({id[:ID_STEM]: status for id, status in awaits.items()}, wake)
-        for whole in awaits:
-            id = whole[:ID_STEM]
-            if id not in self._by_id:
-                record = self._journal.get(whole)
-                delay = record.due - self._clock() if record and record.due else _FIRST_LOOK
-                heapq.heappush(self._polls, (real_monotonic() + delay, _FIRST_BACKOFF, id))
-            self._by_id[id] = [*(each for each in self._by_id.get(id, ()) if each.is_live), watch]
+        # We go by the start of each id, since a race may await a map whose full id it lacks.
+        watch = _Watch({stem[:ID_STEM]: status for stem, status in awaits.items()}, wake)
+        for full_id in awaits:
+            stem = full_id[:ID_STEM]
+            if stem not in self._by_id:
+                record = self._journal.get(full_id)
+                delay = record.due - self._clock() if record and record.due else _FIRST_POLL_DELAY
+                heapq.heappush(self._polls, (real_monotonic() + delay, _FIRST_BACKOFF, stem))
+            live = [other for other in self._by_id.get(stem, ()) if other.is_live]
+            self._by_id[stem] = [*live, watch]
 
     def notice(self, changed: Mapping[str, Operation], asked_at: float) -> None:
-        """Take in a reply. Any call is a poll, whether or not it carried updates."""
-        news = []
+        """Wake the watchers of the records that a reply has changed.
+
+        Any call counts as a poll, so the polls that were due when it began are put off.
+        """
+        operations = []
         if self._by_id:  # Watchers are woken in the order in which their answers arrived.
-            news = sorted(changed.values(), key=lambda operation: Record(operation).ended_at)
-        for operation in news:
-            id, status = operation["Id"][:ID_STEM], operation["Status"]
+            operations = sorted(changed.values(), key=lambda operation: Record(operation).ended_at)
+        for operation in operations:
+            id = operation["Id"][:ID_STEM]
+            status = operation["Status"]
             if all(watch.awaits[id] == status for watch in self._by_id.get(id, ())):
                 continue
             for watch in self._by_id.pop(id):
@@ -94,7 +103,7 @@ class Watches:
             wake()
 
     def next_poll(self) -> float:
-        """When a refresh is next due, on the monotonic clock."""
+        """Return when the next poll is due, on the monotonic clock."""
         if self._awaiting_reply:
             return self._awaiting_reply[0][0]
         while self._polls and self._polls[0][2] not in self._by_id:
@@ -102,13 +111,16 @@ class Watches:
         return self._polls[0][0] if self._polls else math.inf
 
 
-_POST_DELAY = 0.05  # the longest that an update waits for company when nobody waits for it
+_POST_DELAY = 0.05  # A post that nobody waits for is held this long, so that others can join it.
 _POLL_GAP = 0.1
-_MOST_QUEUED_BYTES = 4 * CALL_BYTES
+_MAX_QUEUED_BYTES = 4 * CALL_BYTES
 
 
 class CombiningJournal:
-    is_in_worker = is_stopping = False
+    """A `SharedJournal` that combines the updates of many threads into few calls to the service."""
+
+    is_in_worker = False
+    is_stopping = False
 
     def __init__(self, direct: DirectJournal, clock: Callable[[], float]) -> None:
         self._direct = direct
@@ -121,10 +133,12 @@ class CombiningJournal:
         self._posted = direct.queued
         self._stored = 0
         self._waiters: deque[tuple[int, Callable[[], None] | None, bool]] = deque()
+        """Each waiter's number, its callback, and whether it is likely to commit again soon."""
         self._send_by = real_monotonic() + _POST_DELAY if direct.queued else math.inf
         self._is_calling = False
         self._is_closed = False
-        self._returning = 0  # how many of those whom the last call released have yet to come back
+        self._returning = 0
+        """How many of the committers that the last call released have not committed again yet."""
         self._latency = 0.0
         self._last_call = 0.0
         self._thread = threading.Thread(target=self._serve, name="durable-journal", daemon=True)
@@ -146,7 +160,7 @@ class CombiningJournal:
 
     @property
     def may_block_posts(self) -> bool:
-        return self._direct.queued_bytes > _MOST_QUEUED_BYTES // 2
+        return self._direct.queued_bytes > _MAX_QUEUED_BYTES // 2
 
     def check(self) -> None:
         self._direct.check()
@@ -157,13 +171,14 @@ class CombiningJournal:
             is_full = self._direct.queued_bytes >= CALL_BYTES
             self._send_within(0 if is_full else _POST_DELAY)
             # Work that outruns the service is held back here, which bounds what a crash loses.
-            while self._direct.queued_bytes > _MOST_QUEUED_BYTES:
+            while self._direct.queued_bytes > _MAX_QUEUED_BYTES:
                 self._await_call()
 
     def commit(self, *updates: Update) -> None:
         with self._lock:
             self._enqueue(updates)
-            if (number := self._posted) > self._stored:
+            number = self._posted
+            if number > self._stored:
                 self._add_waiter(None)
             while number > self._stored:
                 self._await_call()
@@ -194,7 +209,7 @@ class CombiningJournal:
             self._release_waiters()
 
     def close(self) -> None:
-        """Stop. What is still queued goes with the direct journal's next call."""
+        """Stop the thread. What is still queued goes with the direct journal's next call."""
         with self._lock:
             self._is_closed = True
             self._work_arrived.notify()
@@ -213,11 +228,16 @@ class CombiningJournal:
             self._gathered.notify()
 
     def _send_within(self, seconds: float) -> None:
-        if self._direct.queued and (when := real_monotonic() + seconds) < self._send_by:
+        """Have the journal's thread send what is queued no later than `seconds` from now."""
+        if not self._direct.queued:
+            return
+        when = real_monotonic() + seconds
+        if when < self._send_by:
             self._send_by = when
             self._work_arrived.notify()
 
     def _await_call(self) -> None:
+        """Wait for the call that is in flight, or make one if there is none."""
         if self.failure:
             raise self.failure
         if self._is_calling:
@@ -226,6 +246,7 @@ class CombiningJournal:
             self._call()
 
     def _serve(self) -> None:
+        """Make a call whenever a post or a poll is due. This runs on the journal's thread."""
         with self._lock:
             while not (self._is_closed or self.failure):
                 poll = max(self._watches.next_poll(), self._last_call + _POLL_GAP)
@@ -278,7 +299,8 @@ class CombiningJournal:
             self._watches.release_awaiting_reply(math.inf)
         while self._waiters and (self.failure or self._waiters[0][0] <= self._stored):
             _, done, comes_back = self._waiters.popleft()
-            self._returning += comes_back
+            if comes_back:
+                self._returning += 1
             if done:
                 done()
         self._call_ended.notify_all()
@@ -287,7 +309,10 @@ class CombiningJournal:
 
 @contextmanager
 def shared_journal(routine: Routine) -> Iterator[SharedJournal]:
-    """The routine's journal, fit for many threads. Only a sequential handler's is not already."""
+    """Yield the routine's journal in a form that many threads may use.
+
+    Only the journal of a plain handler needs wrapping. Any other is shared already.
+    """
     if not isinstance(routine.journal, DirectJournal):
         yield cast(SharedJournal, routine.journal)
         return

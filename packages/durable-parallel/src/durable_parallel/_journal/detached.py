@@ -1,16 +1,17 @@
 """A journal for steps that run where there is no history."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
-from durable_core.extend.operations import Update
+from durable_core.extend.operations import Record, Update
 
 
 class Detached:
-    """It holds nothing, and never has to wait. What is posted is for its owner to take."""
+    """A journal with no records, which never waits. It collects what is posted in `posted`."""
 
     failure = None
-    is_stopping = may_block_posts = is_in_worker = False
+    is_stopping = False
+    may_block_posts = False
+    is_in_worker = False
 
     def __init__(self) -> None:
         self.posted: list[Update] = []
@@ -18,7 +19,7 @@ class Detached:
     def get(self, id: str) -> None:
         return None
 
-    def children(self, id: str) -> list[Any]:
+    def children(self, id: str) -> list[Record]:
         return []
 
     def count(self) -> int:

@@ -15,7 +15,10 @@ NEXT_REPLY: Mapping[str, str] = {"": ""}
 
 
 class SharedJournal(Protocol):
-    """It extends core's `Journal`, whose six methods come first, and posts send themselves."""
+    """A journal that many threads may use at once, and that sends posts by itself.
+
+    The first six methods are those of durable-core's `Journal`.
+    """
 
     def get(self, id: str) -> Record | None: ...
     def children(self, id: str) -> list[Record]: ...
@@ -35,7 +38,7 @@ class SharedJournal(Protocol):
 
     @property
     def failure(self) -> BaseException | None:
-        """What a write would raise."""
+        """The exception that a write would raise, or None."""
 
     @property
     def is_stopping(self) -> bool:
@@ -51,18 +54,24 @@ class SharedJournal(Protocol):
 
 
 class Unawaited(partial[None]):
-    """A `done` whose committer should not be waited for, to fill the next call."""
+    """A `done` callback for `commit_then`, whose caller will not commit again soon.
+
+    The journal does not delay its next call in the hope of that caller's next update.
+    """
 
 
 class Abandoned(BaseException):
-    """Not an `Exception`, so it is never recorded, and runs no undo step."""
+    """Raised in a branch that its batch no longer needs.
+
+    It is not an `Exception`, so it is never recorded, and runs no undo step.
+    """
 
     def __str__(self) -> str:
         return "The batch has ended without this branch. Let this pass: catch Exception only."
 
 
 def is_urgent(signal: BaseException) -> bool:
-    """Whether it ends work at once, without waiting for what is still running."""
+    """Return whether a signal ends work at once, without waiting for what is still running."""
     return isinstance(signal, Abandoned) or is_interruption(signal)
 
 
@@ -78,15 +87,21 @@ class Latch:
         self.cancelled_ids: Sequence[str] = ()
         """At a dispatcher's gate, the operations that its tasks have cancelled for good."""
         self.writers = 0
+        """How many writes are passing through the gate now."""
         self.has_written = False
         self.drained: threading.Event | None = None
+        """If `shut` is waiting, the event that the last of those writes sets."""
 
 
 class Gate:
-    """One that is set behind another passes both latches in one act, so none is overtaken."""
+    """A view of a shared journal, through which one branch or task writes until it is shut.
+
+    Gates nest, as batches do. An inner gate does not call the outer one. It checks the latches of
+    both under one lock, so a write cannot pass one of them while the other is being shut.
+    """
 
     def __init__(self, journal: SharedJournal, is_sealed: bool = False) -> None:
-        """If it `is_sealed`, anything new suspends, as when a history is only checked."""
+        """With `is_sealed`, any new operation suspends, as when a history is only checked."""
         self.latch = Latch()
         if isinstance(journal, Gate):
             self.shared: SharedJournal = journal.shared
@@ -94,11 +109,13 @@ class Gate:
             self.latches: tuple[Latch, ...] = (self.latch, *journal.latches)
             self.is_sealed: bool = is_sealed or journal.is_sealed
         else:
-            self.shared, self.lock = journal, threading.Lock()
-            self.latches, self.is_sealed = (self.latch,), is_sealed
+            self.shared = journal
+            self.lock = threading.Lock()
+            self.latches = (self.latch,)
+            self.is_sealed = is_sealed
 
     def shut(self, signal: BaseException, waits: bool = True) -> None:
-        """Raise `signal` at every later write. If it `waits`, none is still under way either."""
+        """Raise `signal` at every later write. With `waits`, wait for the writes under way."""
         latch = self.latch
         with self.lock:
             latch.refusal = latch.refusal or signal
@@ -109,6 +126,7 @@ class Gate:
 
     @property
     def refusal(self) -> BaseException | None:
+        """The signal with which this gate or an outer one was shut, or None."""
         for latch in self.latches:
             if latch.refusal is not None:
                 return latch.refusal
@@ -184,6 +202,7 @@ class Gate:
                 facts["Cancelled"] = [*facts["Cancelled"], *latch.cancelled_ids]
 
     def _write(self, has_updates: bool, method: Callable[..., None], *arguments: Any) -> None:
+        """Call a method of the shared journal unless a gate is shut, and count it as a writer."""
         with self.lock:
             if refusal := self.refusal:
                 raise refusal

@@ -1,1 +1,1 @@
-"""The seam on which durable-local builds `cached_map`. It may change with any release."""
+"""The internals on which durable-local builds `cached_map`. They may change with any release."""

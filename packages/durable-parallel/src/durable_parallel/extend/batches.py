@@ -1,4 +1,4 @@
-"""For running items on our workers without an execution."""
+"""The names needed to run items on our workers without an execution."""
 
 from durable_parallel._batch.running import most_running
 from durable_parallel._batch.unrecorded import End, Unrecorded, warm_up

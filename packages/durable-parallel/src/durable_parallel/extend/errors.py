@@ -1,4 +1,4 @@
-"""For taking an exception from a worker to its parent, with its class and its traceback."""
+"""The functions that take an exception from a worker to its parent, with class and traceback."""
 
 from durable_parallel._wire.exceptions import receive_error, send_error
 

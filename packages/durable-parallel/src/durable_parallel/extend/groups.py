@@ -1,4 +1,4 @@
-"""For the function that runs groups of items in a worker."""
+"""The names needed by a function that runs groups of items in a worker."""
 
 from durable_parallel._branches.groups import Group
 from durable_parallel._workers.scikit_learn import (
