@@ -7,7 +7,10 @@ from durable_core import RunnerError as RunnerError
 
 
 class StoreError(RunnerError):
-    """The store cannot be read or written."""
+    """The store cannot be read or written, as when the disk is full or the file is damaged.
+
+    What was stored before is kept. If the cause can be mended, the run can then be resumed.
+    """
 
 
 class RunInUse(RunnerError):

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
 
 
 def require_parallel(what: str) -> None:
+    """Raise `RunnerError`, saying that `what` needs it, unless durable-parallel is installed."""
     if find_spec("durable_parallel") is None:
         raise RunnerError(
             f"{what} needs durable-parallel. Install it from where you got durable-local, and "
@@ -74,8 +75,14 @@ def cached_map(fn: Callable[[X], T], items: Iterable[X], **options: Unpack[Optio
         allow_stale: Also reuse what earlier code of that name gave for the same item and data.
         store: The path of the store. The results lie in a folder beside it.
 
+    Returns:
+        The results, in the order of the items.
+
     Raises:
-        TypeError, ValueError: An option is bad. No item has run.
+        TypeError: `fn` is not callable, or an option is unknown or of the wrong type. No item has
+            run.
+        ValueError: An option has a bad value. No item has run.
+        RunnerError: durable-parallel is not installed.
     """
     require_parallel("cached_map")
     with collection_paused():
@@ -113,8 +120,18 @@ def cached_imap(
     starts nothing more, and waits for the running items to be stored.
 
     Args:
+        fn: The function to call for each item. It may be `async def`.
+        items: Any iterable.
         ordered: With False, yield `(index, result)` as each item ends.
-        options: Any of `cached_map`'s. A bad one raises `TypeError` or `ValueError` at once.
+        **options: Any keywords of `cached_map`. They are checked at once, before the first `next`.
+
+    Returns:
+        A generator of the results, in the order of the items unless `ordered` is False.
+
+    Raises:
+        TypeError: `fn` is not callable, or an option is unknown or of the wrong type.
+        ValueError: An option has a bad value.
+        RunnerError: durable-parallel is not installed.
     """
     require_parallel("cached_imap")
     from durable_local._cache.collecting import stream_items
@@ -129,11 +146,19 @@ def cached_imap(
 def explain(fn: Callable[[Any], Any], items: Iterable[Any], **options: Any) -> "Explanation":
     """Say what `cached_map` would reuse, and why it would compute the rest. Nothing is run.
 
-    The answer has the counts `reused` and `missing`, and `reasons`, which maps each cause to how
-    many of the missing results it accounts for. It prints as a small table.
-
     Args:
-        options: Any of `cached_map`'s. A bad one raises `TypeError` or `ValueError`.
+        fn: The function that you would pass to `cached_map`.
+        items: The items that you would pass to it.
+        **options: Any keywords of `cached_map`.
+
+    Returns:
+        An object with the counts `reused` and `missing`, and with `reasons`, which maps each cause
+        to how many of the missing results it accounts for. It prints as a small table.
+
+    Raises:
+        TypeError: `fn` is not callable, or an option is unknown or of the wrong type.
+        ValueError: An option has a bad value.
+        RunnerError: durable-parallel is not installed.
     """
     require_parallel("explain")
     from durable_local._cache.explanation import explain_items
@@ -145,7 +170,15 @@ def explain(fn: Callable[[Any], Any], items: Iterable[Any], **options: Any) -> "
 
 
 def register_joblib() -> None:
-    """Make `joblib.parallel_config(backend="durable")` store every task as `cached_map` does."""
+    """Register the joblib backend "durable", which caches each task as `cached_map` does an item.
+
+    Choose it with `joblib.parallel_config(backend="durable")`. Besides joblib's own options, it
+    takes `store`, `inputs`, `ignore`, `max_age`, `allow_stale` and `progress`, as `cached_map`
+    does. By default it uses every core.
+
+    Raises:
+        RunnerError: joblib or durable-parallel is not installed.
+    """
     require_parallel("The joblib backend")
     if find_spec("joblib") is None:
         raise RunnerError("The joblib backend needs joblib. Run: pip install joblib")

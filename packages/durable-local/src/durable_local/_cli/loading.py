@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from durable_local._cli.shared import BadUsage
-from durable_local._runner.invoker import Handler, is_durable
+from durable_local._runner.settings import Handler, is_durable
 
 _RELATIVE_IMPORT = re.compile(rb"(?m)^\s*from\s+\.")
 

@@ -12,7 +12,7 @@ from durable_local._cli.loading import absolute_target, load_handler, locate_mod
 from durable_local._cli.logs import show_logs
 from durable_local._cli.shared import BadUsage, store_option
 from durable_local._errors import RunnerError
-from durable_local._runner.invoker import Handler
+from durable_local._runner.settings import Handler
 from durable_local._views.text import brief
 
 # -P keeps the working directory off the import path, as it is for the command itself.

@@ -12,7 +12,8 @@ from durable_local._retry.changes import Plan
 from durable_local._retry.plan import path_to_run_again
 from durable_local._runner.edit_refusal import EditRefusal
 from durable_local._runner.edits import StepComparison
-from durable_local._runner.invoker import Changes, Invoker
+from durable_local._runner.invoker import Invoker
+from durable_local._runner.settings import Changes
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService
 
@@ -39,7 +40,7 @@ def refuse_edited_steps(
     variables: list[str] = []
     unread_variables: list[str] = []
     for execution, comparison in _compare_steps(service, invoker, plan):
-        ids = comparison.edited(is_strict, is_unchanged=not changes.anything)
+        ids = comparison.find_edited(is_strict, is_unchanged=not changes.anything)
         variables += comparison.differing_variables
         unread_variables += comparison.unread_variables
         if is_strict:

@@ -7,7 +7,16 @@ from durable_local._retry.paths import shorten_names
 
 
 class EditRefusal(RunnerError):
-    """Stored steps may no longer be the ones at their positions. `start` is a path for `--from`."""
+    """The code has been edited, so stored steps may no longer be the ones at their positions.
+
+    Args:
+        paths: The paths of those steps.
+        start: The path from which a retry would run them all again, for `--from`.
+        has_ended: Whether the run has ended, so that a retry was refused and not a resume.
+        variables: The names of the values that differ from the stored ones.
+        unread_variables: The names of the values that were too large to compare.
+        can_resume: Whether the message may advise a resume, which a served run does not have.
+    """
 
     def __init__(
         self,

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from durable_core import Blobs
 from durable_core.extend.hosts import Identity, Kinds, RunnerSettings, StepDigest, StoredStep
 from durable_core.service import Operation
-from durable_local._runner.invoker import Handler
 from durable_local._runner.replay import replay_only, with_children_replayed
+from durable_local._runner.settings import Handler
 from durable_local._service.execution import Execution
 
 
@@ -26,6 +26,8 @@ class ReachedStep(NamedTuple):
 
 
 class _Replay(NamedTuple):
+    """What one replay has shown."""
+
     steps: dict[str, ReachedStep]
     visited: set[str]
     faults: list[str]
@@ -100,12 +102,12 @@ class TodaysSteps:
             parent = execution.operations.get(operation.get("ParentId", ""))
             if parent is not None and _is_unnamed_child(parent):
                 inside.append(id)
-        return {
-            context["Id"]
-            for id in inside
-            for context in execution.ancestors(id)
-            if context["Status"] == "SUCCEEDED"
-        }
+        context_ids = set()
+        for id in inside:
+            for context in execution.ancestors(id):
+                if context["Status"] == "SUCCEEDED":
+                    context_ids.add(context["Id"])
+        return context_ids
 
     def _with_contexts_entered(self) -> dict[str, Operation]:
         operations = dict(self._execution.operations)

@@ -38,8 +38,8 @@ from durable_core import Blobs
 from durable_core.extend.hosts import Failure, Kinds, Record, StepDigest, StoredStep, wire_name
 from durable_core.service import Operation
 from durable_local._runner.edit_replays import ReachedStep, TodaysSteps
-from durable_local._runner.invoker import Handler
 from durable_local._runner.namesakes import GroupSummary, Namesakes, group_of
+from durable_local._runner.settings import Handler
 from durable_local._service.execution import Execution
 
 
@@ -56,9 +56,9 @@ class StepComparison:
         self._execution = execution
         self._before = before
         self.differing_variables: list[str] = []
-        """The names of the bound values that made `edited` return a step."""
+        """The names of the differing values for which `find_edited` has returned a step."""
         self.unread_variables: list[str] = []
-        """The names of those that did so because they had been too large to read."""
+        """The names of the values, too large to read, for which it has returned a step."""
         self._facts = {
             id: StoredStep.read(facts["Step"])
             for id, facts in execution.facts.items()
@@ -81,9 +81,9 @@ class StepComparison:
             self._choose_steps()
 
         # One step may count its calls in `client.count`, and the next one only hold that client.
-        self._changed_fields = {
-            name for stored in self._facts.values() for name in stored.changed_names if "." in name
-        }
+        self._changed_fields: set[str] = set()
+        for stored in self._facts.values():
+            self._changed_fields.update(name for name in stored.changed_names if "." in name)
         self._stored_groups: defaultdict[str, list[StoredStep]] = defaultdict(list)
         for id, stored in self._facts.items():
             self._stored_groups[group_of(execution.path(id))].append(stored)
@@ -92,7 +92,7 @@ class StepComparison:
             self._todays_groups[group_of(identity.path)].append(digest)
         self._summaries: dict[str, GroupSummary] = {}
 
-    def edited(self, is_strict: bool, is_unchanged: bool) -> set[str]:
+    def find_edited(self, is_strict: bool, is_unchanged: bool) -> set[str]:
         """Return the ids of the stored operations that today's code does not have in place.
 
         A stored step is *confirmed* if today's at its position has the same code and values. It is
@@ -101,10 +101,10 @@ class StepComparison:
 
         `is_unchanged` says that nothing is known to have been edited.
         """
-        edited = set(self._mismatches) if is_strict else set()
-        edited |= self._with_displaced_code()
+        edited_ids = set(self._mismatches) if is_strict else set()
+        edited_ids |= self._with_displaced_code()
         if is_strict and not is_unchanged:
-            edited |= self._indistinct_callbacks()
+            edited_ids |= self._indistinct_callbacks()
         unconfirmed: dict[str, StoredStep] = {}
         confirmed = set()
         for id in self._compared:
@@ -117,18 +117,18 @@ class StepComparison:
                 continue
             today = self._reached[id].digest
             if not self._is_code_allowed(id, is_strict):
-                edited.add(id)
+                edited_ids.add(id)
             elif is_strict and (names := self._differing_values(id, is_unchanged)):
-                edited.add(id)
+                edited_ids.add(id)
                 self.differing_variables += names
             elif is_strict and (names := self._unread_values(id)):
-                edited.add(id)
+                edited_ids.add(id)
                 self.unread_variables += names
             elif today.code == stored.code and not today.differences(stored):
                 confirmed.add(id)
             elif self._is_unnamed(id) or self._stable_differences(id):
                 unconfirmed[id] = stored
-        return edited | self._moved(unconfirmed, confirmed)
+        return edited_ids | self._moved(unconfirmed, confirmed)
 
     def _abandoned_invokes(self) -> Iterable[str]:
         """Yield the invokes that the retry would continue, but that today's code has dropped."""

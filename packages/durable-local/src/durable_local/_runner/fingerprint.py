@@ -8,7 +8,7 @@ from durable_local._changes.description import Parts
 from durable_local._changes.named_runs import RunDescription, kind_of
 from durable_local._changes.on_disk import Buffers
 from durable_local._errors import RunnerError
-from durable_local._runner.invoker import Changes, Handler
+from durable_local._runner.settings import Changes, Handler
 from durable_local._runner.unpredicted import UnpredictedCode, changed_since
 from durable_local._service.execution import RunStatus
 from durable_local._service.service import LocalService

@@ -16,8 +16,8 @@ from durable_core.extend.operations import Extensions
 from durable_core.limits import INVOCATION_SECONDS
 from durable_local._errors import RunnerError, StoreError
 from durable_local._runner.fingerprint import Fingerprint
-from durable_local._runner.invoker import Changes, Handler, Settings
 from durable_local._runner.runner import LocalRunner, encode_input
+from durable_local._runner.settings import Changes, Handler, Settings
 from durable_local._runs.hints import describe_spawned
 from durable_local._runs.run import Run
 from durable_local._service.execution import Execution, RunStatus

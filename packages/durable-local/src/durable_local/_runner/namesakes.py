@@ -47,7 +47,7 @@ class Namesakes:
     def is_repeated(self, id: str) -> bool:
         """Return whether an operation, or a context around it, is one of several."""
         ids = [id, *(context["Id"] for context in self._execution.ancestors(id))]
-        return any(self._keys.get(own_id) in self._repeated_keys for own_id in ids)
+        return any(self._keys.get(candidate) in self._repeated_keys for candidate in ids)
 
 
 class GroupSummary:
@@ -55,9 +55,10 @@ class GroupSummary:
 
     def __init__(self, stored: list[StoredStep], todays: list[StepDigest]) -> None:
         self._varying = _varying_names(stored) | _varying_names(todays)
-        self._todays_digests = {digest for step in todays for digest in step.values.values()}
+        self._todays_digests: set[str] = set()
         self._unreadable_ids: defaultdict[Hashable, set[int]] = defaultdict(set)
         for step in todays:
+            self._todays_digests.update(step.values.values())
             for name, value in step.unreadable_objects().items():
                 self._unreadable_ids[step.code, _values_of(step), name].add(id(value))
 
@@ -102,6 +103,7 @@ def _values_of(step: StepDigest) -> Hashable:
 
 
 def _varying_names(steps: list[StoredStep] | list[StepDigest]) -> set[str]:
+    """Return the names of the variables that do not have one value in all of these steps."""
     first_digests: dict[str, str] = {}
     varying = set()
     for step in steps:

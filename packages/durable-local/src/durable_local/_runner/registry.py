@@ -23,6 +23,7 @@ class MemoryRuns:
         self._children: WeakKeyDictionary[LocalService, list[LocalService]] = WeakKeyDictionary()
 
     def find(self, name: str) -> LocalService | None:
+        """Return the run with this name, or None if there is none."""
         return self._by_name.get(name)
 
     def find_link(self, name: str) -> str | Log | None:
@@ -37,11 +38,13 @@ class MemoryRuns:
         return service.log.earlier_link(name)
 
     def find_or_add(self, name: str, entries: Sequence[Entry]) -> LocalService:
+        """Return the run with this name. If there is none, add one that begins with `entries`."""
         service = self._by_name.get(name)
         if service is None:
             if self.find_link(name) is not None:
                 raise name_of_a_link(name)
-            service = self._by_name[name] = LocalService(MemoryLog(entries))
+            service = LocalService(MemoryLog(entries))
+            self._by_name[name] = service
         return service
 
     def spawn(
@@ -122,10 +125,12 @@ class StoredRuns:
         return self._store.unfinished_descendants(ancestor.log.run)
 
 
-def _source_of(function: str, parents: Source, parents_function: str) -> Source:
+def _source_of(function: str, parent_source: Source, parent_function: str) -> Source:
     """Return where a spawned run's code is, so that the command line can resume it by itself."""
-    functions = {parents_function: parents.handler, **parents.functions}
-    return replace(parents, handler=functions.get(function, parents.handler), functions=functions)
+    functions = {parent_function: parent_source.handler, **parent_source.functions}
+    return replace(
+        parent_source, handler=functions.get(function, parent_source.handler), functions=functions
+    )
 
 
 Runs = MemoryRuns | StoredRuns

@@ -17,7 +17,9 @@ from durable_core.extend.hosts import (
 )
 from durable_core.service import CheckpointReply, Event, Operation, OperationUpdate, Page
 from durable_local._errors import RunnerError
-from durable_local._runner.invoker import Handler, LambdaContext, LocalHost, mismatch_in
+from durable_local._runner.host import LambdaContext, LocalHost
+from durable_local._runner.invoker import mismatch_in
+from durable_local._runner.settings import Handler
 from durable_local._service.execution import Execution
 
 _BRANCHES = Kinds.MAP_ITEM.subtype, Kinds.PARALLEL_BRANCH.subtype, Kinds.NODE.subtype
@@ -26,7 +28,7 @@ _AWS_PAYLOAD = re.compile(
 )
 
 
-class _Nowhere:
+class _DiscardingClient:
     """A service that stores nothing."""
 
     def checkpoint(self, arn: str, token: str, updates: list[OperationUpdate]) -> CheckpointReply:
@@ -38,6 +40,8 @@ class _Nowhere:
 
 @dataclass(frozen=True)
 class _ReplayHost(LocalHost):
+    """A host under which a handler reads its history, and can do nothing new."""
+
     visited: set[str] = field(default_factory=set)
 
     def with_options(
@@ -51,14 +55,15 @@ class _ReplayHost(LocalHost):
         return replace(self, storage=self.choose_storage(storage))
 
     def choose_storage(self, handlers: Storage) -> Storage:
-        stores = [each for each in (self.folder, handlers.blobs) if each is not None]
-        return handlers._replace(blobs=None, also_read=tuple(stores))  # it stores nothing
+        stores = [store for store in (self.folder, handlers.blobs) if store is not None]
+        return handlers._replace(blobs=None, also_read=tuple(stores))  # They are only read.
 
     def open_journal(self, event: Event) -> DirectJournal:
         return ReplayOnlyJournal(event, self.client, self.visited)
 
 
-def _check_own_payloads(execution: Execution) -> None:
+def _refuse_aws_payloads(execution: Execution) -> None:
+    """Raise `RunnerError` if the history looks as if AWS's SDK wrote it."""
     results = {
         id: Record(operation).result
         for id, operation in execution.operations.items()
@@ -86,7 +91,7 @@ def replay_only(
 
     Returns its response, and the facts of its failure. Adds the ids that it reads to `visited`.
     """
-    host = _ReplayHost(_Nowhere(), runner=runner, folder=folder, visited=visited)
+    host = _ReplayHost(_DiscardingClient(), runner=runner, folder=folder, visited=visited)
     event = {
         "DurableExecutionArn": execution.arn,
         "CheckpointToken": "replay",
@@ -111,14 +116,16 @@ def find_difference(
     note_map: Callable[[str, str, Any], None] | None = None,
     may_fail: bool = False,
 ) -> str | None:
-    """What the handler does that the history does not show, or the reverse.
+    """Describe what the handler does that the history does not show, or the reverse.
 
-    With `may_fail`, the handler may raise an error of its own once it has reached all the history.
+    Returns None if they agree. With `may_fail`, the handler may raise an error of its own once it
+    has reached all the history.
     """
-    _check_own_payloads(execution)
+    _refuse_aws_payloads(execution)
     parents = {operation.get("ParentId") for operation in execution.operations.values()}
     operations = {
-        id: _reopened(operation, id in parents) for id, operation in execution.operations.items()
+        id: _opened_for_checking(operation, id in parents)
+        for id, operation in execution.operations.items()
     }
     visited: set[str] = set()
     # No step runs, so a part's history needs no key.
@@ -134,22 +141,25 @@ def find_difference(
             return str(error)
     for id, operation in operations.items():
         parent = operations.get(operation.get("ParentId", ""))
-        is_sdks_own = id == execution.id or execution.facts_of(id).get("Role") == "internal"
-        is_sdks_own |= operation.get("SubType") in Kinds.HIDDEN
-        if id not in visited and not is_sdks_own and _was_entered(parent, visited):
+        is_internal = (
+            id == execution.id
+            or execution.facts_of(id).get("Role") == "internal"
+            or operation.get("SubType") in Kinds.HIDDEN
+        )
+        if id not in visited and not is_internal and _was_entered(parent, visited):
             path = execution.path(id)
             return f"{path}: the history has this operation, but the code never reaches it."
     return None
 
 
-def _reopened(operation: Operation, has_children: bool) -> Operation:
-    """A history holds the children of finished contexts, so the check can go inside them."""
+def _opened_for_checking(operation: Operation, has_children: bool) -> Operation:
+    """Return a record in a form that lets the check go inside it, though it has finished."""
     if operation["Type"] == "EXECUTION" and operation["Status"] != "SUCCEEDED":
-        return {**operation, "Status": "STARTED"}  # the code may rightly go further
+        return {**operation, "Status": "STARTED"}  # The code may rightly go further.
     if operation["Type"] != "CONTEXT" or operation["Status"] != "SUCCEEDED":
         return operation
     if operation.get("SubType") in _BRANCHES and not has_children and Record(operation).result:
-        return operation  # there is nothing to check in it, and it may be hours of work
+        return operation  # There is nothing to check in it, and it may be hours of work.
     return with_children_replayed(operation)
 
 
@@ -159,7 +169,7 @@ def with_children_replayed(operation: Operation) -> Operation:
 
 
 def _was_entered(parent: Operation | None, visited: set[str]) -> bool:
-    """Whether the code must have reached every child. A batch may leave some for good."""
+    """Return whether replay must have reached all of a context's children. A batch may not."""
     if parent is None:
         return True
     if parent["Id"] not in visited or parent.get("SubType") in Kinds.BATCHES:

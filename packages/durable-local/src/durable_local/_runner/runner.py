@@ -12,8 +12,8 @@ from durable_core.extend.hosts import PLAIN_JSON, in_seconds, size_in_bytes, who
 from durable_core.limits import EXECUTION_BYTES, INVOCATION_SECONDS, MIB
 from durable_local._errors import RunnerError
 from durable_local._runner.driver import Driver
-from durable_local._runner.invoker import Handler, Settings
 from durable_local._runner.registry import MemoryRuns, StoredRuns
+from durable_local._runner.settings import Handler, Settings
 from durable_local._runner.stand_ins import StandIns, read_steps
 from durable_local._runs.local import LocalSource
 from durable_local._runs.run import Run
@@ -25,15 +25,34 @@ from durable_local._service.service import (
 )
 from durable_local._service.store import Store
 
-_EMPTY: Any = {}
+_EMPTY_EVENT: Any = {}
 
 
 class LocalRunner:
-    """Runs a durable handler, unchanged, with no thread, no waiting and no AWS.
+    """Runs a durable handler in this process, unchanged, with no waiting and no AWS.
 
-    `functions` holds the durable or plain handlers that it invokes or spawns, by name. With a
-    `store`, the path of a SQLite file, a run outlives this process. `steps` holds functions to run
-    in place of steps' own, by a step's or a map's name or path.
+    The runner has a virtual clock, so waits and retry delays take no time. It starts no thread: a
+    run moves only during a call such as `run`, `Run.resume` or `Run.advance`.
+
+    Args:
+        handler: A function that is decorated with `@durable`.
+        functions: The durable or plain handlers that it invokes, spawns or continues as, by name.
+        store: The path of a SQLite file in which runs outlive this process. By default they are
+            kept in memory.
+        execution_timeout: How long an execution may last, on the virtual clock.
+        invocation_timeout: How long an invocation may last, in real time. Code that runs for longer
+            is not interrupted, but it can store nothing more.
+        max_invocations: After this many invocations of an execution or a chain in one call, the
+            runner raises `RunnerError`, since the run may never end.
+        faults: Faults to inject into the calls to the service.
+        announce_steps: Store the start of each step before it runs, as for `@durable`.
+        observers: Observers to add to the handler's own.
+        steps: Functions to run in place of steps' own, by the name or path of a step or a map.
+
+    Raises:
+        TypeError: A timeout is not a duration, or `steps` does not map text to functions.
+        ValueError: A timeout is out of range.
+        StoreError: The store cannot be opened.
     """
 
     def __init__(
@@ -51,17 +70,13 @@ class LocalRunner:
         steps: StandIns | None = None,
     ) -> None:
         functions = dict(functions or {})
-        own_name = next((name for name, each in functions.items() if each is handler), None)
-        own_name = own_name or getattr(handler, "__name__", "handler")
-        while functions.get(own_name, handler) is not handler:  # many handlers are named `handler`
-            own_name += "_"
         self._execution_timeout = whole_seconds(execution_timeout, "execution_timeout")
         seconds = in_seconds(invocation_timeout, "invocation_timeout")
         stand_ins = read_steps(steps)
         self._store = None if store is None else Store(store)
         self._settings = Settings(
             handler=handler,
-            function_name=own_name,
+            function_name=_choose_function_name(handler, functions),
             functions=functions,
             invocation_timeout=seconds,
             max_invocations=max_invocations,
@@ -71,27 +86,73 @@ class LocalRunner:
             steps=stand_ins,
             runs=MemoryRuns() if self._store is None else StoredRuns(self._store),
         )
-        self._named: dict[str, Driver] = {}
+        self._drivers_by_name: dict[str, Driver] = {}
 
-    def run(self, event: Any = _EMPTY, name: str | None = None) -> Run:
-        """Start a run, or continue the one with that name, and resume it."""
-        return self._open(event, name)[0].resume()
+    def run(self, event: Any = _EMPTY_EVENT, name: str | None = None) -> Run:
+        """Start a run, or continue the one with that name, and resume it.
 
-    def start(self, event: Any = _EMPTY, name: str | None = None) -> Run:
-        """Make one invocation, and skip no time."""
+        Args:
+            event: The handler's input, which must be plain JSON. By default it is `{}`.
+            name: The run's name. By default a new one is made up.
+
+        Returns:
+            The run, once it has ended or waits only for callbacks and timeouts. If the handler has
+            failed, nothing is raised, and `Run.error` holds its error.
+
+        Raises:
+            RunnerError: The name or the size of the input is not allowed, a run of that name has
+                another input, or the run cannot be resumed.
+        """
+        run, _ = self._open(event, name)
+        return run.resume()
+
+    def start(self, event: Any = _EMPTY_EVENT, name: str | None = None) -> Run:
+        """Start a run, or find the one with that name, and make one invocation if one is due.
+
+        No time is skipped, so the run stops at its first wait.
+
+        Args:
+            event: The handler's input, which must be plain JSON. By default it is `{}`.
+            name: The run's name. By default a new one is made up.
+
+        Returns:
+            The run.
+
+        Raises:
+            RunnerError: For the same reasons as in `run`.
+        """
         run, driver = self._open(event, name)
         driver.start()
         return run
 
-    def open(self, event: Any = _EMPTY, name: str | None = None) -> Run:
-        """Create a run, or find the one with that name, and invoke nothing."""
-        return self._open(event, name)[0]
+    def open(self, event: Any = _EMPTY_EVENT, name: str | None = None) -> Run:
+        """Create a run, or find the one with that name, and invoke nothing.
+
+        Args:
+            event: The handler's input, which must be plain JSON. By default it is `{}`.
+            name: The run's name. By default a new one is made up.
+
+        Returns:
+            The run, which `Run.resume` or `Run.advance` will execute.
+
+        Raises:
+            RunnerError: The name or the size of the input is not allowed, or a run of that name has
+                another input.
+        """
+        run, _ = self._open(event, name)
+        return run
 
     def get(self, name: str) -> Run:
         """Return the run with this name, such as one that was spawned, and invoke nothing.
 
-        An earlier execution of a chain can be looked at as `NAME--0`, `NAME--1` and so on.
-        Raises `RunNotFoundError` if there is no such run.
+        Args:
+            name: The run's name. An earlier execution of a chain can be looked at as `NAME--0`,
+                `NAME--1` and so on.
+
+        Raises:
+            RunNotFoundError: There is no such run.
+            RunnerError: The run is of a function that this runner was not given.
+            TypeError: The name is not text.
         """
         if not isinstance(name, str):
             raise TypeError(f"A run's name must be text, not {name!r}.")
@@ -107,18 +168,19 @@ class LocalRunner:
         if not name or not name.isprintable():
             raise RunnerError(f"A run's name must be printable text, not {name!r}.")
         text = encode_input(event)
-        driver = self._named.get(name) or self._load(name, text)
+        driver = self._drivers_by_name.get(name) or self._load(name, text)
         if not driver.service.was_started_with(text):
             raise RunnerError(
                 f"The run {name!r} was started with a different input. "
                 "Give it the same input, or choose another name."
             )
         if given_name and not self._store:
-            self._named[name] = driver
+            self._drivers_by_name[name] = driver
         return Run(name, driver), driver
 
     def _load(self, name: str, text: str) -> Driver:
-        function, now = self._settings.function_name, int(1000 * time.time())
+        function = self._settings.function_name
+        now = int(1000 * time.time())
         first = execution_started(name, function, text, self._execution_timeout, now)
         service = self._settings.runs.find_or_add(name, [first])
         step_keys: dict[str, None] = {}
@@ -126,8 +188,8 @@ class LocalRunner:
 
     def _find_driver(self, step_keys: dict[str, None], name: str) -> Driver:
         """Return a driver for a run that exists, and that may be of any of the functions."""
-        if name in self._named:
-            return self._named[name]
+        if name in self._drivers_by_name:
+            return self._drivers_by_name[name]
         service = self._settings.runs.find(name)
         if service is None:
             raise RunNotFoundError(f"There is no run named {name!r}.")
@@ -135,19 +197,30 @@ class LocalRunner:
         driver = Driver(service, settings, partial(self._find_driver, step_keys), step_keys)
         driver.checks_stand_ins = False  # They were given for the runner's own handler.
         if not self._store:
-            self._named[name] = driver
+            self._drivers_by_name[name] = driver
         return driver
 
     def _settings_for(self, service: LocalService) -> Settings:
         """Return the settings for a run that this runner has not started itself."""
-        own = self._settings
-        functions = {own.function_name: own.handler, **own.functions}
+        settings = self._settings
+        functions = {settings.function_name: settings.handler, **settings.functions}
         function = service.first_function
         if function not in functions:
             raise RunnerError(f"The run {service.run_name!r} needs the function {function!r}.")
         return replace(
-            own, handler=functions[function], function_name=function, functions=functions
+            settings, handler=functions[function], function_name=function, functions=functions
         )
+
+
+def _choose_function_name(handler: Handler, functions: Mapping[str, Handler]) -> str:
+    """Return the handler's name in `functions`, or else a name that none of those has."""
+    listed_names = [name for name, function in functions.items() if function is handler]
+    if listed_names and listed_names[0]:
+        return listed_names[0]
+    name = getattr(handler, "__name__", "handler")
+    while functions.get(name, handler) is not handler:  # Many handlers are named `handler`.
+        name += "_"
+    return name
 
 
 def encode_input(event: Any) -> str:

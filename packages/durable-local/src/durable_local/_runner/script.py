@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from durable_local._errors import RunnerError, StoreError, without_traceback
-from durable_local._runner.invoker import Handler, is_durable
 from durable_local._runner.jobs import Job
+from durable_local._runner.settings import Handler, is_durable
 from durable_local._runner.source import Source
 from durable_local._runs.hints import advise_retry, command, describe_wait
 from durable_local._runs.run import Run

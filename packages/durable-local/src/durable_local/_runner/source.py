@@ -13,7 +13,7 @@ _EARLIER_DEFAULT_TIMEOUT = 900  # Formats 1 and 2 stored this where no timeout h
 
 @dataclass
 class Source:
-    """It is stored as JSON."""
+    """Where to find a run's handlers, and how to run them. Its JSON is a stored format."""
 
     handler: str
     functions: dict[str, str]
@@ -35,5 +35,7 @@ class Source:
         return source
 
     def remember(self, store: str | os.PathLike[str], name: str) -> None:
-        with (log := Store(store).log_of(name)).claimed():  # a refused runner changes nothing
+        """Store this with a run. If another runner has that, raise `RunInUse` and store nothing."""
+        log = Store(store).log_of(name)
+        with log.claimed():
             log.set_source(json.dumps(asdict(self)))

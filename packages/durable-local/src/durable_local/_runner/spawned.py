@@ -16,14 +16,18 @@ from durable_local._service.service import LocalService
 
 
 class SpawnedDriver(Protocol):
+    """What this module needs from the `Driver` of a spawned run."""
+
     service: LocalService
 
-    def take_turn_beside(self, invocations: Counter[int]) -> list[str]:
+    def take_turn_as_spawned(self, invocations: Counter[int]) -> list[str]:
         """Invoke what is due, skip no time, and return the names of the runs that this spawned."""
 
 
 @dataclass
 class _Member:
+    """One spawned run that is being driven."""
+
     driver: SpawnedDriver
     offset: int
     """How many more milliseconds its clock has skipped than the ancestor's."""
@@ -52,6 +56,7 @@ class SpawnedRuns:
         return bool(self._members)
 
     def add(self, names: Iterable[str], depth: int = 1) -> None:
+        """Begin to drive these runs, which lie `depth` spawns below the ancestor."""
         for name in names:
             if name in self._members or name == self._ancestor.run_name:
                 continue
@@ -94,7 +99,7 @@ class SpawnedRuns:
     def _give_turn(self, name: str, member: _Member) -> None:
         try:
             self._move_clock(member)
-            spawned = member.driver.take_turn_beside(member.invocations)
+            spawned = member.driver.take_turn_as_spawned(member.invocations)
         except RunInUse:  # Another runner is driving it.
             del self._members[name]
         except StoreError:

@@ -9,10 +9,11 @@ from durable_local._service.execution import Execution
 
 StandIns = Mapping[str, Callable[..., Any]]
 
-_MOST_NAMES = 12
+_MAX_NAMES_SHOWN = 12
 
 
 def read_steps(steps: StandIns | None) -> StandIns:
+    """Return a copy of the `steps` option. Raise `TypeError` unless it maps text to functions."""
     for key, fn in (steps or {}).items():
         if not isinstance(key, str):
             raise TypeError(f"The keys of steps are names or paths, not {key!r}.")
@@ -25,13 +26,19 @@ def step_keys(executions: Iterable[Execution]) -> dict[str, None]:
 
     A history also holds what ran in workers, and under earlier runners.
     """
-    return dict.fromkeys(key for each in executions for key in _keys_in(each) if key)
+    keys: dict[str, None] = {}
+    for execution in executions:
+        for key in _keys_in(execution):
+            if key:
+                keys[key] = None
+    return keys
 
 
 def check_matched(steps: StandIns, known: Collection[str]) -> None:
     """Raise `RunnerError` unless each stand-in has one of the `step_keys` in `known`."""
-    if unmatched := [repr(key) for key in steps if key not in known]:
-        some = ", ".join(repr(key) for key in list(known)[:_MOST_NAMES]) or "none"
+    unmatched = [repr(key) for key in steps if key not in known]
+    if unmatched:
+        some = ", ".join(repr(key) for key in list(known)[:_MAX_NAMES_SHOWN]) or "none"
         raise RunnerError(
             f"The run has succeeded, but no step matched {', '.join(unmatched)} of steps=. "
             f"The first names and paths of its steps are: {some}."
@@ -39,12 +46,15 @@ def check_matched(steps: StandIns, known: Collection[str]) -> None:
 
 
 def _keys_in(execution: Execution) -> Iterator[str | None]:
+    """Yield each name and path by which a stand-in could have matched a step of the execution."""
     operations = execution.operations
-    parents = {each.get("ParentId") for each in operations.values()}
+    parents = {operation.get("ParentId") for operation in operations.values()}
     for id, operation in operations.items():
         subtype = operation.get("SubType")
-        if subtype != Kinds.STEP.subtype and (subtype != Kinds.MAP.subtype or id in parents):
-            continue  # an empty map counts as matched
+        # An empty map has no step, but a stand-in for it is no mistake.
+        is_empty_map = subtype == Kinds.MAP.subtype and id not in parents
+        if subtype != Kinds.STEP.subtype and not is_empty_map:
+            continue
         facts = execution.facts_of(id)
         if subtype == Kinds.STEP.subtype and facts.get("Role") in ("item", "chunk"):
             batch = execution.facts_of(operation["ParentId"])

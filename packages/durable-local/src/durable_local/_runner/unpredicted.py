@@ -31,7 +31,13 @@ _POLL_RATIO = 100
 
 
 class UnpredictedCode:
-    """Collects parts whose names are `MODULE:PART`, and whose texts are `DIGEST PATH`."""
+    """Records which code a job runs, and describes what its fingerprint had not covered.
+
+    The description is in parts, whose names are `MODULE:PART` and whose texts are `DIGEST PATH`.
+
+    Args:
+        predicted: The code that the fingerprint covers already.
+    """
 
     def __init__(self, predicted: Iterable[CodeType]) -> None:
         self.prediction = Prediction(predicted)
@@ -67,7 +73,7 @@ class UnpredictedCode:
         self._recording.stop()
 
     def _places_of(self, use: Use) -> list[tuple[str, str, str]]:
-        """Return the module, the part of its source and the file of all that a use makes count."""
+        """Return the module, the part and the file of each piece of source that a use involves."""
         if isinstance(use, Ran):
             return self._places_of_function(use.module, use.code)
         if isinstance(use, Loaded):
@@ -80,6 +86,7 @@ class UnpredictedCode:
         return []
 
     def _places_of_function(self, module: str, code: CodeType) -> list[tuple[str, str, str]]:
+        """Return the places of a function that has run, and of the variables that it reads."""
         digest = digest_of_code(code)
         if digest in self.prediction.digests_of(code.co_filename, code.co_qualname):
             return []

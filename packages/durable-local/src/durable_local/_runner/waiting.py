@@ -1,4 +1,4 @@
-"""A job sits out short waits and retry delays in real time, where a test would skip them."""
+"""Decides how long a job sleeps in a short wait or retry delay, which a test would skip."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -8,13 +8,14 @@ from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 
 LONGEST_SECONDS = 15 * 60
-_LOOK_EVERY = 1.0  # for an answer from another terminal, and to show the time left
-_LOOK_FOR_CANCELLATION_EVERY = 0.1
-_SOON = 0.01
+# A sleeping job wakes this often, to see an answer from another terminal and show the time left.
+_POLL_SECONDS = 1.0
+_CANCELLATION_POLL_SECONDS = 0.1
+_SHORT_SLEEP_SECONDS = 0.01
 _DEADLINE_MARGIN = 1.5
 
 ShowWait = Callable[[str, float], None]
-"""Told what is awaited, by its path, and how many seconds are left."""
+"""Shows a wait to the user, given its path and how many seconds are left."""
 
 
 def time_to_wait_in_place(
@@ -25,30 +26,39 @@ def time_to_wait_in_place(
     is_alone: Callable[[], bool],
     awaits: Mapping[str, str],
 ) -> float | None:
-    """How long an invocation should sleep before it asks again, or None if it should suspend."""
+    """Return how many seconds an invocation should sleep before it asks again, or None to suspend.
+
+    `awaits` maps the id of each operation that it awaits to the status that it last saw.
+    """
     operations = execution.operations
-    if any(id in operations and operations[id]["Status"] != seen for id, seen in awaits.items()):
-        return _SOON  # the change is on its way to the handler
-    if any(each.is_due and each is not execution for each in service.executions):
-        return None  # only one invocation runs at a time
+    for id, seen_status in awaits.items():
+        if id in operations and operations[id]["Status"] != seen_status:
+            return _SHORT_SLEEP_SECONDS  # The change is on its way to the handler.
+    if any(other.is_due and other is not execution for other in service.executions):
+        return None  # Only one invocation runs at a time.
     if not is_alone():
         return None
-    # A timeout is sat out only if no answer from outside could come first.
-    answers = [id for id in awaits if id in operations and id != CANCEL_REQUEST_ID]
-    are_all_waits = all(operations[id]["Type"] == "WAIT" for id in answers)
-    if (timer := min(execution.awaited_timers(awaits, are_all_waits), default=None)) is None:
+
+    # It sleeps until a timeout only if no answer from outside could come first.
+    awaited_ids = [id for id in awaits if id in operations and id != CANCEL_REQUEST_ID]
+    are_all_waits = all(operations[id]["Type"] == "WAIT" for id in awaited_ids)
+    timer = min(execution.awaited_timers(awaits, with_timeouts=are_all_waits), default=None)
+    if timer is None:
         return None
-    if time.monotonic() + (timer[0] - service.now()) / 1000 + _DEADLINE_MARGIN > deadline:
+    due, id = timer
+    seconds_left = (due - service.now()) / 1000
+    if time.monotonic() + seconds_left + _DEADLINE_MARGIN > deadline:
         return None
-    return pause_for(service, execution, *timer, show)
+    return pause_for(service, execution, due, id, show)
 
 
 def pause_for(
     service: LocalService, execution: Execution, due: int, id: str, show: ShowWait
 ) -> float | None:
-    """None if the timer is too far off."""
-    if (left := (due - service.now()) / 1000) > LONGEST_SECONDS:
+    """Show a timer and return how many seconds to sleep now, or None if it is too far off."""
+    seconds_left = max(0, (due - service.now()) / 1000)
+    if seconds_left > LONGEST_SECONDS:
         return None
-    show(execution.path(id), max(0, left))
-    longest = _LOOK_FOR_CANCELLATION_EVERY if service.root.is_cancellable else _LOOK_EVERY
-    return min(max(0, left) + _SOON, longest)
+    show(execution.path(id), seconds_left)
+    longest = _CANCELLATION_POLL_SECONDS if service.root.is_cancellable else _POLL_SECONDS
+    return min(seconds_left + _SHORT_SLEEP_SECONDS, longest)

@@ -43,6 +43,8 @@ class Client(BaseClient):
 
     Raises:
         StoreError: The store cannot be opened.
+        TypeError: `function` is not text.
+        ValueError: `function` is empty, or is not printable.
     """
 
     def __init__(self, function: str, store: str | os.PathLike[str] = DEFAULT_STORE) -> None:
@@ -85,6 +87,8 @@ class _Recipients:
 
 
 class _StoreBackend(ClientBackend):
+    """Starts and finds the runs of one function in a store."""
+
     def __init__(self, store: Store, function: str) -> None:
         self._store = store
         self._function = function
@@ -127,13 +131,14 @@ class _StoreBackend(ClientBackend):
 
 
 def _status_of(service: LocalService) -> RunStatus:
+    """Return the status that a client reports. A run that awaits a retry counts as running."""
     if service.retry_request:
         return RunStatus.RUNNING
     return service.root.status
 
 
 class _StoredRunBackend(RunBackend):
-    """Each call brings the run up to date from the store, so it may be used on any thread."""
+    """One run in a store. Each call reads it afresh, so any thread may use this."""
 
     max_poll_seconds = 0.05
 

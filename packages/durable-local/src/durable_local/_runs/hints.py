@@ -28,14 +28,16 @@ def command(
     if not isinstance(place, str):
         options += place.command_options
     elif place != DEFAULT_STORE:
-        options += "--store", place
-    is_dashed = any(each.startswith("-") for each in arguments)
-    words = (*options, "--", *arguments) if is_dashed else (*arguments, *options)
+        options += ("--store", place)
+    if any(argument.startswith("-") for argument in arguments):
+        words = (*options, "--", *arguments)  # Otherwise it would be taken for an option.
+    else:
+        words = (*arguments, *options)
     return shlex.join(["durable", *verb.split(), *words])
 
 
 def advise_retry(store: str, execution: Execution) -> str:
-    """How a local run that has failed can go on."""
+    """Return advice, with a command, on how a local run that has failed can go on."""
     # This import is late, since a run that succeeds needs none of it.
     from durable_local._retry.plan import path_of_mismatch, plan_retry
 
@@ -46,7 +48,8 @@ def advise_retry(store: str, execution: Execution) -> str:
     try:
         if (execution.error or {}).get("ErrorType") == "NonDeterminismError":
             advice = "A retry fails in the same way until the code and the items are as they were."
-            if path := path_of_mismatch(execution, get_text):
+            path = path_of_mismatch(execution, get_text)
+            if path:
                 again = "To keep today's, and run again from where they differ:"
                 return f"{advice} {again}{retry(RetryRequest(path))}"
             return f"{advice} To keep today's, start a run with another name."
@@ -65,21 +68,23 @@ def describe_spawned(store: str, services: Collection[LocalService]) -> Iterator
     if successes:
         yield f"{successes:,} spawned run{' has' if successes == 1 else 's have'} succeeded."
     for service in others[:_MAX_SPAWNED_SHOWN]:
-        name, status = service.run_name, service.root.status
+        name = service.run_name
+        status = service.root.status
         if status == RunStatus.RUNNING:
-            news = "has not ended"
+            outcome = "has not ended"
         else:
-            news = status.lower().replace("_", " ")
+            outcome = status.lower().replace("_", " ")
         show = command(store, "show", name)
-        yield f"The spawned run {name} {news}. To see how it can go on:\n  {show}"
+        yield f"The spawned run {name} {outcome}. To see how it can go on:\n  {show}"
     if len(others) > _MAX_SPAWNED_SHOWN:
         more = len(others) - _MAX_SPAWNED_SHOWN
         yield f"Nor have {more:,} more succeeded. To list them:\n  {command(store, 'list')}"
 
 
 def describe_wait(service: LocalService) -> str | None:
-    """For a job that has stopped at a long wait."""
-    if (timer := service.next_awaited_timer()) is None:
+    """Return a sentence about the long wait at which a job has stopped, if there is one."""
+    timer = service.next_awaited_timer()
+    if timer is None:
         return None
     _, id, execution = timer
     return f"{execution.path(id)} {describe_deadline(execution, id)}."

@@ -18,6 +18,8 @@ from durable_local._service.service import LocalService
 
 
 class LocalSource(RunSource):
+    """A run in the local service. `Driver` adds what needs the run's handler."""
+
     def __init__(self, service: LocalService) -> None:
         self.service = service
 
@@ -30,16 +32,19 @@ class LocalSource(RunSource):
         return state_of(self.service.state, self.service.log)
 
     def callbacks(self) -> list[OpenCallback]:
-        """Those of the executions that it has invoked too."""
-        return [self._callback(*each) for each in self._open()]
+        """Return the open callbacks, including those of the executions that the run has invoked."""
+        return [self._callback(execution, id) for execution, id in self._open_callbacks()]
 
     def find_callback(self, name: str) -> OpenCallback:
-        def rank(each: tuple[Execution, str]) -> tuple[bool, bool]:
-            execution, id = each
+        """Return the open callback that matches, and prefer one that the run still waits for."""
+
+        def rank(place: tuple[Execution, str]) -> tuple[bool, bool]:
+            execution, id = place
             return self.service.is_abandoned(execution, id), id not in execution.awaited
 
-        live_first = sorted(self._open(), key=rank)
-        return pick_callbacks([self._callback(*each) for each in live_first], name)[0]
+        awaited_first = sorted(self._open_callbacks(), key=rank)
+        callbacks = [self._callback(execution, id) for execution, id in awaited_first]
+        return pick_callbacks(callbacks, name)[0]
 
     def stop(self) -> None:
         def end() -> None:
@@ -76,7 +81,8 @@ class LocalSource(RunSource):
 
     def _may_be_cancellable(self) -> bool:
         """Return False if the run's handler is known not to allow a cancellation."""
-        root, chain = self.service.root, self.service.chain
+        root = self.service.root
+        chain = self.service.chain
         if CANCEL_REQUEST_ID in root.operations:
             return True
         if root.is_cancellable is not None:
@@ -98,7 +104,7 @@ class LocalSource(RunSource):
 
         service.transact(queue)
 
-    def _open(self) -> list[tuple[Execution, str]]:
+    def _open_callbacks(self) -> list[tuple[Execution, str]]:
         self.service.refresh()
         if not self.service.has_work_left:
             return []
@@ -108,16 +114,21 @@ class LocalSource(RunSource):
         return OpenCallback(execution, id, partial(self._send, execution.arn, id))
 
     def _send(self, arn: str, id: str, callback: OpenCallback, name: str, **details: Any) -> None:
+        """Record an answer or a heartbeat, as the event `name`, if the callback is still open."""
         service = self.service
 
         def answer() -> None:
             service.fire_timers()
             # A successor may have a callback with the same operation id.
-            execution = next((each for each in service.executions if each.arn == arn), None)
+            execution = next(
+                (candidate for candidate in service.executions if candidate.arn == arn), None
+            )
             closed = f"The callback {callback.path!r} is closed"
             if execution is None or execution.status != RunStatus.RUNNING:
                 raise RunEndedError(f"{closed}: its execution has ended.")
-            operation: Any = execution.operations.get(id, {"Status": "a retry has taken it out"})
+            operation = execution.operations.get(id)
+            if operation is None:
+                raise RunEndedError(f"{closed}: a retry has taken it out.")
             if operation["Status"] != "STARTED":
                 raise RunEndedError(f"{closed}: {operation['Status']}.")
             service.record(execution, event(name, operation, service.next_moment(), **details))

@@ -24,17 +24,32 @@ from durable_local._views.operations import Operation, find_operation, history_o
 
 
 class OpenCallback(AnswerableCallback):
-    """Answering a local one invokes nothing until its run is resumed or advanced."""
+    """A callback that is waiting for an answer. `Run.callback` and `Run.callbacks` give these.
+
+    Answer it with `succeed` or `fail`. For a local run that invokes nothing: the handler sees the
+    answer when the run is next resumed or advanced.
+
+    Attributes:
+        id: The callback's id, which the handler would pass to whoever is to answer.
+        path: The path of its operation.
+        name: The name that the handler gave it, or None.
+    """
 
     def __init__(self, execution: Execution, operation_id: str, send: Callable[..., None]) -> None:
         self._send = partial(send, self)
         operation = execution.operations[operation_id]
         self.id: str = operation["CallbackDetails"]["CallbackId"]
         facts = execution.facts_of(id_that_names(operation, execution.operations))
-        self.path, self.name = facts["Path"], facts.get("Name")
+        self.path = facts["Path"]
+        self.name = facts.get("Name")
         self.__durable__ = (execution, operation_id)
 
     def heartbeat(self) -> None:
+        """Say that the work goes on, which restarts the callback's heartbeat timeout.
+
+        Raises:
+            RunEndedError: The callback is closed, or its execution has ended.
+        """
         self._send("CallbackHeartbeat")
 
     def _send_success(self, text: str | None) -> None:
@@ -58,31 +73,41 @@ def is_given_up(callback: OpenCallback) -> bool:
 def open_in(
     executions: Iterable[Execution], of_inboxes: bool = False
 ) -> list[tuple[Execution, str]]:
-    """The open callbacks that are the program's own, or else those that wait for messages."""
-    found = [
-        (operation["StartTimestamp"], execution, id)
-        for execution in executions
-        if execution.status == RunStatus.RUNNING
-        for id, operation in list(execution.operations.items())
-        if operation["Type"] == "CALLBACK" and operation["Status"] == "STARTED"
-        if id != CANCEL_REQUEST_ID
-        if (operation.get("SubType") == Kinds.MESSAGE.subtype) == of_inboxes
-    ]
-    return [each[1:] for each in sorted(found, key=lambda each: each[0])]
+    """Return the execution and the id of each open callback that the program made, oldest first.
+
+    With `of_inboxes`, return those with which inboxes wait for messages instead.
+    """
+    callbacks = []
+    for execution in executions:
+        if execution.status != RunStatus.RUNNING:
+            continue
+        # The list is a copy, since another thread may be adding operations.
+        for id, operation in list(execution.operations.items()):
+            if operation["Type"] != "CALLBACK" or operation["Status"] != "STARTED":
+                continue
+            is_of_inbox = operation.get("SubType") == Kinds.MESSAGE.subtype
+            if id != CANCEL_REQUEST_ID and is_of_inbox == of_inboxes:
+                callbacks.append((operation["StartTimestamp"], execution, id))
+    callbacks.sort(key=lambda callback: callback[0])
+    return [(execution, id) for _, execution, id in callbacks]
 
 
 class RunSource(ABC):
-    """Where a run's events come from, and what can be done to it there."""
+    """Where a run's events come from, and what can be done to it there.
+
+    The methods do the work of `Run`'s. A source overrides those that it supports, and the others
+    raise `RunnerError`.
+    """
 
     unread_callees = 0
     """How many open invokes the last search for callbacks has passed over."""
 
     @abstractmethod
     def read(self, path: str | None = None) -> Execution:
-        """As it is now, with the part that holds `path`."""
+        """Return the run's execution as it is now, with the part of a map that holds `path`."""
 
     def read_with_messages(self) -> Execution:
-        """The same as `read`, but with the invoked executions in which messages may wait."""
+        """Return the run's execution, with the invoked ones in which messages may wait."""
         return self.read()
 
     @property
@@ -90,7 +115,7 @@ class RunSource(ABC):
         return self.read().arn
 
     def state(self) -> str:
-        """Its status or, while that is RUNNING, what it is doing."""
+        """Return the run's status in lower case or, while it is running, what it is doing."""
         return self.read().status.lower()
 
     def callbacks(self) -> list[OpenCallback]:
@@ -115,24 +140,30 @@ class RunSource(ABC):
         raise self.refusal("be stopped")
 
     def send(self, inbox: str, sealed: str) -> None:
-        """`inbox` is its name on the wire."""
+        """Deliver a message from `seal_message`. `inbox` is the name that the history uses."""
         raise RunnerError("A history that was saved in a file takes no messages.")
 
     def count_calls(self) -> int:
         raise self.refusal("count its checkpoint calls")
 
     def refusal(self, what: str) -> RunnerError:
+        """Return the error for an action that this source does not support."""
         return RunnerError(f"Only a local run that has its handler can {what}.")
 
 
 def check_running(execution: Execution) -> None:
+    """Raise `RunEndedError` if the execution has ended."""
     check_not_ended(execution.run_name, execution.status)
 
 
 class Run:
-    """A run. Its attributes are always current, also if another process adds to it.
+    """A run of a durable handler, which you can look at, answer and continue.
 
-    After `continue_as_new` they are those of the run's last execution.
+    `LocalRunner` and `CloudRunner` give these. The attributes are always current, even if another
+    process adds to the run. After `continue_as_new` they are those of its last execution.
+
+    Attributes:
+        name: The run's name.
     """
 
     def __init__(self, name: str, source: RunSource) -> None:
@@ -140,16 +171,35 @@ class Run:
         self._source = self.__durable__ = source
 
     def resume(self, *, keep: bool = False) -> Self:
-        """Go on until it ends or only callbacks are left. Only AWS does not skip waits.
+        """Continue the run until it ends, or waits only for callbacks and timeouts.
 
-        If an unnamed step that succeeded has been edited since, this raises `RunnerError` and names
-        it, unless `keep` says that the stored steps are still the right ones.
+        A local run skips its waits and retry delays. On AWS they take their time.
+
+        Args:
+            keep: Accept the stored steps as the right ones, even if unnamed ones have been edited.
+
+        Returns:
+            This run.
+
+        Raises:
+            RunnerError: An unnamed step that succeeded has been edited, another runner is driving
+                the run, or it has reached `max_invocations`.
         """
         self._source.resume(bool(keep))
         return self
 
     def advance(self, duration: Duration) -> Self:
-        """Move the clock. Every timer that falls due fires in order, timeouts included."""
+        """Move a local run's clock forward. The timers that fall due fire in order, timeouts too.
+
+        Args:
+            duration: How far to move it, in seconds or as a `timedelta`.
+
+        Returns:
+            This run.
+
+        Raises:
+            RunnerError: The run is not local, or cannot be resumed.
+        """
         self._source.advance(in_seconds(duration))
         return self
 
@@ -161,18 +211,25 @@ class Run:
         failed: bool = False,
         keep: bool = False,
     ) -> Self:
-        """Take a run that has ended on, with today's code, and resume it.
+        """Continue a local run that has ended, with your current code.
 
-        What made it fail runs again. If a step that succeeded may have seen that failure, this
-        raises `RunnerError`, names the step and changes nothing.
+        What made it fail runs again, and then the run is resumed.
 
         Args:
             path: Start from this operation instead. It, and all that may have seen its outcome,
-                run again. Undo steps and at-most-once steps are repeated only so.
+                run again. This is the only way to repeat undo steps and at-most-once steps.
             repeat: Allow steps that succeeded to run again, under new idempotency keys.
-            failed: Also run again the items, nodes and steps whose failure the handler put up
-                with. With a `path`, only those below it, and what succeeded there is kept.
-            keep: Take the stored steps for the right ones, even if unnamed ones have been edited.
+            failed: Also run again the items, nodes and steps whose failure the handler tolerated.
+                With a `path`, only those below it run again, and what succeeded there is kept.
+            keep: Accept the stored steps as the right ones, even if unnamed ones have been edited.
+
+        Returns:
+            This run.
+
+        Raises:
+            RunnerError: The retry is refused, and nothing has changed. For example, a step that
+                succeeded may have seen the failure, and the message names that step.
+            TypeError: `path` is not text.
         """
         if path is not None and not isinstance(path, str):
             raise TypeError(f"path must be text, such as 'count[17]', not {path!r}.")
@@ -180,30 +237,52 @@ class Run:
         return self
 
     def cancel(self) -> None:
-        """Ask the run to wind up. A local run does so when it is next resumed.
+        """Ask the run to undo its work and end. A local run does so when it is next resumed.
 
         A running step is stored. Then `Cancelled` is raised in the handler, and its undo steps run.
-        This raises `RunEndedError` if the run has ended, and `RunnerError` if its handler is not
-        `@durable(cancellable=True)`. Asking again does nothing.
+        Asking again does nothing.
+
+        Raises:
+            RunEndedError: The run has ended.
+            RunnerError: Its handler is not `@durable(cancellable=True)`.
         """
         self._source.cancel()
 
     def stop(self) -> None:
-        """End it as STOPPED. A runner that is at work on it finds out at its next checkpoint."""
+        """End the run at once, with the status `STOPPED`. No undo step runs.
+
+        A runner that is driving it finds out at its next checkpoint.
+
+        Raises:
+            RunEndedError: The run has ended already.
+        """
         self._source.stop()
 
     def send(self, name: str, text: str, *, id: str | None = None) -> None:
-        """Send a message to the inbox of that name, which need not be open yet.
+        """Send a message to an inbox, and return once it is accepted.
 
-        It returns once the message is accepted, and raises `RunEndedError` if the run has ended.
-        A local run receives it when it is next resumed. A second message to this inbox with the
-        same `id` is dropped.
+        A local run receives it when it is next resumed.
+
+        Args:
+            name: The name of the inbox, which need not be open yet.
+            text: The message.
+            id: If this is given, a second message to this inbox with the same id is dropped.
+
+        Raises:
+            RunEndedError: The run has ended.
         """
         message = seal_message(name, text, id)
         self._source.send(message.inbox, message.text)
 
     def callback(self, name: str) -> OpenCallback:
-        """The open callback with that name, path or id: one that is awaited, or else the oldest."""
+        """Return an open callback. If several match, it is one that is awaited, or the oldest.
+
+        Args:
+            name: The callback's name, path or id.
+
+        Raises:
+            LookupError: No open callback matches.
+        """
         return self._source.find_callback(name)
 
     @property
@@ -213,15 +292,17 @@ class Run:
 
     @property
     def arn(self) -> str:
+        """The ARN of the run's execution. A local one is made up."""
         return self._source.arn
 
     @property
     def status(self) -> RunStatus:
+        """`RUNNING`, or the status with which the run has ended."""
         return self._source.read().status
 
     @property
     def result(self) -> Any:
-        """The handler's result as its caller would get it: decoded from plain JSON."""
+        """The handler's result, decoded from plain JSON, or None unless the run has succeeded."""
         execution = self._source.read()
         if execution.successor_name is not None:  # It is an earlier execution of a chain.
             return None
@@ -229,6 +310,7 @@ class Run:
 
     @property
     def error(self) -> DurableError | None:
+        """The error with which the run has ended, or None."""
         error = self._source.read().error
         return DurableError.as_raised(error) if error else None
 
@@ -239,6 +321,7 @@ class Run:
 
     @property
     def invocations(self) -> int:
+        """How many times the execution's handler has been invoked."""
         return self._source.read().invocations
 
     @property
@@ -248,11 +331,18 @@ class Run:
 
     @property
     def operations(self) -> list[Operation]:
-        """All of them, in the order in which they started."""
+        """The run's operations, in the order in which they started."""
         return operations_of(self._source.read())
 
     def operation(self, path: str) -> Operation:
-        """The first operation with that path, such as `count[17]/parse`, or that name."""
+        """Return the first operation with this path or, if there is none, with this name.
+
+        Args:
+            path: A path, such as `count[17]/parse`, or a name.
+
+        Raises:
+            LookupError: There is no such operation.
+        """
         return find_operation(self._source.read(path), path)
 
     @property
@@ -261,10 +351,12 @@ class Run:
         return history_of(self._source.read())
 
     def tree(self) -> str:
-        """The operations, drawn as `durable show` draws them."""
-        from durable_local._views.tree import tree_text  # rich is slow to import
+        """Return the operations as text, drawn as `durable show` draws them."""
+        from durable_local._views.tree import tree_text  # It needs rich, which is slow to import.
 
         return tree_text(self.name, self._source.read_with_messages())
 
     def __repr__(self) -> str:
-        return f"<Run {self.name!r} {self.status}" + (f": {self.error}>" if self.error else ">")
+        if self.error:
+            return f"<Run {self.name!r} {self.status}: {self.error}>"
+        return f"<Run {self.name!r} {self.status}>"

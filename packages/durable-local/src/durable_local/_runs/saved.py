@@ -1,4 +1,4 @@
-"""An execution from the events that the service gives, or that `durable history` has printed."""
+"""Builds an `Execution` from the history that AWS gives, or that `durable history` prints."""
 
 from datetime import datetime
 from typing import Any
@@ -9,31 +9,38 @@ from durable_local._service.execution import Execution
 
 
 def read_history(saved: Any, needs_payloads: bool = True) -> Execution:
-    """From the JSON of `durable history`, or of `aws lambda get-durable-execution-history`."""
+    """Build an execution from a history's events.
+
+    Args:
+        saved: The decoded JSON of `durable history` or `aws lambda get-durable-execution-history`,
+            or just its list of events.
+        needs_payloads: Whether to refuse a history that was saved without its payloads.
+
+    Raises:
+        RunnerError: This is no history, or not a whole one.
+    """
     execution = Execution()
     try:
         events = saved["Events"] if isinstance(saved, dict) else saved
         events = sorted(events, key=lambda event: event["EventId"])
         _check_whole(saved, events)
-        began = None  # when the next invocation can have begun, at the earliest
+        began = None  # This is the earliest time at which the next invocation can have begun.
         for event in events:
             key = f"{event['EventType']}Details"
             details = event.get(key) or {}
-            if needs_payloads and any(_is_truncated(each) for each in details.values()):
+            if needs_payloads and any(_is_truncated(detail) for detail in details.values()):
                 raise RunnerError(
                     "The history's payloads are left out. Save it with --include-execution-data."
                 )
             began = began or event["EventTimestamp"]
-            if event["EventType"] == "InvocationCompleted":  # the emulator leaves its times out
-                details = {
-                    "StartTimestamp": began,
-                    "EndTimestamp": event["EventTimestamp"],
-                } | details
+            if event["EventType"] == "InvocationCompleted":  # AWS's emulator leaves its times out.
+                estimates = {"StartTimestamp": began, "EndTimestamp": event["EventTimestamp"]}
+                details = estimates | details
                 began = None
             execution.apply(_in_milliseconds(event) | {key: _in_milliseconds(details)})
         execution.invocations = len(execution.invocation_times())
         for id in execution.operations.keys() - {execution.id}:
-            execution.path(id).isprintable()  # a file's facts may be anything
+            execution.path(id).isprintable()  # This raises if a file's path is not text.
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise RunnerError(f"This is not an execution's history ({error!r}).") from None
     if not execution.operations or execution.events[0]["EventType"] != "ExecutionStarted":
@@ -56,12 +63,20 @@ def _is_truncated(detail: object) -> bool:
 
 
 def _in_milliseconds(fields: dict[str, Any]) -> dict[str, Any]:
-    return fields | {k: _milliseconds(v) for k, v in fields.items() if k.endswith("Timestamp")}
+    """Return a copy in which each timestamp is in epoch milliseconds."""
+    converted = dict(fields)
+    for key, value in fields.items():
+        if key.endswith("Timestamp"):
+            converted[key] = _milliseconds(value)
+    return converted
 
 
 def _milliseconds(stamp: str | float | datetime) -> int:
-    when = datetime.fromisoformat(stamp) if isinstance(stamp, str) else stamp
-    return round(1000 * (when.timestamp() if isinstance(when, datetime) else when))
+    if isinstance(stamp, str):
+        stamp = datetime.fromisoformat(stamp)
+    if isinstance(stamp, datetime):
+        stamp = stamp.timestamp()
+    return round(1000 * stamp)
 
 
 class SavedSource(RunSource):

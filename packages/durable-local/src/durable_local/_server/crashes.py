@@ -19,7 +19,9 @@ def record_death(service: LocalService, error: ErrorObject, plain_functions: Con
     def record() -> int:
         if not service.has_work_left:
             return 0
-        execution = next((each for each in service.executions if each.invocation), None)
+        execution = next(
+            (candidate for candidate in service.executions if candidate.invocation), None
+        )
         if execution is None:
             # It died in the replay that checks the code. That must count too, or it would never
             # stop happening.

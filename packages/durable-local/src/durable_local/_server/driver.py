@@ -9,8 +9,8 @@ from durable_local._errors import OutageError, RunnerError, StoreError
 from durable_local._retry.changes import Plan
 from durable_local._runner.driver import Driver
 from durable_local._runner.edit_check import refuse_edited_steps
-from durable_local._runner.invoker import Changes, Settings, is_durable
 from durable_local._runner.replay import find_difference, find_mismatch
+from durable_local._runner.settings import Changes, Settings, is_durable
 from durable_local._service.execution import Execution, RunStatus
 from durable_local._service.service import LocalService
 
@@ -28,6 +28,15 @@ class RetryRefused(RunnerError):
 
 
 class ServerDriver(Driver):
+    """Drives a served run for one turn. It skips no time, and leaves spawned runs to the server.
+
+    Args:
+        service: The run's service.
+        settings: The server's handlers and options.
+        code: A digest of the current code of each function that is served, by its name.
+        block: Marks the run as blocked, with a reason.
+    """
+
     def __init__(
         self,
         service: LocalService,
@@ -35,10 +44,6 @@ class ServerDriver(Driver):
         code: dict[str, str],
         block: Callable[[str], None],
     ) -> None:
-        """`code` holds a digest of today's code for each function that is served.
-
-        `block` marks the run as blocked, with a reason.
-        """
         super().__init__(service, settings)
         self._code = code
         self._block = block
@@ -52,7 +57,7 @@ class ServerDriver(Driver):
 
     def _invoke_what_is_due(self, note_invocation: Callable[[Execution], None]) -> None:
         # Writers take turns, so each transaction counts. The one that ends an invocation also
-        # chooses the next, or else puts the run down.
+        # chooses the next, or else records that the runner has detached.
         service = self.service
         invocations: Counter[int] = Counter()
         while self._due_execution is not None and not self._settings.should_pause():
@@ -78,6 +83,7 @@ class ServerDriver(Driver):
         self._choose_next()
 
     def _note_refusal(self, error: RunnerError) -> None:
+        """Block the run, or drop its request for a retry, if this code cannot go on with it."""
         if isinstance(error, NotDue | OutageError | StoreError):
             return
         if self._has_attached:
@@ -117,6 +123,7 @@ class ServerDriver(Driver):
         refuse_edited_steps(service, self.invoker, plan, changes, reader, can_resume=False)
 
     def _refuse_mismatch(self, is_edited: bool) -> None:
+        """Replay each running execution, and raise `RunnerError` if the code does not match."""
         blobs = self.service.log.blobs
         for execution in self.service.executions:
             has_history = len(execution.operations) > 1

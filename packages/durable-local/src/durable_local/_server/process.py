@@ -12,6 +12,8 @@ from durable_local._server.worker import ServerOptions
 
 
 class WorkerProcess:
+    """Starts a worker, and keeps track of what it is doing."""
+
     def __init__(self, command: Sequence[str], options: ServerOptions) -> None:
         self.is_loaded = False
         self.run: str | None = None
@@ -53,6 +55,7 @@ class WorkerProcess:
         return self._process.poll() is not None
 
     def assign(self, run: str) -> None:
+        """Tell the worker to drive the run with this name."""
         self.run = run
         self.busy_since = time.monotonic()
         self.has_invoked = False

@@ -28,7 +28,7 @@ class Invoking(NamedTuple):
 
 
 class Released(NamedTuple):
-    """The worker has put its run down, and is ready for another."""
+    """The worker has ended its run's turn, and is ready for another run."""
 
     status: str | None
     """The run's status as the log shows it, or None if the worker found nothing to do."""

@@ -19,6 +19,8 @@ from durable_core.extend.operations import Abort, is_users_own
 
 
 class Sources(NamedTuple):
+    """The user's code, as it was when the server started."""
+
     digests: dict[str, bytes]
     """By path, what each of the user's modules held when the server started."""
     loaded: frozenset[str]
@@ -58,10 +60,12 @@ class EditGuard:
         """Why it has last ended an invocation."""
 
     def install(self) -> None:
+        """Check every later import, and every start of a map's worker process."""
         sys.meta_path.insert(0, self)
         worker_process_checks.append(lambda: self._check(self._sources.digests))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        """Check the file that an import would load, and leave the loading to the other finders."""
         spec = PathFinder.find_spec(name, path)
         if spec is not None and spec.origin is not None:
             self._check([spec.origin])

@@ -1,4 +1,13 @@
-"""Watches the store, hands the runs that are due to workers, and outlives the workers' deaths."""
+"""Watches the store, hands the runs that are due to workers, and outlives the workers' deaths.
+
+    store --due runs--> Supervisor --a run's name--> worker process --entries--> store
+                            ^                             |
+                            +--- reports (reports.py) ----+
+
+The supervisor has one thread, and never loads the user's code. A worker drives one run at a time,
+and holds that run's lock meanwhile. So several servers can share a store, and a run whose worker
+has died can be taken up by any of them.
+"""
 
 import math
 import select
@@ -37,10 +46,17 @@ _BATCH_SIZE = 64
 
 
 class Supervisor:
+    """The main process of `durable serve`.
+
+    Args:
+        options: What to serve, and how.
+        worker_command: The command that starts a process which calls `work`.
+        log: Is given each line of the server's log. The lines are not escaped.
+    """
+
     def __init__(
         self, options: ServerOptions, worker_command: Sequence[str], log: Callable[[str], None]
     ) -> None:
-        """`worker_command` starts a process that calls `work`. `log` is given unescaped lines."""
         self._options = options
         self._worker_command = worker_command
         self._log = log
@@ -55,10 +71,11 @@ class Supervisor:
         self._refused: dict[str, float] = {}
         """The blocked runs that this server's code has been tried on, with their deadlines."""
         self._last_load_error: str | None = None
-        """Kept so that the same error is not logged again."""
+        """The last error that loading gave, so that the same one is not logged again."""
         self._store_version: int | None = None
         """The store's `data_version` when it was last read, or None to read it again."""
         self._inspected_version: int | None = None
+        """The store's `data_version` when its blocked runs were last read."""
         self._next_due = math.inf
         self._next_inspection = 0.0
         self._next_worker_start = 0.0
@@ -95,6 +112,7 @@ class Supervisor:
                     self._log_status(worker.run, Released(INTERRUPTED, "The server has stopped."))
 
     def _let_steps_end(self) -> None:
+        """Ask the workers to exit, and wait until they have or the grace period is over."""
         self._is_stopping = True
         grace = self._options.grace_seconds
         for worker in self._workers:
@@ -107,7 +125,7 @@ class Supervisor:
             self._receive_reports()
 
     def _add_worker_if_needed(self) -> None:
-        """Have a worker for each run that is queued, and a spare for the next that falls due."""
+        """Start a worker unless there is one for each queued run, and a spare for the next."""
         if len(self._workers) >= self._options.concurrency:
             return
         free_count = sum(worker.run is None for worker in self._workers)
@@ -117,7 +135,7 @@ class Supervisor:
             return  # The first worker has yet to say which code the others must load.
         edit = self._find_edit()
         if edit is not None and self._workers:
-            self._failed_to_load(f"No further worker can be started. {edit}")
+            self._handle_load_failure(f"No further worker can be started. {edit}")
             return
         if edit is not None:  # No old code is left, so this is no different from a restart.
             self._options = self._options._replace(sources=None)
@@ -127,13 +145,14 @@ class Supervisor:
         try:
             self._workers.append(WorkerProcess(self._worker_command, self._options))
         except OSError as error:
-            self._failed_to_load(f"Cannot start a worker: {error.strerror}.")
+            self._handle_load_failure(f"Cannot start a worker: {error.strerror}.")
 
     def _find_edit(self) -> str | None:
         sources = self._options.sources
         return None if sources is None else sources.find_edit(sources.loaded)
 
-    def _failed_to_load(self, reason: str) -> None:
+    def _handle_load_failure(self, reason: str) -> None:
+        """Raise if the server has never loaded its code. Otherwise log it, and try again later."""
         if not self._has_loaded:
             raise RunnerError(reason)
         if reason != self._last_load_error:
@@ -142,8 +161,9 @@ class Supervisor:
         self._next_worker_start = time.monotonic() + _FAULT_DELAY
 
     def _hand_out_runs(self) -> None:
+        """Give a run that is due to each idle worker."""
         idle = [worker for worker in self._workers if worker.is_idle]
-        if idle and not self._queue and self._may_have_work():
+        if idle and not self._queue and self._expire_delays_and_poll():
             self._read_due_runs()
         while idle and self._queue:
             run = self._queue.popleft()
@@ -152,7 +172,8 @@ class Supervisor:
             else:
                 idle.pop(0).assign(run.name)
 
-    def _may_have_work(self) -> bool:
+    def _expire_delays_and_poll(self) -> bool:
+        """Drop the delays that are over, and return whether to read the due runs again."""
         now = time.monotonic()
         for name, until in list(self._delayed.items()):
             if until <= now:
@@ -206,7 +227,7 @@ class Supervisor:
                 self._handle_loaded(worker, report)
             case NotLoaded(reason):
                 self._remove(worker)
-                self._failed_to_load(reason)
+                self._handle_load_failure(reason)
             case Invoking(is_root):
                 assert worker.run is not None
                 worker.busy_since = time.monotonic()
@@ -254,6 +275,7 @@ class Supervisor:
         self._log(line)
 
     def _remove(self, worker: WorkerProcess, patience: float = 0) -> str:
+        """Kill a worker after `patience` seconds, and return a phrase that says how it ended."""
         self._workers.remove(worker)
         self._store_version = None
         return worker.kill(patience)
@@ -264,9 +286,10 @@ class Supervisor:
             self._record_crash(worker.run, "Runtime.ExitError", f"The worker {how}.")
         elif not worker.is_loaded and not self._is_stopping:
             files = ", ".join(self._options.targets.values())
-            self._failed_to_load(f"Cannot load {files}: the worker {how}.")
+            self._handle_load_failure(f"Cannot load {files}: the worker {how}.")
 
     def _record_crash(self, name: str, error_type: str, message: str) -> None:
+        """Store that a run's worker has died, and delay the run for longer with each crash."""
         error: ErrorObject = {"ErrorType": error_type, "ErrorMessage": message}
         try:
             run_log = self._store.log_of(name)
@@ -293,6 +316,7 @@ class Supervisor:
         self._queue_blocked_runs()
 
     def _inspect_worker(self, worker: WorkerProcess) -> None:
+        """Remove a worker that has died, has timed out, or is still in a run that was stopped."""
         if worker.has_exited():
             self._handle_death(worker)
             return

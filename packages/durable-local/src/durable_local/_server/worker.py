@@ -19,8 +19,8 @@ from durable_core.limits import INVOCATION_SECONDS
 from durable_local._changes.named_runs import RunDescription
 from durable_local._changes.names import digest_of
 from durable_local._errors import OutageError, RunInUse, RunnerError, StoreError
-from durable_local._runner.invoker import Handler, Settings, is_durable
 from durable_local._runner.registry import StoredRuns
+from durable_local._runner.settings import Handler, Settings, is_durable
 from durable_local._server.driver import NotDue, RetryRefused, ServerDriver
 from durable_local._server.reports import (
     BLOCKED,
@@ -43,13 +43,15 @@ _MAX_INVOKE_DEPTH = 1500
 
 
 class ServerOptions(NamedTuple):
+    """The options of `durable serve`, which the supervisor sends to each new worker."""
+
     store: str
     targets: Mapping[str, str]
     """Where each function's handler is, by the function's name."""
     concurrency: int
     is_strict: bool
     invocation_timeout: float = INVOCATION_SECONDS
-    """This counts only if `is_strict`."""
+    """How many seconds an invocation may last. It counts only if `is_strict`."""
     grace_seconds: float = 25
     """How long running steps may take to end, once the server has been asked to stop."""
     sources: Sources | None = None
@@ -61,10 +63,13 @@ def work(
 ) -> None:
     """Be a worker, until the supervisor ends this process.
 
-    The process's arguments are the descriptors of its channel and its lifeline. `load` returns
-    the handler that a target names, or raises `RunnerError`. `folder_of` returns the folder from
-    which a target is imported. `show_logs` sets up logging, after the handlers' modules have had
-    their chance to.
+    The process's arguments are two descriptors. One is its channel to the supervisor. The other is
+    its *lifeline*, a pipe that closes when the supervisor dies.
+
+    Args:
+        load: Returns the handler that a target names, or raises `RunnerError`.
+        folder_of: Returns the folder from which a target is imported.
+        show_logs: Sets up logging, after the handlers' modules have had their chance to.
     """
     channel_descriptor, lifeline = map(int, sys.argv[1:])
     del sys.argv[1:]
@@ -105,6 +110,8 @@ def work(
 
 
 class _Worker:
+    """Drives runs with the handlers that this process has loaded."""
+
     def __init__(
         self,
         channel: Connection,
@@ -137,6 +144,7 @@ class _Worker:
         )
 
     def drive(self, name: str) -> Released:
+        """Give a run its turn, and return the report for the supervisor."""
         try:
             return self._drive(name)
         except (NotDue, RunInUse):
@@ -178,7 +186,7 @@ class _Worker:
 
 
 def describe(service: LocalService) -> Released:
-    """Return the status of a run that has just been put down."""
+    """Return the report on a run whose turn has just ended."""
     root = service.root
     if root.status == RunStatus.RUNNING:
         return Released(service.state.lower())
@@ -203,7 +211,7 @@ def _digest_code(handler: Handler) -> str:
     if isinstance(handler, DurableHandler):
         handler = handler.__wrapped__  # type: ignore[attr-defined]
     description = RunDescription(handler, {})
-    code = [part for part in description.parts.items() if description.is_code(part[0])]
+    code = [(name, text) for name, text in description.parts.items() if description.is_code(name)]
     return digest_of(sorted(code))
 
 

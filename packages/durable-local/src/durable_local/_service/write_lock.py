@@ -20,8 +20,10 @@ _PAUSE_SECONDS = 0.0005
 
 
 class WriteLock:
+    """The lock on one database's write-ahead log, as one connection holds it."""
+
     def __init__(self, database: Path) -> None:
-        import fcntl  # Not at the top, where it would stop pytest from starting on Windows.
+        import fcntl  # At the top of the module, this would stop pytest from starting on Windows.
 
         self._fcntl = fcntl
         self._log_path = f"{database}-wal"
@@ -48,13 +50,13 @@ class WriteLock:
             return True
 
         # A blocking `flock` has no timeout, and the holder may have been suspended with Ctrl-Z.
-        give_up = time.monotonic() + timeout
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 self._fcntl.flock(self._descriptor, self._fcntl.LOCK_EX | self._fcntl.LOCK_NB)
                 return True
             except BlockingIOError:
-                if time.monotonic() >= give_up:
+                if time.monotonic() >= deadline:
                     return False
                 time.sleep(_PAUSE_SECONDS)
 

@@ -72,9 +72,13 @@ def cached(fn: Any = None, /, **options: Unpack[Options]) -> Any:
         **options: Any keywords of `cached_map`. They also hold for maps of the function, unless
             the map gives others.
 
+    Returns:
+        The cached function or, if only options are given, a decorator that makes one.
+
     Raises:
         TypeError: `fn` is not a function, or is a generator function, or an option is unknown.
         ValueError: An option has a bad value.
+        RunnerError: durable-parallel is not installed.
     """
     require_parallel("cached")
     from durable_local._cache.decorator.wrapper import check_options, decorate
