@@ -12,19 +12,21 @@ CONTEXT_BYTES: Final = 256 * KIB
 ERROR_BYTES: Final = 32 * KIB
 INVOKE_BYTES: Final = MIB
 ANSWER_BYTES: Final = MIB
-MESSAGE_BYTES: Final = ANSWER_BYTES - 64  # the rest is for its envelope
-STATE_BYTES: Final = 64 * KIB  # every value of `ctx.set_state` stays in the history
-KEPT_ERROR_BYTES: Final = ERROR_BYTES // 2  # the arguments and attributes that `raises` keeps
-CARRIED_MESSAGE_IDS: Final = 500  # how many `continue_as_new` remembers, to drop duplicates
+MESSAGE_BYTES: Final = ANSWER_BYTES - 64  # The rest is for the message's envelope.
+STATE_BYTES: Final = 64 * KIB  # Every value of `ctx.set_state` stays in the history.
+# This is the room for the arguments and attributes of an exception that `raises` keeps.
+KEPT_ERROR_BYTES: Final = ERROR_BYTES // 2
+# `continue_as_new` remembers this many message ids, so that it can drop duplicates.
+CARRIED_MESSAGE_IDS: Final = 500
 EXECUTION_BYTES: Final = 6 * MIB
 STORED_BYTES: Final = 100 * MIB
 OPERATIONS: Final = 30_000
 CALL_UPDATES: Final = 250
-CALL_BYTES: Final = 750 * KIB  # an operation with a larger payload gets a call to itself
+CALL_BYTES: Final = 750 * KIB  # An operation with a larger payload gets a call to itself.
 NAME_LENGTH: Final = 256
-# In the fact `After`: more of an outcome than any stream can have yielded.
+# The fact `After` counts how many items of an outcome the code has seen. This count means all.
 ALL_SEEN: Final = 2**31
-# So much of an id comes from its position alone. A map's ends in the digest of its items.
+# This many characters of an id come from its position. A map's id ends in a digest of its items.
 ID_STEM: Final = 48
 INVOCATION_SECONDS: Final = 1800
 DELAY_SECONDS: Final = 31_622_400

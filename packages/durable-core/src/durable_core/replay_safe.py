@@ -25,7 +25,12 @@ def random(ctx: Context, *, name: str | None = ...) -> float: ...
 @overload
 def random(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
 def random(ctx: BaseContext, *, name: str | None = "random") -> Any:
-    """A number from 0 up to, but not including, 1."""
+    """Return a random number from 0 up to, but not including, 1. Replay returns the same one.
+
+    Args:
+        ctx: The context in which to run the step. With an async context, await the result.
+        name: The step's label in the history.
+    """
     return _record(ctx, random_fraction, name)
 
 
@@ -34,7 +39,12 @@ def now(ctx: Context, *, name: str | None = ...) -> datetime: ...
 @overload
 def now(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, datetime]: ...
 def now(ctx: BaseContext, *, name: str | None = "now") -> Any:
-    """The time in UTC, to the millisecond."""
+    """Return the time in UTC, to the millisecond. Replay returns the same time.
+
+    Args:
+        ctx: The context in which to run the step. With an async context, await the result.
+        name: The step's label in the history.
+    """
     clock = scope_of(ctx).routine.invocation.now
     epoch = datetime.fromtimestamp(0, UTC)
     return _record(ctx, lambda: epoch + timedelta(milliseconds=int(clock() * 1000)), name)
@@ -45,7 +55,12 @@ def timestamp(ctx: Context, *, name: str | None = ...) -> float: ...
 @overload
 def timestamp(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, float]: ...
 def timestamp(ctx: BaseContext, *, name: str | None = "timestamp") -> Any:
-    """The time in seconds since the Unix epoch."""
+    """Return the time in seconds since the Unix epoch. Replay returns the same time.
+
+    Args:
+        ctx: The context in which to run the step. With an async context, await the result.
+        name: The step's label in the history.
+    """
     return _record(ctx, scope_of(ctx).routine.invocation.now, name)
 
 
@@ -54,12 +69,17 @@ def uuid4(ctx: Context, *, name: str | None = ...) -> UUID: ...
 @overload
 def uuid4(ctx: BaseAsyncContext, *, name: str | None = ...) -> Coroutine[Any, Any, UUID]: ...
 def uuid4(ctx: BaseContext, *, name: str | None = "uuid4") -> Any:
-    """A random UUID."""
+    """Return a random UUID. Replay returns the same one.
+
+    Args:
+        ctx: The context in which to run the step. With an async context, await the result.
+        name: The step's label in the history.
+    """
     import uuid
 
     return _record(ctx, uuid.uuid4, name)
 
 
 def _record(ctx: BaseContext, fn: Callable[[], T], name: str | None) -> T:
-    serde: Serde[T] = DEFAULT  # the handler's own may not know these types
+    serde: Serde[T] = DEFAULT  # The handler's own serde may not know these types.
     return cast(Context, ctx).step(fn, name=name, serde=serde)

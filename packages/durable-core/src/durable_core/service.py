@@ -53,6 +53,8 @@ DETAILS: Final = {
 
 
 class ErrorObject(TypedDict, total=False):
+    """An error as the service stores it."""
+
     ErrorType: str
     ErrorMessage: str
     ErrorData: str
@@ -60,6 +62,8 @@ class ErrorObject(TypedDict, total=False):
 
 
 class Operation(TypedDict, total=False):
+    """An operation as the service reports it. Only the details of its own type are present."""
+
     Id: Required[str]
     Type: Required[str]
     Status: Required[str]
@@ -77,6 +81,8 @@ class Operation(TypedDict, total=False):
 
 
 class OperationUpdate(TypedDict, total=False):
+    """A change to one operation, which a checkpoint asks the service to store."""
+
     Id: Required[str]
     Type: Required[str]
     Action: Required[Action]
@@ -93,16 +99,22 @@ class OperationUpdate(TypedDict, total=False):
 
 
 class Page(TypedDict, total=False):
+    """A part of the history. If there is more, `NextMarker` points to the next page."""
+
     Operations: list[Operation]
     NextMarker: str
 
 
 class CheckpointReply(TypedDict, total=False):
+    """The service's reply to a checkpoint: the next token, and the operations that have changed."""
+
     CheckpointToken: str
     NewExecutionState: Page
 
 
 class Event(TypedDict, total=False):
+    """What Lambda passes to a durable function in each invocation."""
+
     DurableExecutionArn: Required[str]
     CheckpointToken: Required[str]
     InitialExecutionState: Page
@@ -110,6 +122,8 @@ class Event(TypedDict, total=False):
 
 
 class Response(TypedDict, total=False):
+    """What a durable function returns to Lambda. PENDING means that the execution has suspended."""
+
     Status: Required[Literal["SUCCEEDED", "FAILED", "PENDING"]]
     Result: str
     Error: ErrorObject
@@ -131,7 +145,7 @@ class NewRun(NamedTuple):
     function: str
     name: str
     payload: str
-    """Its input, as JSON text."""
+    """The run's input, as JSON text."""
     tenant_id: str | None = None
     is_name_unique: bool = False
     """Whether only this very operation could have asked for the name before."""

@@ -1,4 +1,4 @@
-"""What any context tells its code, besides starting operations."""
+"""The attributes that plain and async contexts share."""
 
 import weakref
 from abc import ABC
@@ -13,8 +13,11 @@ if TYPE_CHECKING:
 
 
 class BaseContext:
+    """The part of a context that describes the invocation. Subclasses add the operations."""
+
     def __init__(self, scope: Scope) -> None:
-        self._scope = self.__durable__ = scope
+        self._scope = scope
+        self.__durable__ = scope  # Other packages find the scope under this name.
         scope.context = weakref.ref(self)
 
     @cached_property
@@ -32,6 +35,7 @@ class BaseContext:
 
     @property
     def execution_arn(self) -> str:
+        """The ARN of the execution."""
         return self._scope.routine.invocation.execution_arn
 
     @property
@@ -44,10 +48,11 @@ class BaseContext:
         """How many `recurse(with_level=True)` calls lie above this execution."""
         return self._scope.routine.invocation.recursive_level
 
-    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+    # A type checker that saw this method would accept any attribute.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """Decorators for plain handlers, such as Powertools', take us for Lambda's context."""
+            """Offer the fields of Lambda's context, which decorators such as Powertools' expect."""
             if name in (
                 *CONTEXT_FIELDS,
                 "identity",
@@ -68,6 +73,7 @@ class BaseAsyncContext(BaseContext, ABC):
 
 
 def scope_of(ctx: BaseContext) -> Scope:
+    """Return the scope of a context. Raise `TypeError` if `ctx` is not a context."""
     if not isinstance(ctx, BaseContext):
         raise TypeError(f"The first argument must be the Context, not a {type(ctx).__name__}.")
     return ctx.__durable__

@@ -11,7 +11,7 @@ from durable_core._history.custom_state import INHERITED_STATE_ID
 from durable_core._history.ids import Kinds, hidden_identity
 from durable_core._history.journal import DirectJournal
 from durable_core._history.message_copies import MESSAGES_KEY, InputMessages
-from durable_core._history.records import Record, Update, finished_step, hidden_start
+from durable_core._history.records import Facts, Record, Update, finished_step, hidden_start
 from durable_core._serde.storage import Storage
 from durable_core.service import Operation
 
@@ -64,26 +64,35 @@ def _fetch(reference: str, storage: Storage) -> str:
         raise Abort(SerializationError(message)) from error
 
 
-def open_execution(journal: DirectJournal, given: ExecutionInput, is_cancellable: bool) -> None:
+def open_execution(
+    journal: DirectJournal, execution_input: ExecutionInput, is_cancellable: bool
+) -> None:
     """Store what the execution inherits, and let it be cancelled. Most have nothing to store."""
-    journal.open_inboxes(given.messages)
+    journal.open_inboxes(execution_input.messages)
     if journal.only_replays:
         return
 
     updates: list[Update] = []
-    succession = given.succession
-    has_state = succession is not None and succession.state is not None
-    if succession and has_state and journal.get(INHERITED_STATE_ID) is None:
+    succession = execution_input.succession
+    state = None
+    if succession is not None:
+        state = succession.state
+    if state is not None and journal.get(INHERITED_STATE_ID) is None:
         identity = hidden_identity(Kinds.STATE_COPY, INHERITED_STATE_ID)
-        updates += finished_step(identity, json.dumps(succession.state), {"After": {}})
+        updates += finished_step(identity, json.dumps(state), _independent_facts())
 
     if journal.get(CANCEL_REQUEST_ID) is None:
         if succession is not None and succession.is_cancelled:
             identity = hidden_identity(Kinds.INHERITED_CANCEL_REQUEST, CANCEL_REQUEST_ID)
-            updates += finished_step(identity, "null", {"After": {}})
+            updates += finished_step(identity, "null", _independent_facts())
         elif is_cancellable:
             identity = hidden_identity(Kinds.CANCEL_REQUEST, CANCEL_REQUEST_ID)
-            start = hidden_start(identity, {"After": {}})
+            start = hidden_start(identity, _independent_facts())
             start.wire["CallbackOptions"] = {}
             updates.append(start)
     journal.commit(*updates)
+
+
+def _independent_facts() -> Facts:
+    """Return the facts of an operation that follows from no other, so that a retry keeps it."""
+    return {"After": {}}

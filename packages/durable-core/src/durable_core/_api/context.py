@@ -1,4 +1,4 @@
-"""The context: the typed, public face of the operations."""
+"""The `Context` that a handler gets, whose methods start the durable operations."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
@@ -36,7 +36,16 @@ F = TypeVar("F", bound=Future[Any])
 
 
 class Context(BaseContext):
-    """Starts durable operations. A handler, a child context and a branch each get their own."""
+    """Starts durable operations. A handler, a child context and a branch each get their own.
+
+    An operation stores its outcome. When the handler is replayed after a wait or a crash, the
+    operation returns that outcome again, and does not repeat its work. So the code must start the
+    same operations, in the same order, in every invocation.
+
+    A duration is a `timedelta` or a number of seconds. Any operation raises `UsageError` if it is
+    called inside a step, on another thread, or on a context other than the one that the running
+    code was given. In a run that has been cancelled, it may raise `Cancelled`.
+    """
 
     @overload
     def step(self, fn: Callable[[], Awaitable[T]], **options: Unpack[StepOptions[T]]) -> T: ...
@@ -60,25 +69,53 @@ class Context(BaseContext):
         pure: bool = False,
         raises: Raises = (),
     ) -> Any:
-        """Run `fn` and return its result once that is stored. Replay returns it without running.
+        """Run a function, store its result, and return it. Replay returns it without running.
 
-        `retry` judges each attempt that raises, or that runs past `timeout` seconds.
-        An attempt that a crash interrupts runs again, unless it is `at_most_once`.
-        A `pure` step has no effect outside, so it does not wait for its result to be stored.
-        A failure of a class in `raises` is raised as that class, and any other as `StepError`.
+        Args:
+            fn: The function, which may be async. If it requires an argument, it gets a `StepInfo`.
+            name: The step's label in the history and in error messages.
+            retry: Decides whether, and after what delay, a failed attempt is followed by another.
+            at_most_once: If true, an attempt that a crash has interrupted is not run again. It
+                counts as having raised `StepInterruptedError`, and `retry` decides what follows.
+            serde: How the result is stored. The default is the handler's serde.
+            timeout: How long one attempt may run before it fails with `StepTimeoutError`.
+            pure: Declares that the step has no effect outside, and so may safely run twice. It then
+                returns without waiting for its result to be stored.
+            raises: The exception classes to raise as themselves, in place of `StepError`.
+
+        Returns:
+            The function's result, as the serde reads it back.
+
+        Raises:
+            StepError: The last attempt has failed, with an exception that `raises` does not list.
+            ValueError: The step is both `pure` and `at_most_once`, or `timeout` is not above 0.
         """
         plan = StepPlan(fn, retry, serde, timeout, read_raises(raises) if raises else ())
         return step.step(self._scope, plan, name, at_most_once, pure)
 
     def wait(self, duration: Duration, *, name: str | None = None) -> None:
-        """Suspend for a `timedelta` or a number of seconds. No invocation runs meanwhile."""
+        """Suspend the execution for a while. No invocation runs in the meantime.
+
+        Args:
+            duration: How long to wait. It is rounded up to whole seconds, and to at least one.
+            name: The wait's label in the history and in error messages.
+
+        Raises:
+            ValueError: The duration is negative, or longer than 366 days.
+        """
         wait.wait(self._scope, duration, name)
 
     def wait_until(self, when: datetime, *, name: str | None = None) -> None:
-        """Suspend until `when`, which must have a time zone. A moment in the past does not wait.
+        """Suspend the execution until a moment. A moment in the past does not wait.
 
-        The wait is rounded up to whole seconds, so it never ends early. If `when` is more than 366
-        days ahead, the run fails with `LimitError`.
+        Args:
+            when: The moment, with a time zone. The wait is rounded up to whole seconds, so it never
+                ends early. If it is more than 366 days ahead, the run fails with `LimitError`.
+            name: The wait's label in the history and in error messages.
+
+        Raises:
+            TypeError: `when` is not a `datetime`.
+            ValueError: `when` has no time zone.
         """
         wait.wait_until(self._scope, when, name)
 
@@ -99,7 +136,10 @@ class Context(BaseContext):
             payload: The run's input, which is sent as plain JSON.
             run_name: The run's name. By default one is derived from this operation. If a run has
                 this name and the same input, no other is started.
-            name: The name of this operation.
+            name: This operation's label in the history and in error messages.
+
+        Returns:
+            The name of the run.
 
         Raises:
             StepError: The run was refused, because the function does not exist, a permission is
@@ -129,8 +169,11 @@ class Context(BaseContext):
     def set_state(self, value: object) -> None:
         """Publish how far the run has got. Once this returns, `run.state` is `value`.
 
-        `value` is written as plain JSON, of at most 64 KiB. If it cannot be, the run fails with
-        `SerializationError`. Each call is one operation, and replay does not store it again.
+        Each call is one operation, and replay does not store the value again.
+
+        Args:
+            value: The state, which is written as plain JSON of at most 64 KiB. If it cannot be, the
+                run fails with `SerializationError`.
         """
         state.set_state(self._scope, value)
 
@@ -150,10 +193,21 @@ class Context(BaseContext):
         heartbeat_timeout: Duration | None = None,
         serde: Serde[Any] | None = None,
     ) -> Callback[Any]:
-        """Open a callback. Its failure or timeout is raised by `result()`, never here.
+        """Open a callback, which a person or another system can answer by its id.
 
-        It times out after `timeout`, or when no heartbeat has come for `heartbeat_timeout`.
-        The answer is text, unless `serde` reads it.
+        This does not wait. The callback's `result()` does, and raises if it fails or times out.
+
+        Args:
+            name: The callback's label in the history and in error messages.
+            timeout: How long the answer may take. By default there is no limit.
+            heartbeat_timeout: How long the callback may go without a heartbeat.
+            serde: Reads the answer. By default the answer is returned as text.
+
+        Returns:
+            The open callback.
+
+        Raises:
+            ValueError: A timeout is negative, or longer than the service allows.
         """
         return callback.create_callback(
             self._scope,
@@ -184,7 +238,23 @@ class Context(BaseContext):
     ) -> Any:
         """Open a callback, pass its id to `submit` in a step, and suspend until it is answered.
 
-        `retry` is for `submit`. The other options are those of `create_callback`.
+        Args:
+            submit: A function that sends the callback's id to whoever should answer.
+            name: The operation's label in the history and in error messages.
+            timeout: How long the answer may take. By default there is no limit.
+            heartbeat_timeout: How long the callback may go without a heartbeat.
+            retry: Decides whether `submit` is tried again after it has raised.
+            serde: Reads the answer. By default the answer is returned as text.
+
+        Returns:
+            The answer, or None if it is empty.
+
+        Raises:
+            CallbackFailedError: The callback was answered with a failure.
+            CallbackTimeoutError: No answer came within `timeout`.
+            CallbackHeartbeatError: No heartbeat came within `heartbeat_timeout`.
+            CallbackError: `serde` cannot read the answer.
+            StepError: The last attempt at `submit` has failed.
         """
         options = callback.callback_options(timeout, heartbeat_timeout)
         return callback.wait_for_callback(self._scope, submit, name, options, retry, serde or TEXT)
@@ -194,9 +264,20 @@ class Context(BaseContext):
     @overload
     def inbox(self, name: str, *, serde: Serde[T]) -> Inbox[T]: ...
     def inbox(self, name: str, *, serde: Serde[Any] | None = None) -> Inbox[Any]:
-        """Take any number of messages, which anyone sends with `run.send`, until this context ends.
+        """Open an inbox, which takes any number of messages from `run.send`.
 
-        They are text, unless `serde` reads them. A second call gives the same inbox.
+        The inbox closes when this context ends. A second call with its name gives the same inbox.
+
+        Args:
+            name: The name that senders address their messages to.
+            serde: Reads each message. By default a message is returned as text.
+
+        Returns:
+            The open inbox.
+
+        Raises:
+            TypeError: `name` is empty, or is not text.
+            UsageError: This context is virtual, or is a branch of a flat map.
         """
         self._scope.check_usable()
         cursor = Cursor.of(self._scope, name)
@@ -233,11 +314,33 @@ class Context(BaseContext):
     ) -> Any:
         """Invoke another Lambda function, and suspend until it returns.
 
-        Name a durable one with its version or alias. The payload and the result are plain JSON,
-        unless their serdes say otherwise. If it fails, this raises `InvokeError`.
+        Args:
+            function: The function's name or ARN. A durable function needs its version or alias, as
+                in "billing:live".
+            payload: The function's input.
+            name: The operation's label in the history and in error messages.
+            tenant_id: The tenant to invoke it for, if the function isolates tenants.
+            payload_serde: Writes the payload. The default is plain JSON.
+            result_serde: Reads the result. The default is plain JSON.
+
+        Returns:
+            The function's result, or None if it has none.
+
+        Raises:
+            InvokeError: The function failed, timed out, was stopped or does not exist, or its
+                result cannot be read.
+            ValueError: Lambda would refuse the name or the tenant id, or the function is in another
+                account or Region.
         """
-        serdes = payload_serde or PLAIN, result_serde or PLAIN
-        future = invoke.start_invoke(self._scope, function, payload, name, tenant_id, *serdes)
+        future = invoke.start_invoke(
+            self._scope,
+            function,
+            payload,
+            name,
+            tenant_id,
+            payload_serde or PLAIN,
+            result_serde or PLAIN,
+        )
         return future.result()
 
     @overload
@@ -268,31 +371,68 @@ class Context(BaseContext):
         payload_serde: Serde[Any] | None = None,
         result_serde: Serde[Any] | None = None,
     ) -> Future[Any]:
-        """Start an `invoke` and go on. Its failure is raised by `result()`, never here."""
-        serdes = payload_serde or PLAIN, result_serde or PLAIN
+        """Invoke another Lambda function, and go on without waiting for it.
+
+        Args:
+            function: The function's name or ARN. A durable function needs its version or alias.
+            payload: The function's input.
+            name: The operation's label in the history and in error messages.
+            tenant_id: The tenant to invoke it for, if the function isolates tenants.
+            payload_serde: Writes the payload. The default is plain JSON.
+            result_serde: Reads the result. The default is plain JSON.
+
+        Returns:
+            A future, whose `result()` waits for the function and raises `InvokeError` if it fails.
+
+        Raises:
+            ValueError: Lambda would refuse the name or the tenant id, or the function is in another
+                account or Region.
+        """
         return invoke.start_invoke(
-            self._scope, function, payload, name, tenant_id, *serdes, may_be_raced=True
+            self._scope,
+            function,
+            payload,
+            name,
+            tenant_id,
+            payload_serde or PLAIN,
+            result_serde or PLAIN,
+            may_be_raced=True,
         )
 
     def wait_any(
         self, futures: Iterable[F], *, timeout: Duration | None = None, name: str | None = None
     ) -> F | None:
-        """Suspend until a callback or an invoke ends, or an inbox has a message. Return that one.
+        """Suspend until one of several callbacks or invokes ends, or an inbox has a message.
 
-        It returns None if `timeout` passes first. The winner is stored, even one that has failed,
-        and the others stay usable.
+        The winner is stored, so replay picks the same one. The other futures stay usable.
+
+        Args:
+            futures: What `create_callback`, `start_invoke` and `inbox` have returned.
+            timeout: How long to wait. By default there is no limit.
+            name: The operation's label in the history and in error messages.
+
+        Returns:
+            The future whose answer arrived first, even if that is a failure. In a tie, it is the
+            earlier one in `futures`. If the timeout passes first, the result is None.
+
+        Raises:
+            TypeError: One of `futures` is not a `Future`.
+            ValueError: `futures` is empty.
+            UsageError: A future was started in another branch.
         """
         self._scope.check_usable()
-        given = list(futures)
-        for future in given:
+        contenders = list(futures)
+        for future in contenders:
             if not isinstance(future, Future):
                 raise TypeError(
                     "wait_any takes what create_callback, start_invoke and inbox return, "
                     f"not a {type(future).__name__}."
                 )
             future.__durable__.check_owner(self._scope.routine)
-        index = race_futures(self._scope, given, timeout, name)
-        return None if index is None else given[index]
+        index = race_futures(self._scope, contenders, timeout, name)
+        if index is None:
+            return None
+        return contenders[index]
 
     def recurse(
         self,
@@ -305,7 +445,21 @@ class Context(BaseContext):
     ) -> Any:
         """Invoke this function with another payload, as an execution with quotas of its own.
 
-        `with_level` adds a key to the payload, from which the callee gets `recursive_level`.
+        Args:
+            payload: The new execution's input, which is sent as plain JSON.
+            name: The operation's label in the history and in error messages.
+            function: The function to invoke. The default is the version that is running.
+            tenant_id: The tenant to invoke it for. The default is this execution's tenant.
+            with_level: Whether to add a key to the payload, from which the new execution reads its
+                `recursive_level`.
+
+        Returns:
+            The result of the new execution.
+
+        Raises:
+            InvokeError: The new execution failed, timed out or was stopped.
+            ValueError: The payload equals this execution's input, or `with_level` is set and the
+                payload is not a JSON object.
         """
         return invoke.recurse(self._scope, payload, name, function, tenant_id, with_level)
 
@@ -319,10 +473,25 @@ class Context(BaseContext):
         serde: Serde[T] | None = None,
         raises: Raises = (),
     ) -> T:
-        """Run `fn` with a context of its own. A `virtual` one is not recorded itself.
+        """Group operations, and store their result as one. Replay then skips the whole group.
 
-        A result over 256 KiB is not stored, only its `summary`: replay runs `fn` to rebuild it.
-        `raises` is as for a step.
+        A result over 256 KiB is not stored. Replay rebuilds it by calling `fn` again, whose
+        operations then return their stored results.
+
+        Args:
+            fn: A function that gets a context of its own, and must use only that one.
+            name: The child context's label in the history and in error messages.
+            virtual: If true, the child context has no record of its own. That saves one operation,
+                but `fn` is called in every invocation.
+            summary: Returns the text that the history shows for a result that is too large.
+            serde: How the result is stored. The default is the handler's serde.
+            raises: The exception classes to raise as themselves, in place of `ChildContextError`.
+
+        Returns:
+            The function's result, as the serde reads it back.
+
+        Raises:
+            ChildContextError: `fn` raised an exception that `raises` does not list.
         """
         require_callable(fn, "run_in_child_context")
         listed = read_raises(raises)
@@ -349,12 +518,26 @@ class Context(BaseContext):
         name: str | None = None,
         serde: Serde[Any] | None = None,
     ) -> Any:
-        """Run `check` on the last state, suspending between checks, until `poll` is content.
+        """Call a function again and again until something is ready, and suspend between the calls.
 
-        The first check gets `initial`, and each returns the next state. `poll` is a `Poll`, or a
-        function `(state, attempt)` that returns a delay, or None to stop.
+        Args:
+            check: Gets the last state, and returns the next. If it requires a second argument, it
+                also gets the number of the attempt, counted from 1.
+            initial: The state that the first check gets.
+            poll: A `Poll`, or a function `(state, attempt)` that returns the delay before the next
+                check, or None to stop.
+            name: The operation's label in the history and in error messages.
+            serde: How the state is stored. The default is the handler's serde.
+
+        Returns:
+            The final state.
+
+        Raises:
+            ConditionError: `check` or `poll` raised, or the `Poll` ran out of attempts.
         """
-        return wait.wait_for_condition(self._scope, check, initial, poll, name, serde)
+        from durable_core._operations.condition import wait_for_condition
+
+        return wait_for_condition(self._scope, check, initial, poll, name, serde)
 
     @overload
     def with_retry(
@@ -372,9 +555,21 @@ class Context(BaseContext):
         retry: RetryStrategy = DEFAULT_RETRY,
         serde: Serde[Any] | None = None,
     ) -> Any:
-        """Run a block of operations, and run the whole block afresh if it raises.
+        """Run a group of operations, and run the whole group afresh if it raises.
 
-        `body(ctx[, attempt])` gets a context of its own, and `retry` judges what it raises.
+        Args:
+            body: A function that gets a context of its own. If it requires a second argument, it
+                also gets the number of the attempt, counted from 1.
+            name: The operation's label in the history and in error messages.
+            retry: Decides whether, and after what delay, a failed attempt is followed by another.
+                A `CompensationError` is never retried.
+            serde: How the result is stored. The default is the handler's serde.
+
+        Returns:
+            The result of the attempt that succeeded.
+
+        Raises:
+            ChildContextError: The last attempt has failed.
         """
         require_callable(body, "with_retry")
 
@@ -384,7 +579,11 @@ class Context(BaseContext):
         return run_with_retry(self._scope, attempt, name, retry, serde)
 
     def compensating(self) -> "Compensation":
-        """A `with` block whose undo steps run, newest first, if it raises."""
+        """Return a `with` block whose undo steps run, newest first, if the block raises.
+
+        Call `add` on it after each step that may have to be undone. Once the undo steps have run,
+        the block's error propagates. If one of them has failed, `CompensationError` replaces it.
+        """
         return _PlainCompensation(self._scope)
 
 
@@ -417,13 +616,32 @@ class Compensation(ABC):
         name: str | None = None,
         retry: RetryStrategy = DEFAULT_RETRY,
     ) -> None:
-        """Run `fn` as a step if the block fails, before the undo steps that were added earlier."""
+        """Add an undo step. If the block fails, it runs before those that were added earlier.
+
+        Args:
+            fn: The function to run as a step. If it requires an argument, it gets a `StepInfo`.
+                Its result is ignored.
+            name: The undo step's label in the history and in error messages.
+            retry: Decides whether, and after what delay, a failed attempt is followed by another.
+
+        Raises:
+            UsageError: The call was made inside a step, or inside another context than the block's.
+        """
         require_callable(fn, "undo.add")
         self._check_caller()
         self._undos.add_step(fn, name, retry)
 
     def add_child(self, fn: Callable[[Context], object], *, name: str | None = None) -> None:
-        """Like `add`, but `fn` gets a context of its own, so that it may invoke or wait."""
+        """Add an undo that runs in a child context, so that it may invoke or wait.
+
+        Args:
+            fn: A function that gets a context of its own. The undo counts as failed if it raises,
+                or if it returns a batch with failed items.
+            name: The undo's label in the history and in error messages.
+
+        Raises:
+            UsageError: The call was made inside a step, or inside another context than the block's.
+        """
         require_callable(fn, "undo.add_child")
         self._check_caller()
         self._undos.add_child(lambda scope: fn(Context(scope)), name)

@@ -59,9 +59,9 @@ class Host(ABC):
     runner: RunnerSettings = NO_RUNNER
     storage: Storage = DEFAULT_STORAGE
     trace_header: str | None = None
-    """In place of the one in Lambda's environment."""
+    """The X-Ray header to use in place of the one in Lambda's environment."""
     take_facts: Callable[[list[Update]], None] | None = None
-    """Given each call's updates, with their facts, just before the client is."""
+    """Called with each checkpoint's updates and their facts, just before the client sends them."""
 
     def with_options(
         self,
@@ -70,7 +70,7 @@ class Host(ABC):
         storage: Storage,
         is_cancellable: bool = False,
     ) -> Self:
-        """Add what the handler itself asks for."""
+        """Return a copy of this host, with the options that the handler itself asks for."""
         return replace(
             self,
             announce_steps=self.announce_steps or announce_steps,
@@ -84,25 +84,28 @@ class Host(ABC):
         """Return where payloads go, given the storage that the handler asks for."""
 
     def trace_of(self, invocation: InvocationInfo) -> Trace | None:
+        """Return the execution's trace, if one of the observers makes traces."""
         for observer in self.observers:
             if isinstance(observer, Tracer):
-                with suppress(Exception):  # as an observer, it fails in the same way and is logged
+                # A tracer that fails here also fails as an observer, and that failure is logged.
+                with suppress(Exception):
                     return observer.trace_of(invocation)
         return None
 
     @abstractmethod
     def note_suspension(self, awaits: Collection[str]) -> None:
-        """The invocation is about to return PENDING, until one of these operations changes."""
+        """Note that the invocation will return PENDING, until one of these operations changes."""
 
     @abstractmethod
     def note_last_answer(self, arrived_at: float) -> None:
-        """The handler has ended, and its last answer arrived then, or 0 if it has seen none."""
+        """Note that the handler has ended, and when its last answer arrived, or 0 if none did."""
 
     @abstractmethod
     def note_failure(self, facts: Facts) -> None:
-        """The invocation is about to return FAILED."""
+        """Note that the invocation will return FAILED, with the facts about the failure's cause."""
 
     def open_journal(self, event: Event) -> DirectJournal:
+        """Return the journal through which this invocation reads and writes its history."""
         notifier = Notifier(self.observers, event["DurableExecutionArn"])
         return DirectJournal(event, self.client, notifier, self.take_facts)
 
@@ -110,11 +113,14 @@ class Host(ABC):
 _DEADLINE_WAIT = "continue in a new invocation"
 
 Handler = Callable[[str, Context], Any]
-"""Takes the execution's input as JSON text."""
+"""A handler as `serve` calls it, with the execution's input as JSON text."""
 
 
 def serve(handler: Handler, event: Event, lambda_context: object, host: Host) -> Response:
-    """Serve one invocation. It raises if, and only if, Lambda should invoke again."""
+    """Serve one invocation, and return Lambda's response.
+
+    This raises if, and only if, Lambda should invoke the function again.
+    """
     arn = event["DurableExecutionArn"]
     journal = host.open_journal(event)
     notifier = journal.notifier
@@ -122,7 +128,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         journal.load(event.get("InitialExecutionState") or {}, host.runner.operations_used)
         execution = _find_execution(journal)
         name = execution_name(execution, arn)
-        given = read_input(execution, name, journal, host.runner, host.storage)
+        execution_input = read_input(execution, name, journal, host.runner, host.storage)
     except Abort as abort:
         return _aborted(abort)
 
@@ -132,17 +138,17 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         execution_started=moment(execution.get("StartTimestamp")),
         trace_header=host.trace_header or os.environ.get("_X_AMZN_TRACE_ID"),
     )
-    remaining = getattr(lambda_context, "get_remaining_time_in_millis", lambda: math.inf)()
+    remaining_ms = getattr(lambda_context, "get_remaining_time_in_millis", lambda: math.inf)()
     invocation = Invocation(
         execution_arn=arn,
-        input_text=given.text,
+        input_text=execution_input.text,
         lambda_context=lambda_context,
         execution_name=name,
-        succession=given.succession,
+        succession=execution_input.succession,
         only_replays=journal.only_replays,
         announce_steps=host.announce_steps,
         runner=host.runner,
-        deadline=time.monotonic() + remaining / 1000,
+        deadline=time.monotonic() + remaining_ms / 1000,
         notifier=notifier,
         storage=host.storage,
         started=execution.get("StartTimestamp", 0) / 1000,
@@ -150,17 +156,19 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
     )
     notifier.tell("invocation_started", info)
     notifier.resumed(event.get("UpdatedOperationIds") or (), journal.history)
-    info = replace(info, status="RETRY")
+    info = replace(info, status="RETRY")  # Observers are told this status if we raise.
     if Extensions.claim_input:
         handler = Extensions.claim_input(invocation) or handler
-    serving = Extensions.is_serving.set(True)
+    serving_token = Extensions.is_serving.set(True)
     try:
         try:
-            open_execution(journal, given, host.is_cancellable)
+            open_execution(journal, execution_input, host.is_cancellable)
             response = _drive(handler, invocation, journal, execution, host)
         except Abort as abort:
             response = _aborted(abort)
-        error = DurableError.as_raised(response["Error"]) if "Error" in response else None
+        error = None
+        if "Error" in response:
+            error = DurableError.as_raised(response["Error"])
         if error and not host.runner.is_local:
             _log_failure(invocation, error)
         if response["Status"] != "PENDING" and not host.runner.is_local:
@@ -169,7 +177,7 @@ def serve(handler: Handler, event: Event, lambda_context: object, host: Host) ->
         return response
     finally:
         invocation.at_end.close()
-        Extensions.is_serving.reset(serving)
+        Extensions.is_serving.reset(serving_token)
         notifier.tell("invocation_ended", info)
 
 
@@ -187,6 +195,7 @@ def _drive(
     execution: Operation,
     host: Host,
 ) -> Response:
+    """Run the handler until it ends or has to suspend, and return the response that says which."""
     while True:
         invocation.has_late_starts = journal.has_late_starts
         routine = Routine(invocation, journal)
@@ -211,7 +220,7 @@ def _drive(
             if abort.error:
                 host.note_failure({"Fault": vars(abort.error).get(ORIGINS, ())})
             with suppress(Abort):
-                routine.store_pure_results()  # keeps the results of pure steps
+                routine.store_pure_results()
             raise
         except Exception as error:
             _commit_last(scope, journal)
@@ -260,22 +269,26 @@ def _run(handler: Handler, scope: Scope, journal: DirectJournal) -> Any:
 
 def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:
     value = handler(invocation.input_text, ctx)
-    if iscoroutine(value):  # known only now, since a plain decorator may hide an async def
+    # Only the result shows whether the handler is async, since a plain decorator may hide that.
+    if iscoroutine(value):
         invocation.allow_async()
     return value
 
 
 def _wait_out_deadline(routine: Routine, seconds: int) -> dict[str, str]:
     """Start a wait, outside the program's own ids, whose end brings a new invocation."""
-    ids = map(deadline_id, count(1))
-    id = next(id for id in ids if routine.journal.get(id) is None)
+    for number in count(1):
+        id = deadline_id(number)
+        if routine.journal.get(id) is None:
+            break
     slot = Slot(routine, Identity(Kinds.WAIT, id, None, _DEADLINE_WAIT, _DEADLINE_WAIT))
-    routine.provenance.seen = {}  # it is no part of the program
+    routine.provenance.seen = {}  # The wait follows from nothing that the program has done.
     slot.start(wait_opening(slot, seconds, "internal"))
     return {id: Status.STARTED}
 
 
 def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Response:
+    """Return the response for a handler's result, which is a failure if it cannot be returned."""
     if type(value) is _Continued:
         return {"Status": "SUCCEEDED", "Result": PLAIN.dumps({CONTINUED_KEY: value.successor_name})}
     try:
@@ -288,7 +301,8 @@ def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Resp
     # The response escapes the result a second time, and a checkpoint does not.
     if len(json.dumps(response)) <= EXECUTION_BYTES:
         return response
-    if (size := size_in_bytes(text)) > EXECUTION_BYTES:
+    size = size_in_bytes(text)
+    if size > EXECUTION_BYTES:
         message = (
             f"The handler returned {size / MIB:.1f} MiB; the limit is {EXECUTION_BYTES // MIB} "
             "MiB. Store the result elsewhere, and return a reference to it."
@@ -300,7 +314,7 @@ def _succeeded(value: Any, journal: DirectJournal, execution: Operation) -> Resp
 
 
 def _log_failure(invocation: Invocation, error: DurableError) -> None:
-    """Lambda logs nothing for it, since the invocation itself returns normally."""
+    """Log an execution's failure. Lambda does not, since the invocation returns normally."""
     from durable_core._engine.logger import ReplayLogger
 
     logger = ReplayLogger(invocation, HANDLER, errorType=error.error_type)
@@ -329,6 +343,7 @@ def _failed(error: Exception) -> Response:
 
 
 def _aborted(abort: Abort) -> Response:
+    """Return the response for an aborted invocation, or raise to have Lambda invoke it again."""
     if abort.error is None:
         return {"Status": "PENDING"}
     if isinstance(abort.error, ServiceError) and abort.error.retryable:

@@ -11,44 +11,49 @@ from typing import Any
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def takes_extra(fn: Callable[..., Any], given: int) -> bool:
-    """Whether `fn` requires more than `given` arguments."""
+def takes_extra(fn: Callable[..., Any], count: int) -> bool:
+    """Return whether `fn` requires more than `count` positional arguments."""
     # The usual kinds are answered here: inspect.signature takes longer than the rest of a step.
     if type(fn) is partial and not fn.keywords and not fn.__dict__:
-        return takes_extra(fn.func, given + len(fn.args))
+        return takes_extra(fn.func, count + len(fn.args))
     if type(fn) is MethodType:
-        return takes_extra(fn.__func__, given + 1)
+        return takes_extra(fn.__func__, count + 1)
     if type(fn) is FunctionType and not fn.__dict__:
-        return fn.__code__.co_argcount - len(fn.__defaults__ or ()) > given
-    return any(len(_required(each(fn))) > given for each in (_parameters, _own_parameters))
+        return fn.__code__.co_argcount - len(fn.__defaults__ or ()) > count
+    if len(_required(_parameters(fn))) > count:
+        return True
+    return len(_required(_own_parameters(fn))) > count
 
 
 def accepts_argument(fn: Callable[..., Any]) -> bool:
-    """Whether `fn` can be given an argument, though it may not require one."""
-    return any(each.kind in (*_POSITIONAL, Parameter.VAR_POSITIONAL) for each in _parameters(fn))
+    """Return whether `fn` can be given an argument, though it may not require one."""
+    return any(
+        parameter.kind in (*_POSITIONAL, Parameter.VAR_POSITIONAL) for parameter in _parameters(fn)
+    )
 
 
-def takes_info(fn: Callable[..., Any], given: int) -> bool:
-    """Whether a step's function wants a `StepInfo` after its `given` arguments."""
-    if not takes_extra(fn, given):
+def takes_info(fn: Callable[..., Any], count: int) -> bool:
+    """Return whether a step's function wants a `StepInfo` after its first `count` arguments."""
+    if not takes_extra(fn, count):
         return False
-    if not given:
+    if not count:
         return True
-    if len(_required(_own_parameters(fn))) > given:
+    if len(_required(_own_parameters(fn))) > count:
         return True
     # Behind a decorator's *args, a further parameter may be one that the decorator fills in.
-    extra = _required(_parameters(fn))[given]
+    extra = _required(_parameters(fn))[count]
     return extra.name == "info" or "StepInfo" in str(extra.annotation)
 
 
-def bind(fn: Callable[..., Any], *given: Any, extra: Any) -> Callable[[], Any]:
+def bind(fn: Callable[..., Any], *arguments: Any, extra: Any) -> Callable[[], Any]:
     """Bind the arguments, with `extra` as the last one if `fn` requires it."""
-    if takes_extra(fn, len(given)):
-        return partial(fn, *given, extra)
-    return partial(fn, *given)
+    if takes_extra(fn, len(arguments)):
+        return partial(fn, *arguments, extra)
+    return partial(fn, *arguments)
 
 
 def require_callable(fn: object, what: str) -> None:
+    """Raise `TypeError` unless `fn` is callable. `what` names the operation in the message."""
     if not callable(fn):
         raise TypeError(
             f"{what} takes a function, but got a {type(fn).__name__}. "
@@ -57,6 +62,7 @@ def require_callable(fn: object, what: str) -> None:
 
 
 def signature(fn: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """Return a function's signature, even if its annotations name things that are not imported."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
@@ -67,15 +73,18 @@ def signature(fn: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Si
 
 
 def receiver(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """What takes `fn`'s arguments: the first function, from outside, that does not pass them on."""
+    """Return the function that really takes `fn`'s arguments.
+
+    Decorators whose wrappers only pass `*args` on are looked through, from the outside in.
+    """
     if type(fn) is partial and not fn.__dict__:
         return partial(receiver(fn.func), *fn.args, **fn.keywords)
     if type(fn) is MethodType:
         return MethodType(receiver(fn.__func__), fn.__self__)
     if not isinstance(fn, type) and hasattr(type(fn).__call__, "__wrapped__"):
         return receiver(MethodType(type(fn).__call__, fn))
-    found: Callable[..., Any] = inspect.unwrap(fn, stop=_names_its_parameters)
-    return found
+    unwrapped: Callable[..., Any] = inspect.unwrap(fn, stop=_names_its_parameters)
+    return unwrapped
 
 
 def _names_its_parameters(fn: Callable[..., Any]) -> bool:
@@ -83,19 +92,25 @@ def _names_its_parameters(fn: Callable[..., Any]) -> bool:
         parameters = signature(fn, follow_wrapped=False).parameters.values()
     except ValueError:
         return False
-    return all(each.kind is not Parameter.VAR_POSITIONAL for each in parameters)
+    return all(parameter.kind is not Parameter.VAR_POSITIONAL for parameter in parameters)
 
 
 def _parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """Return the parameters of the function behind any decorators that pass `*args` on."""
     return _own_parameters(receiver(fn))
 
 
 def _own_parameters(fn: Callable[..., Any]) -> list[Parameter]:
+    """Return the parameters of `fn` itself, even if it only wraps another function."""
     try:
         return list(signature(fn, follow_wrapped=False).parameters.values())
-    except ValueError:  # a builtin with no readable signature
+    except ValueError:  # Some builtins have no readable signature.
         return []
 
 
 def _required(parameters: list[Parameter]) -> list[Parameter]:
-    return [each for each in parameters if each.kind in _POSITIONAL and each.default is each.empty]
+    return [
+        parameter
+        for parameter in parameters
+        if parameter.kind in _POSITIONAL and parameter.default is parameter.empty
+    ]

@@ -1,29 +1,31 @@
-"""Durations, and the delays after which to try again or to look again."""
+"""Durations, and the strategies that say when to retry a step or to poll again."""
 
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Generic, Literal, Self, TypeVar
 
 from durable_core._basics.errors import ConditionError, DurableError
 from durable_core._basics.failure import members
 from durable_core.limits import DELAY_SECONDS
 
 Duration = timedelta | float
+"""A length of time, as a `timedelta` or a number of seconds."""
 
 
 def in_seconds(duration: Duration, what: str = "A duration") -> float:
+    """Return a duration in seconds. `what` names it in the error for an invalid one."""
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{what} must be a timedelta or a number of seconds, not {duration!r}.")
-    if not seconds >= 0:  # written so that NaN is refused too
+    if not seconds >= 0:  # Unlike `seconds < 0`, this refuses NaN too.
         raise ValueError(f"{what} must not be negative, but is {seconds} seconds.")
     return seconds
 
 
 def whole_seconds(duration: Duration, what: str = "A duration", most: int = DELAY_SECONDS) -> int:
-    """Round up to the service's unit. Its shortest delay is one second."""
+    """Return a duration as the service takes it: rounded up to whole seconds, and at least one."""
     seconds = in_seconds(duration, what)
     if seconds > most:
         raise ValueError(f"{what} may be at most {most:,} seconds, but is {seconds:,}.")
@@ -33,21 +35,44 @@ def whole_seconds(duration: Duration, what: str = "A duration", most: int = DELA
 S = TypeVar("S")
 
 RetryStrategy = Callable[[Exception, int], Duration | None]
-PollStrategy = Callable[[S, int], Duration | None]
+"""A function `(error, attempt)` that returns the delay before the next attempt, or None to give up.
 
+Attempts are counted from 1. A `Retry` is such a function.
+"""
+
+PollStrategy = Callable[[S, int], Duration | None]
+"""A function `(state, attempt)` that returns the delay before the next check, or None to stop."""
+
+# For each kind of jitter, this is the smallest share of a delay that is really waited.
 _LEAST_SHARE = {"full": 0.0, "half": 0.5, "none": 1.0}
 
 
 def random_fraction() -> float:
-    """Drawing from the global generator would disturb a seeded one."""
-    from random import SystemRandom  # it would slow every worker's start
+    """Return a random number from 0 up to 1, without disturbing the user's seeded generator."""
+    from random import SystemRandom  # At the top, this would slow every worker's start.
 
     return SystemRandom().random()
 
 
 @dataclass(frozen=True)
 class Retry:
-    """Exponential back-off. `on` is an exception class, several of them, or a predicate."""
+    """A retry strategy with exponential back-off.
+
+    Args:
+        max_attempts: The number of attempts, including the first.
+        initial_delay: The delay after the first attempt.
+        max_delay: The longest delay.
+        backoff: Each delay is this many times the one before.
+        jitter: "full" waits for a random share of the delay, "half" for at least half of it, and
+            "none" for all of it.
+        on: The exception class or classes to retry, which also match inside an `ExceptionGroup`.
+            Or a predicate, which gets the error just as it was raised.
+
+    Raises:
+        ValueError: `max_attempts` is below 1, `backoff` is not above 0, a delay is negative or over
+            366 days, or `jitter` is unknown.
+        TypeError: A delay is not a duration, or `on` is neither classes nor a predicate.
+    """
 
     max_attempts: int = 6
     initial_delay: Duration = 5
@@ -70,29 +95,53 @@ class Retry:
 
     @classmethod
     def never(cls) -> Self:
+        """Return a strategy that makes one attempt, and no retry."""
         return cls(max_attempts=1)
 
     def __call__(self, error: Exception, attempt: int) -> int | None:
-        """The seconds to wait after the failed `attempt`, counted from 1, or None to give up."""
+        """Return the seconds to wait after a failed attempt, or None to give up.
+
+        Args:
+            error: What the attempt raised.
+            attempt: The number of that attempt, counted from 1.
+        """
         if attempt >= self.max_attempts or not self._covers(error):
             return None
         delay = _backed_off(self.initial_delay, self.backoff, attempt, self.max_delay)
-        least = _LEAST_SHARE[self.jitter]
-        return whole_seconds(delay * (least + (1 - least) * random_fraction()))
+        least_share = _LEAST_SHARE[self.jitter]
+        share = least_share + (1 - least_share) * random_fraction()
+        return whole_seconds(delay * share)
 
     def _covers(self, error: Exception) -> bool:
+        """Return whether `on` says that this error should be retried."""
         if not isinstance(self.on, type | tuple | list):
             return self.on(error)
         kinds = (self.on,) if isinstance(self.on, type) else tuple(self.on)
-        return any(
-            each.caused_by(*kinds) if isinstance(each, DurableError) else isinstance(each, kinds)
-            for each in members(error)
-        )
+        for member in members(error):
+            if isinstance(member, DurableError):
+                if member.caused_by(*kinds):
+                    return True
+            elif isinstance(member, kinds):
+                return True
+        return False
 
 
 @dataclass(frozen=True)
 class Poll(Generic[S]):
-    """Check again and again until `until(state)` holds."""
+    """A strategy for `ctx.wait_for_condition`, which checks again until a condition holds.
+
+    Args:
+        until: Gets the state that a check has returned, and says whether polling is done.
+        delay: The delay after the first check.
+        backoff: Each delay is this many times the one before.
+        max_delay: The longest delay.
+        max_attempts: The number of checks after which polling fails with `ConditionError`.
+
+    Raises:
+        ValueError: `max_attempts` is below 1, `backoff` is not above 0, or a delay is negative or
+            over 366 days.
+        TypeError: A delay is not a duration.
+    """
 
     until: Callable[[S], object]
     _: KW_ONLY
@@ -105,7 +154,15 @@ class Poll(Generic[S]):
         _check_schedule(self.max_attempts, self.delay, self.max_delay, self.backoff)
 
     def __call__(self, state: S, attempt: int) -> int | None:
-        """The seconds to wait before the next check, or None if the condition holds."""
+        """Return the seconds to wait before the next check, or None if the condition holds.
+
+        Args:
+            state: What the last check returned.
+            attempt: The number of that check, counted from 1.
+
+        Raises:
+            ConditionError: The condition does not hold, and no attempts are left.
+        """
         if self.until(state):
             return None
         if attempt >= self.max_attempts:
@@ -116,7 +173,7 @@ class Poll(Generic[S]):
         return whole_seconds(_backed_off(self.delay, self.backoff, attempt, self.max_delay))
 
 
-def _check_schedule(attempts: Any, first: Duration, longest: Duration, backoff: float) -> None:
+def _check_schedule(attempts: int, first: Duration, longest: Duration, backoff: float) -> None:
     if not attempts >= 1:
         raise ValueError(f"max_attempts must be at least 1, not {attempts}.")
     if not backoff > 0:
@@ -126,6 +183,7 @@ def _check_schedule(attempts: Any, first: Duration, longest: Duration, backoff: 
 
 
 def _backed_off(first: Duration, backoff: float, attempt: int, longest: Duration) -> float:
+    """Return the seconds to wait after an attempt, before any jitter."""
     try:
         return min(in_seconds(first) * float(backoff) ** (attempt - 1), in_seconds(longest))
     except OverflowError:

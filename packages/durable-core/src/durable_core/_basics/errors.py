@@ -16,21 +16,24 @@ from durable_core.service import ErrorObject
 
 
 class Suspend(BaseException):
-    """Nothing more can be done until the service changes a record, or in this invocation."""
+    """The signal that ends an invocation which can do nothing more for now.
+
+    Either the code waits for the service to change a record, or the invocation is out of time.
+    """
 
     def __init__(self, awaits: Mapping[str, str], out_of_time: float = 0) -> None:
         super().__init__(awaits, out_of_time)
         self.awaits = awaits
         """The status in which each awaited operation was seen, by id."""
         self.out_of_time = out_of_time
-        """If work is left for a new invocation: after how many seconds that may begin."""
+        """The seconds after which a new invocation should go on with the work, or 0 for none."""
 
     def __str__(self) -> str:
         return "The invocation is suspending. Let this pass: catch Exception, not BaseException."
 
 
 class Abort(BaseException):
-    """The invocation must end, because of `error` or, with none, because it was revoked."""
+    """The signal that ends an invocation because of `error`, or with None because it is revoked."""
 
     def __init__(self, error: Exception | None) -> None:
         super().__init__(error)
@@ -75,7 +78,7 @@ def find_cancelled(error: BaseException) -> Cancelled | None:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Whether a person or a test framework is stopping the program, so that nothing may wait."""
+    """Return whether a person or a test framework is stopping the program, so nothing may wait."""
     return any(
         base is KeyboardInterrupt or base.__module__ == "_pytest.outcomes"
         for base in type(error).__mro__
@@ -83,9 +86,10 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def is_debugger_quit(error: BaseException) -> bool:
+    """Return whether an exception means that the user has quit the debugger."""
     if not isinstance(error, SystemExit):
         return type(error).__module__ == "bdb"
-    entry = error.__traceback__  # since Python 3.14, pdb quits with sys.exit
+    entry = error.__traceback__  # Since Python 3.14, pdb quits with sys.exit.
     while entry and entry.tb_next:
         entry = entry.tb_next
     return entry is not None and entry.tb_frame.f_globals.get("__name__") == "pdb"
@@ -98,7 +102,9 @@ def is_cancellation(error: BaseException) -> bool:
     if isinstance(error, Cancelled):
         return True
     if isinstance(error, BaseExceptionGroup):
-        return all(isinstance(e, Exception) or is_cancellation(e) for e in error.exceptions)
+        return all(
+            isinstance(member, Exception) or is_cancellation(member) for member in error.exceptions
+        )
     asyncio = sys.modules.get("asyncio")
     return asyncio is not None and isinstance(error, asyncio.CancelledError)
 
@@ -116,7 +122,14 @@ ORIGINS = "__origins__"
 
 
 class DurableError(Exception):
-    """A recorded failure. It is equal, field for field, on first run and on replay."""
+    """The base class of the errors that report a failed operation.
+
+    The original exception is stored as data, so this error is equal, field for field, on the first
+    run and on replay. Use `caused_by` to ask what the original exception was.
+
+    Args:
+        failure: A message, or the stored data of a failure.
+    """
 
     def __init__(self, failure: Failure | str) -> None:
         if isinstance(failure, str):
@@ -127,7 +140,7 @@ class DurableError(Exception):
         if not failure.message.startswith(failure.path):
             text = f"{failure.path} failed: {text}"
         super().__init__(text)
-        vars(self)["failure"] = failure  # a subclass may be frozen
+        vars(self)["failure"] = failure  # A subclass may be frozen.
         if failure.stack_trace:
             add_note(self, failure.stack_trace)
 
@@ -139,10 +152,19 @@ class DurableError(Exception):
 
     @classmethod
     def as_raised(cls, error: ErrorObject, path: str = "") -> Self:
-        """Rebuild a recorded error, as the subclass of `cls` that it was raised as, if any."""
+        """Rebuild a stored error, as the subclass of this class that it was raised as, if any.
+
+        Args:
+            error: The error object that the service has stored.
+            path: The operation to report, if the error object does not name one.
+        """
         failure = Failure.from_wire(error, path)
-        found = classes.find(failure.raised_as) if failure.raised_as else None
-        return restore(found if found and issubclass(found, cls) else cls, failure)  # type: ignore[no-any-return]
+        error_class = cls
+        if failure.raised_as:
+            stored_class = classes.find(failure.raised_as)
+            if stored_class and issubclass(stored_class, cls):
+                error_class = stored_class
+        return restore(error_class, failure)
 
     @property
     def error_type(self) -> str:
@@ -161,7 +183,7 @@ class DurableError(Exception):
 
     @property
     def path(self) -> str:
-        """The operation in which it was raised, such as `count[17]/parse`."""
+        """The operation in which the original exception was raised, such as `count[17]/parse`."""
         return self.failure.path
 
     @property
@@ -170,7 +192,14 @@ class DurableError(Exception):
         return self.failure.data
 
     def caused_by(self, *kinds: type[BaseException]) -> bool:
-        """Whether the original exception, one in its group or one around it, is among `kinds`."""
+        """Return whether this failure comes from an exception of one of these classes.
+
+        The original exception counts, as do the members of its group and the errors that have
+        wrapped it. An error from another program is compared by the bare name of its class.
+
+        Args:
+            *kinds: The exception classes to look for. Their subclasses match too.
+        """
         lineage = self.failure.lineage
         if any(isinstance(self, kind) or class_name(kind) in lineage for kind in kinds):
             return True
@@ -178,10 +207,9 @@ class DurableError(Exception):
         if any(classes.find(name) in kinds for name in lineage if name.endswith(_endings(kinds))):
             return True
         # An error from outside has nothing to go by but its bare name.
-        outside = not any(
-            name.endswith((f":{self.error_type}", f".{self.error_type}")) for name in lineage
-        )
-        return outside and any(kind.__name__ == self.error_type for kind in kinds)
+        endings = (f":{self.error_type}", f".{self.error_type}")
+        is_from_outside = not any(name.endswith(endings) for name in lineage)
+        return is_from_outside and any(kind.__name__ == self.error_type for kind in kinds)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other).get("failure") == self.failure
@@ -194,59 +222,76 @@ class DurableError(Exception):
 
 
 def with_origins(error: E, origins: Iterable[Origin]) -> E:
+    """Add to the operations that an error came from, and return the error."""
     vars(error)[ORIGINS] = [*vars(error).get(ORIGINS, ()), *origins]
     return error
 
 
 def sum_up(kind: type[D], message: str, causes: Sequence[DurableError]) -> D:
-    """One error that stands for several."""
-    lineage = dict.fromkeys(name for cause in causes for name in cause.failure.lineage)
+    """Return one error of the class `kind` that stands for several `causes`."""
+    lineage: list[str] = []
+    origins: list[Origin] = []
+    for cause in causes:
+        lineage += cause.failure.lineage
+        origins += origins_of(cause)
     trace = causes[0].stack_trace if causes else ""
-    error = kind(Failure(kind.__name__, message, trace, lineage=tuple(lineage)))
-    return with_origins(error, dict.fromkeys(each for e in causes for each in origins_of(e)))
+    error = kind(Failure(kind.__name__, message, trace, lineage=tuple(dict.fromkeys(lineage))))
+    return with_origins(error, dict.fromkeys(origins))
 
 
 def origins_of(error: BaseException) -> list[Origin]:
-    """The operations whose failures led to `error`, through its causes and its group."""
-    found: dict[Origin, None] = {}
-    waiting, visited = [error], set()
-    while waiting:
-        if id(each := waiting.pop()) in visited:
+    """Return the operations whose failures led to `error`, through its causes and its group."""
+    all_origins: list[Origin] = []
+    remaining = [error]
+    visited = set()
+    while remaining:
+        current = remaining.pop()
+        if id(current) in visited:
             continue
-        visited.add(id(each))
-        origins = vars(each).get(ORIGINS, ())
-        found.update(dict.fromkeys(origins))
-        if isinstance(each, DurableError) and each.path and all(o[1] is None for o in origins):
-            found[each.path] = None
-        if isinstance(each, BaseExceptionGroup):
-            waiting += each.exceptions
-        if (cause := _cause_of(each)) is not None:
-            waiting.append(cause)
-    return list(found)
+        visited.add(id(current))
+        origins = vars(current).get(ORIGINS, ())
+        all_origins += origins
+        if isinstance(current, DurableError) and current.path:
+            knows_only_path = all(origin[1] is None for origin in origins)
+            if knows_only_path:
+                all_origins.append(current.path)
+        if isinstance(current, BaseExceptionGroup):
+            remaining += current.exceptions
+        cause = _cause_of(current)
+        if cause is not None:
+            remaining.append(cause)
+    return list(dict.fromkeys(all_origins))
 
 
 def _cause_of(error: BaseException) -> BaseException | None:
-    """A `raise` in an `except` block passes a failure on. A bug in there is a new one."""
-    cause, context, is_suppressed, entry = (
-        BaseException.__getattribute__(error, name)  # the class's own may refuse
-        for name in ("__cause__", "__context__", "__suppress_context__", "__traceback__")
-    )
-    if is_suppressed or context is None or entry is None:
-        return cause  # type: ignore[no-any-return]
+    """Return the exception that `error` passes on, if any.
+
+    A `raise` statement in an `except` block passes the caught exception on, even without `from`.
+    A bug in that block, such as a `KeyError`, is a new failure.
+    """
+    # The error's own class may override how its attributes are read.
+    read_attribute = BaseException.__getattribute__
+    cause: BaseException | None = read_attribute(error, "__cause__")
+    context: BaseException | None = read_attribute(error, "__context__")
+    entry = read_attribute(error, "__traceback__")
+    if read_attribute(error, "__suppress_context__") or context is None or entry is None:
+        return cause
     while entry.tb_next:
         entry = entry.tb_next
-    caught = BaseException.__getattribute__(context, "__traceback__")
-    if caught is None or caught.tb_frame is not entry.tb_frame:
+    caught_at = read_attribute(context, "__traceback__")
+    if caught_at is None or caught_at.tb_frame is not entry.tb_frame:
         return None
-    is_raise = entry.tb_frame.f_code.co_code[entry.tb_lasti] == opmap["RAISE_VARARGS"]
-    return context if is_raise else None
+    last_opcode = entry.tb_frame.f_code.co_code[entry.tb_lasti]
+    if last_opcode == opmap["RAISE_VARARGS"]:
+        return context
+    return None
 
 
 def _endings(kinds: tuple[type, ...]) -> tuple[str, ...]:
     return tuple(f":{kind.__qualname__}" for kind in kinds)
 
 
-def restore(cls: type[DurableError], failure: Failure) -> Any:
+def restore(cls: type[D], failure: Failure) -> D:
     """Build an error of `cls`, whatever arguments its own constructor takes."""
     error = blank_exception(cls)
     DurableError.__init__(error, failure)
@@ -254,7 +299,7 @@ def restore(cls: type[DurableError], failure: Failure) -> Any:
 
 
 class StepError(DurableError):
-    """A step failed, and its retries are spent."""
+    """A step has failed, and has no retries left."""
 
 
 class StepInterruptedError(StepError):
@@ -294,7 +339,10 @@ class CallbackHeartbeatError(CallbackError):
 
 
 class CompensationError(DurableError):
-    """An undo step failed for good. Its `__cause__` is the error that the block had raised."""
+    """An undo step has failed, and has no retries left.
+
+    Its `__cause__` is the error that the compensating block had raised.
+    """
 
     failures: Sequence[DurableError] = ()
     """The errors of the undo steps, in the order in which those ran."""
@@ -308,25 +356,34 @@ class FatalError(Exception):
 
 
 class NonDeterminismError(FatalError):
-    """The handler does not do what its history says it did."""
+    """The handler does not start the operations that its history records.
+
+    Either the code was changed during the run, or it depends on something that was not read in a
+    step, such as the clock. The execution fails, even if the handler catches this error.
+    """
 
 
 class SerializationError(FatalError):
-    """A value cannot be stored, restored or sent to a worker."""
+    """A value cannot be stored, restored or sent to a worker.
+
+    If an operation meets this error, the execution fails. The operation is not retried.
+    """
 
 
 class UsageError(FatalError):
-    """The SDK was used in a way that cannot work."""
+    """The SDK was used in a way that cannot work, such as starting an operation inside a step."""
 
 
 class LimitError(FatalError):
-    """The execution would pass one of `durable_core.limits`."""
+    """The execution would exceed one of the limits in `durable_core.limits`."""
 
 
 class ServiceError(Exception):
-    """The checkpoint service or a blob store failed.
+    """The checkpoint service or a blob store has failed.
 
-    If it is `retryable`, Lambda invokes the handler again. Otherwise the execution fails.
+    Args:
+        message: What went wrong.
+        retryable: If true, Lambda invokes the handler again. Otherwise the execution fails.
     """
 
     def __init__(self, message: str, retryable: bool = True) -> None:
@@ -335,8 +392,8 @@ class ServiceError(Exception):
 
 
 class Outage(ServiceError):
-    """What the run needs is out of order. A local runner stops, where Lambda would try again."""
+    """Something that the run needs is out of order. A local runner stops, where Lambda retries."""
 
 
 class DiskError(Outage):
-    """A folder of blobs failed."""
+    """A folder of blobs cannot be read or written."""

@@ -14,7 +14,7 @@ _SDK_MODULES = ("durable_core.", "durable_parallel.", "durable_runtime.")
 _CUT = " [...] "
 _TRACE_LINES = 120
 REBUILT_AS = "__rebuilt_as__"
-"""On a `DurableError`: the id of the exception that `raises` has made of it."""
+"""An attribute of a `DurableError`. It holds the id of the exception that `raises` made of it."""
 LEFT_OUT = "__left_out__"
 """An attribute of an exception that `raises` has rebuilt. It says why others were not stored."""
 
@@ -24,6 +24,8 @@ class Cancellation(Exception):
 
 
 class Failure(NamedTuple):
+    """The data that is stored for an exception."""
+
     error_type: str
     message: str
     stack_trace: str = ""
@@ -40,19 +42,20 @@ class Failure(NamedTuple):
 
     @classmethod
     def capture(cls, error: BaseException, path: str = "") -> Self:
-        """It never raises, however odd the exception is."""
+        """Return an exception's data. This never raises, however odd the exception is."""
         if type(error) is Cancellation:
             error = error.args[0]
         lineage = tuple(dict.fromkeys(_lineage(error)))
         carried = vars(error).get("failure")
         cause = BaseException.__getattribute__(error, "__cause__")
         if cause is not None and vars(cause).get(REBUILT_AS) == id(error):
-            return cls.capture(cause, path)  # with the path and the traceback of its origin
+            # `raises` has rebuilt this exception. Its cause has the original path and traceback.
+            return cls.capture(cause, path)
         if not isinstance(carried, cls):
             return cls(type(error).__name__, _message(error), _trace(error), path, lineage)
         trace = carried.stack_trace or _trace(error)
         if carried.stack_trace:
-            with suppress(Exception):  # a DurableError's first note is its original trace
+            with suppress(Exception):  # A DurableError's first note is its original trace.
                 trace = "\n".join(error.__notes__)
         return carried._replace(
             stack_trace=trace,
@@ -62,7 +65,7 @@ class Failure(NamedTuple):
         )
 
     def to_wire(self, budget: int = ERROR_BYTES) -> ErrorObject:
-        """The service's error object, shortened to about `budget` bytes of JSON."""
+        """Return the service's error object, shortened to about `budget` bytes of JSON."""
         facts: dict[str, Any] = {"durable": 1, "path": _shorten(self.path, 1024)}
         if self.instance:
             facts["instance"] = self.instance
@@ -72,7 +75,9 @@ class Failure(NamedTuple):
             facts["raised_as"] = self.raised_as
         if self.data:
             facts["data"] = _shorten(self.data, budget // 16)
-        lines = _shorten(self.stack_trace, budget // 4).split("\n") if self.stack_trace else []
+        lines = []
+        if self.stack_trace:
+            lines = _shorten(self.stack_trace, budget // 4).split("\n")
         if len(lines) > _TRACE_LINES:
             lines[_TRACE_LINES // 2 : -_TRACE_LINES // 2] = [_CUT]
         return {
@@ -84,6 +89,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def from_wire(cls, error: ErrorObject, path: str = "") -> Self:
+        """Read the service's error object. `path` is used if that does not name an operation."""
         failure = cls(
             error.get("ErrorType") or "",
             error.get("ErrorMessage") or "",
@@ -122,29 +128,36 @@ def is_failed_undo(error: ErrorObject) -> bool:
 
 
 def members(error: BaseException) -> Iterator[BaseException]:
-    """The error and, if it is a group, all that lie in it."""
-    waiting = [error]
-    while waiting:
-        yield (each := waiting.pop())
-        if isinstance(each, BaseExceptionGroup):
-            waiting += reversed(each.exceptions)
+    """Yield the error and, if it is a group, every exception in it at any depth."""
+    remaining = [error]
+    while remaining:
+        member = remaining.pop()
+        yield member
+        if isinstance(member, BaseExceptionGroup):
+            remaining += reversed(member.exceptions)
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Also to a frozen exception, whose own `add_note` raises."""
+    """Add a note to an exception, even to a frozen one, whose own `add_note` raises."""
     notes = vars(error).get("__notes__")
-    vars(error)["__notes__"] = [*(notes if isinstance(notes, list | tuple) else ()), note]
+    if not isinstance(notes, list | tuple):
+        notes = []
+    vars(error)["__notes__"] = [*notes, note]
 
 
 def describe(error: BaseException) -> str:
-    """For a message of ours. Its `repr` might raise."""
+    """Return an exception's class and message, without calling its `repr`, which might raise."""
     return f"{type(error).__name__}({_message(error)!r})"
 
 
 def _lineage(error: BaseException) -> Iterator[str]:
-    for each in members(error):
-        yield from map(class_name, type(each).__mro__[:-1])
-        if each is not error and isinstance(carried := vars(each).get("failure"), Failure):
+    """Yield the names of the classes and base classes of an error and of its group's members."""
+    for member in members(error):
+        yield from map(class_name, type(member).__mro__[:-1])
+        if member is error:
+            continue
+        carried = vars(member).get("failure")
+        if isinstance(carried, Failure):
             yield from carried.lineage
 
 
@@ -172,7 +185,7 @@ def _explain_missing_attribute(error: BaseException) -> str:
 
 
 def _trace(error: BaseException) -> str:
-    """The user's frames alone, so that a trace is the same on threads and in processes."""
+    """Format a traceback without the SDK's frames, which differ between threads and processes."""
     import traceback
 
     kept = None
@@ -193,6 +206,7 @@ def _trace(error: BaseException) -> str:
 
 
 def _prefix(names: tuple[str, ...], budget: int) -> list[str]:
+    """Return as many of the first names as fit `budget` bytes of JSON, and at least one."""
     kept: list[str] = []
     for name in names:
         budget -= len(json.dumps(name)) + 3
@@ -206,7 +220,9 @@ def _shorten(text: str, budget: int) -> str:
     """Cut the middle out of `text` until its JSON fits `budget` bytes."""
     keep = budget // 2
     while True:
-        short = text if len(text) <= 2 * keep else text[:keep] + _CUT + text[len(text) - keep :]
+        short = text
+        if len(text) > 2 * keep:
+            short = text[:keep] + _CUT + text[len(text) - keep :]
         short = short.encode(errors="backslashreplace").decode()
         if len(json.dumps(short)) <= budget + len(_CUT) + 2 or not keep:
             return short

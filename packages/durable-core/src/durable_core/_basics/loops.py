@@ -18,6 +18,8 @@ _SECONDS_BETWEEN_WAKES = 1.0
 
 
 class _LastingLoop:
+    """An event loop that one thread keeps from step to step."""
+
     def __init__(self) -> None:
         self.process = os.getpid()
         # With a factory, the runner leaves the thread's current event loop as it is.
@@ -29,6 +31,7 @@ class _LastingLoop:
 
     @cached_property
     def helper(self) -> ThreadPoolExecutor:
+        """The thread that runs async code when the caller's own thread already has a loop."""
         return ThreadPoolExecutor(1, "durable-loop")
 
     def run(self, awaitable: Awaitable[Any], timeout: float | None, keeps_tasks: bool) -> Any:
@@ -38,10 +41,15 @@ class _LastingLoop:
             keeps_tasks = False
             raise
         finally:
-            if not keeps_tasks and (left_behind := asyncio.all_tasks(self._loop)):
-                for task in left_behind:
-                    task.cancel()
-                self._loop.run_until_complete(asyncio.wait(left_behind))
+            if not keeps_tasks:
+                self._cancel_remaining_tasks()
+
+    def _cancel_remaining_tasks(self) -> None:
+        tasks = asyncio.all_tasks(self._loop)
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            self._loop.run_until_complete(asyncio.wait(tasks))
 
     def __del__(self) -> None:
         # A forked child shares the selector, and closing would take the parent's sockets off it.
@@ -50,7 +58,8 @@ class _LastingLoop:
 
 
 _threads = threading.local()
-_inherited: list[_LastingLoop] = []  # kept, since a loop that is collected closes itself
+# A forked child keeps its parent's loops here, since a loop that is collected closes itself.
+_inherited: list[_LastingLoop] = []
 
 
 def run_to_end(
@@ -60,19 +69,20 @@ def run_to_end(
 
     The tasks that it leaves behind are cancelled too, unless it `keeps_tasks`.
     """
-    mine: _LastingLoop | None = getattr(_threads, "loop", None)
-    if mine and mine.process != os.getpid():
-        _inherited.append(mine)
-        mine = None
-    if mine is None:
-        mine = _threads.loop = _LastingLoop()
+    loop: _LastingLoop | None = getattr(_threads, "loop", None)
+    if loop and loop.process != os.getpid():
+        _inherited.append(loop)
+        loop = None
+    if loop is None:
+        loop = _LastingLoop()
+        _threads.loop = loop
     if not _has_running_loop():
-        return mine.run(awaitable, timeout, keeps_tasks)
+        return loop.run(awaitable, timeout, keeps_tasks)
     # A notebook or an async test already has a loop on this thread, and loops do not nest.
     variables = contextvars.copy_context()
     interruption: Future[None] = Future()
     awaitable = _until_interrupted(awaitable, interruption)
-    outcome = mine.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks)
+    outcome = loop.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks)
     try:
         _wait_until_done(outcome)
     except KeyboardInterrupt:
@@ -97,6 +107,7 @@ def _wait_until_done(outcome: Future[Any]) -> None:
 
 
 async def within(timeout: float | None, awaitable: Awaitable[Any]) -> Any:
+    """Await something, and cancel it with `TimeoutError` after `timeout` seconds."""
     async with asyncio.timeout(timeout):
         return await awaitable
 

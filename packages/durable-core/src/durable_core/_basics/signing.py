@@ -34,8 +34,8 @@ def is_signed(fields: dict[str, Any], signature: object) -> bool:
     import hmac
 
     expected = sign(fields)
-    given = json.dumps(signature)
-    return expected is not None and hmac.compare_digest(json.dumps(expected), given)
+    signature_text = json.dumps(signature)
+    return expected is not None and hmac.compare_digest(json.dumps(expected), signature_text)
 
 
 def has_key() -> bool:
@@ -44,7 +44,8 @@ def has_key() -> bool:
 
 
 def _read_key() -> bytes:
-    if key := os.environ.get(KEY_VARIABLE):
+    key = os.environ.get(KEY_VARIABLE)
+    if key:
         return os.fsencode(key)
     try:
         with open(_KEY_FILE, "rb") as file:

@@ -63,17 +63,23 @@ def raise_if_cancelled_before(scope: Scope, identity: Identity) -> None:
         return
     record = journal.get(identity.id)
     if record is None:
-        if not _has_gone_on(scope):
-            raise _store_and_hand_over(scope, None)
+        if not _was_passed_earlier(scope):
+            raise _store_and_deliver(scope, None)
     elif _is_cancellation(record):
-        raise _hand_over(scope.routine, identity.id)
+        raise _deliver(scope.routine, identity.id)
 
 
-def is_wait_cancelled(routine: Routine, awaited_id: str, ends_at: float | None) -> bool:
-    """Return whether cancellable code must stop waiting for an operation.
+def check_wait(routine: Routine, awaited_id: str, ends_at: float | None) -> bool:
+    """Check a wait of cancellable code against the request to cancel, and the history.
 
-    `ends_at` is when its answer arrived, or None if none has. The earlier of the two counts, so it
-    does not matter when the run is resumed. If an earlier invocation stopped here, this raises.
+    `ends_at` is when the awaited answer arrived, or None if none has. The earlier of the answer and
+    the request counts, so it does not matter when the run is resumed.
+
+    Returns:
+        Whether the caller must now `interrupt` the wait.
+
+    Raises:
+        Cancelled: An earlier invocation has interrupted this wait.
     """
     requested_at = cancel_requested_at(routine.journal)
     if requested_at is None:
@@ -82,14 +88,14 @@ def is_wait_cancelled(routine: Routine, awaited_id: str, ends_at: float | None) 
     _raise_if_interrupted_earlier(scope, awaited_id)
     if ends_at is None:
         return True
-    return requested_at < ends_at and not _has_gone_on(scope)
+    return requested_at < ends_at and not _was_passed_earlier(scope)
 
 
 def interrupt(routine: Routine, awaited_id: str) -> Cancelled:
     """Store that the wait for an operation is cancelled, and return the exception to raise."""
     scope = _active_scope(routine)
     scope.count += 1
-    return _store_and_hand_over(scope, awaited_id)
+    return _store_and_deliver(scope, awaited_id)
 
 
 def is_cancelled_failure(error: ErrorObject | None) -> bool:
@@ -124,30 +130,31 @@ def _raise_if_interrupted_earlier(scope: Scope, awaited_id: str) -> None:
     record = scope.routine.journal.get(cancellation_id)
     if record is not None and _is_cancellation(record) and record.result == f'"{awaited_id}"':
         scope.count += 1
-        raise _hand_over(scope.routine, cancellation_id)
+        raise _deliver(scope.routine, cancellation_id)
 
 
-def _has_gone_on(scope: Scope) -> bool:
+def _was_passed_earlier(scope: Scope) -> bool:
     """Return whether the history shows that an earlier invocation passed this point."""
     if scope.belongs_to_task:  # Its next operation may have begun beside this one.
         return False
     if scope.identity.closed or first_record(scope.routine.journal, scope.next_id):
         return True
     is_virtual = not scope.identity.kind.type
-    return is_virtual and scope.outer is not None and _has_gone_on(scope.outer)
+    return is_virtual and scope.outer is not None and _was_passed_earlier(scope.outer)
 
 
-def _store_and_hand_over(scope: Scope, awaited_id: str | None) -> Cancelled:
+def _store_and_deliver(scope: Scope, awaited_id: str | None) -> Cancelled:
     """Store a `Cancellation` at the last position that the scope has taken."""
     routine = scope.routine
     identity = scope.identity.child(Kinds.CANCELLATION, scope.count, label="cancelled")
     result = "null" if awaited_id is None else f'"{awaited_id}"'
     routine.go_live()
     routine.commit(*finished_step(identity, result, routine.provenance.starting()))
-    return _hand_over(routine, identity.id)
+    return _deliver(routine, identity.id)
 
 
-def _hand_over(routine: Routine, cancellation_id: str) -> Cancelled:
+def _deliver(routine: Routine, cancellation_id: str) -> Cancelled:
+    """Note that the routine's code gets `Cancelled` now, and return the exception to raise."""
     routine.is_cancellable = False
     routine.has_run_before = False
     routine.last_operation_id = cancellation_id

@@ -1,4 +1,7 @@
-"""Which process this is. One that users' code forks must end with that code, and not checkpoint."""
+"""Tells a process that users' code has forked from its parent.
+
+Such a child must exit when that code ends. If it went on, it would checkpoint beside its parent.
+"""
 
 import os
 import sys
@@ -7,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 process = object()
-"""Replaced in a forked child. Comparing it is cheaper than asking for the process id."""
+"""A token that is replaced in a forked child. Comparing it is cheaper than calling `getpid`."""
 
 
 def _forked() -> None:
@@ -20,19 +23,19 @@ if hasattr(os, "register_at_fork"):
 
 
 def exit_at_once(error: BaseException | None) -> NoReturn:
-    """Exit as this process would have if the function that ended so had been the whole program."""
+    """Exit as if the user's function, which returned or raised `error`, were the whole program."""
     code = 0 if error is None else 1
     with suppress(BaseException):
-        if not isinstance(error, SystemExit):
-            if error:
-                sys.excepthook(type(error), error, error.__traceback__)
-        elif error.code is None or isinstance(error.code, int):
-            code = error.code or 0
-        else:
-            print(error.code, file=sys.stderr)
+        if isinstance(error, SystemExit):
+            if error.code is None or isinstance(error.code, int):
+                code = error.code or 0
+            else:
+                print(error.code, file=sys.stderr)
+        elif error:
+            sys.excepthook(type(error), error, error.__traceback__)
         sys.stdout.flush()
         sys.stderr.flush()
-    os._exit(code)  # a forked child's exit hooks are its parent's
+    os._exit(code)  # The exit hooks belong to the parent, so they must not run here.
 
 
 worker_process_checks: list[Callable[[], None]] = []
@@ -40,5 +43,7 @@ worker_process_checks: list[Callable[[], None]] = []
 
 
 class ThisProcess:
+    """What the SDK knows about the process that it runs in."""
+
     is_worker = False
     """Whether this is a worker process, which imports handlers but never serves them."""

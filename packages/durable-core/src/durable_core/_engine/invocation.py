@@ -82,16 +82,16 @@ SEQUENTIAL = SequentialBridge()
 
 
 class Extensions:
-    """Where another package may take over, without core importing it."""
+    """The hooks through which another package takes over, without core importing it."""
 
     claim_input: "Callable[[Invocation], Callable[[str, Any], Any] | None] | None" = None
-    """For some inputs, it may return a handler to run in place of the user's."""
+    """A function that may return a handler to run in place of the user's, given the input."""
 
     head_start: Callable[[Callable[..., Any]], AbstractContextManager[object]] = nullcontext
     """A local job that is new runs its handler inside this, which may start workers for it."""
 
     async_bridge: Bridge | None = None
-    """What makes async handlers possible."""
+    """The bridge for async handlers, which durable_parallel sets when it is imported."""
 
     is_serving: ContextVar[bool] = ContextVar("is_serving", default=False)
     """Whether the caller runs inside a handler, and not while its module is imported."""
@@ -118,7 +118,9 @@ class LambdaContextCopy:
         self._deadline = deadline
 
     def get_remaining_time_in_millis(self) -> int:
-        return int(min(max(0, self._deadline - time.monotonic()) * 1000, 2**31))
+        """Return the time until the invocation's deadline, which is capped if there is none."""
+        seconds_left = max(0, self._deadline - time.monotonic())
+        return int(min(seconds_left * 1000, 2**31))
 
 
 @dataclass(eq=False, repr=False)
@@ -134,11 +136,11 @@ class Invocation:
     announce_steps: bool = False
     runner: RunnerSettings = NO_RUNNER
     deadline: float = math.inf
-    """On the monotonic clock, which all of a machine's processes share."""
+    """When the invocation must end, on the monotonic clock that a machine's processes share."""
     notifier: Notifier = field(default_factory=Notifier)
     storage: Storage = DEFAULT_STORAGE
     started: float = 0
-    """When the execution did, in epoch seconds."""
+    """When the execution started, in epoch seconds."""
     has_run_step: bool = False
     """Whether the handler itself, outside any branch, has run a step."""
     only_replays: bool = False
@@ -146,14 +148,16 @@ class Invocation:
     has_late_starts: bool = True
     """Whether the history may say of anything that it has started late. See late_starts.py."""
     purpose: str = ""
-    """Only work of the same purpose shares warm worker processes."""
+    """A label for the kind of work. Only work with the same label shares warm worker processes."""
     key_prefix: str | None = None
+    """What idempotency keys are derived from, if that is not the execution's ARN."""
     trace: Trace | None = None
     bridge: Bridge = SEQUENTIAL
     at_end: ExitStack = field(default_factory=ExitStack)
+    """The clean-up that runs when the invocation ends."""
 
     def now(self) -> float:
-        """The service's time, in epoch seconds."""
+        """Return the service's time, in epoch seconds."""
         return time.time() + self.runner.clock_skew
 
     @cached_property
@@ -163,26 +167,38 @@ class Invocation:
 
     @property
     def recursive_level(self) -> int:
-        level = self.input.get(LEVEL_KEY) if isinstance(self.input, dict) else None
+        """How many `recurse(with_level=True)` calls lie above this execution."""
+        if not isinstance(self.input, dict):
+            return 0
+        level = self.input.get(LEVEL_KEY)
         return level if type(level) is int else 0
 
     def idempotency_key(self, id: str) -> str:
-        if rerun := self.runner.reruns.get(id):
-            id = f"{id}-{rerun}"
+        """Return an operation's key. It changes only if a retry runs a succeeded step again."""
+        rerun_count = self.runner.reruns.get(id)
+        if rerun_count:
+            id = f"{id}-{rerun_count}"
         return operation_id(self.key_prefix or self.execution_arn, id)
 
     def derive_keys_from(self, prefix: str) -> None:
-        """For an execution that does another's work: its steps keep their keys if it runs again."""
+        """Derive idempotency keys from `prefix`, and not from this execution's ARN.
+
+        An execution that does another's work calls this, so that its steps keep their keys if the
+        work is started again in a new execution.
+        """
         self.key_prefix = prefix
 
     def allow_async(self) -> None:
-        """From now on, child contexts and branches may be async too."""
+        """Switch to the async bridge, so that child contexts and branches may be async too."""
         if Extensions.async_bridge is None:
             raise UsageError("An async handler needs durable-parallel. Install it, and import it.")
         self.bridge = Extensions.async_bridge
 
     def portable(self) -> Self:
-        """A copy that holds none of the user's objects, so storage and stand-ins travel apart."""
+        """Return a copy for another process, without any of the user's objects.
+
+        The storage and a test's stand-ins have to be sent separately.
+        """
         return replace(
             self,
             lambda_context=LambdaContextCopy(self.lambda_context, self.deadline),

@@ -1,7 +1,12 @@
 """A routine is one thread of control: the handler, a branch, or an operation in async code.
 
-It runs users' code, latches the signal that ends it, and keeps the rule for pure steps:
-nothing that has an effect starts until all that it could depend on is stored.
+A routine has three jobs:
+
+- It runs users' code.
+- It *latches* the signal that ends it, such as `Suspend`. Code that swallows the signal gets it
+  again from its next operation, and so cannot go on to record anything.
+- It keeps the rule for pure steps: nothing that has an effect starts until all that it could
+  depend on is stored.
 """
 
 import math
@@ -35,14 +40,20 @@ from durable_core._serde.storage import LeftBlobs
 
 T = TypeVar("T")
 
-_MOST_UNSTORED_SECONDS = 1.0
+_MAX_UNSTORED_SECONDS = 1.0
 
 
 class Routine:
+    """The state of one thread of control, which all of its scopes and slots share."""
+
     undo_id = ""
     """The id of the undo step that this routine is running, or "" if it is running none."""
     is_cancellable = False
-    """Whether a request to cancel the run would be raised in the code that it is now running."""
+    """Whether a request to cancel the run would raise `Cancelled` in the code that is running.
+
+    Unlike the handler's option of the same name, this changes. It is false in an undo step, and
+    once the code has had its `Cancelled`.
+    """
     must_store_starts = False
     """Whether it is an operation of a cancellable task, which gets `Cancelled` in its place."""
     only_undoes = False
@@ -52,7 +63,7 @@ class Routine:
     late_end_at = 0.0
     """When it really saw the last end of something that started late, or 0 if it has seen none."""
     left_blobs: LeftBlobs | None = None
-    """If it is a list, whoever stores this routine's result syncs the blobs that are noted here."""
+    """The blobs that whoever stores this routine's result must sync, or None to sync at once."""
 
     def __init__(
         self,
@@ -67,13 +78,13 @@ class Routine:
         self.invocation = invocation
         self.journal = journal
         self.is_branch = is_branch
-        """A branch's journal sends what is posted without being asked."""
+        """Whether it runs a branch, whose journal sends what is posted without being asked."""
         self.watchdog = watchdog
         self.provenance = provenance or Provenance()
         self.active: object = None
         """The one scope that may start operations now. Inside a step there is none."""
         self.signal: BaseException | None = None
-        """Latched, so that code which swallows a signal cannot go on to record anything."""
+        """The signal that has ended this routine, which every later operation raises again."""
         self.is_live = False
         """Whether it has passed the end of its history."""
         self.has_run_before = has_run_before
@@ -81,6 +92,7 @@ class Routine:
         self.has_unstored = False
         """Whether its code may have seen the result of a pure step that is not stored yet."""
         self.unstored_since = 0.0
+        """When the oldest of those pure steps began, on the monotonic clock."""
         self.answered_at = 0.0
         """The arrival time of the latest answer that its code has seen, in epoch milliseconds.
 
@@ -98,18 +110,19 @@ class Routine:
 
     @property
     def is_current(self) -> bool:
-        """Whether the caller is on the thread, and in the process, that it runs on."""
+        """Whether the caller is on this routine's thread, and in its process."""
         return self._thread == get_ident() and self._process is forks.process
 
     def fork(
         self, journal: Journal, provenance: Provenance, has_unstored: bool = False
     ) -> "Routine":
-        """A routine that goes on from here, on the caller's thread and beside this one."""
+        """Return a routine that goes on from here, on the caller's thread and beside this one."""
         other = Routine(self.invocation, journal, is_branch=self.is_branch, provenance=provenance)
         other.has_run_before = self.has_run_before
         other.only_undoes = self.only_undoes
-        other.is_live, other.has_unstored = self.is_live, has_unstored
-        other.unstored_since = math.inf  # its journal sends what is posted without being asked
+        other.is_live = self.is_live
+        other.has_unstored = has_unstored
+        other.unstored_since = math.inf  # Its journal sends what is posted without being asked.
         return other
 
     def join(self, other: "Routine") -> None:
@@ -118,7 +131,7 @@ class Routine:
         self.has_run_before = other.has_run_before
 
     def note_unstored(self) -> None:
-        """Its code has seen the result of a fork's pure step."""
+        """Note that this routine's code has seen the result of a fork's pure step."""
         self.has_unstored = True
 
     def note_answer(self, arrived_at: float) -> None:
@@ -192,24 +205,37 @@ class Routine:
         return self.signal
 
     def abort(self, error: Exception) -> BaseException:
+        """Latch an `Abort` for this error, and return the signal to raise."""
         return self.halt(Abort(error))
 
     def time_to_wait_in_place(self, awaits: Mapping[str, str]) -> float | None:
-        """How long to sleep before asking again, or None to suspend. Only a handler's sleeps."""
-        ask = self.invocation.runner.time_to_sleep
-        return ask(awaits) if ask and isinstance(self.journal, DirectJournal) else None
+        """Return how long to sleep before asking the service again, or None to suspend.
+
+        Only the handler's own routine may sleep, and only if the local runner says so.
+        """
+        time_to_sleep = self.invocation.runner.time_to_sleep
+        if time_to_sleep is None or not isinstance(self.journal, DirectJournal):
+            return None
+        return time_to_sleep(awaits)
 
     def wait_in_place(self, awaits: Mapping[str, str]) -> bool:
-        """In a job or a fiber, wait here for one of these records to change. Says if one did."""
-        if park := getattr(self.journal, "wait_in_place", None):
-            if has_changed := park(awaits):
+        """Wait here for one of these records to change, if this routine can do so.
+
+        A local job and a fiber can. Return True if a record has changed, and False if the caller
+        has to suspend instead.
+        """
+        wait_in_journal = getattr(self.journal, "wait_in_place", None)
+        if wait_in_journal is not None:
+            has_changed = wait_in_journal(awaits)
+            if has_changed:
                 self.signal = None
             return bool(has_changed)
         if not (self.invocation.runner.time_to_sleep and isinstance(self.journal, DirectJournal)):
             return False
         self.commit()
         while not self.journal.has_changed(awaits):
-            if (seconds := self.time_to_wait_in_place(awaits)) is None:
+            seconds = self.time_to_wait_in_place(awaits)
+            if seconds is None:
                 return False
             time.sleep(seconds)
             self.journal.send([])
@@ -217,7 +243,10 @@ class Routine:
         return True
 
     def go_live(self) -> None:
-        """Call this before doing anything that the history does not hold."""
+        """Leave replay, or raise a signal if no new work may begin.
+
+        Call this before doing anything that the history does not hold.
+        """
         if self.only_undoes and not self.provenance.undoes:
             raise self.halt(Suspend({}))
         try:
@@ -228,6 +257,7 @@ class Routine:
         self.is_live = True
 
     def commit(self, *updates: Update) -> None:
+        """Return once these updates, and all that were posted before them, are stored."""
         self.journal.commit(*updates)
         self.has_unstored = False
 
@@ -237,10 +267,11 @@ class Routine:
         if not self.has_unstored:
             self.has_unstored = True
             self.unstored_since = began
-        if not self.is_branch and time.monotonic() > self.unstored_since + _MOST_UNSTORED_SECONDS:
+        if not self.is_branch and time.monotonic() > self.unstored_since + _MAX_UNSTORED_SECONDS:
             self.commit()
 
     def store_pure_results(self) -> None:
+        """Store the results of any pure steps that this routine's code has seen."""
         if self.has_unstored:
             self.commit()
 
@@ -256,15 +287,18 @@ class Routine:
 
         An `Exception` from here is the user's own failure. Anything else is latched.
         """
-        outer, self.active = self.active, scope
-        bridge, modules = self.invocation.bridge, len(sys.modules)
+        outer = self.active
+        self.active = scope
+        bridge = self.invocation.bridge
+        module_count = len(sys.modules)
         step_began = None
         if scope is None and (self.answered_at or self.raced_from):
             step_began = real_monotonic()
         try:
             if scope is not None:
                 value = fn()
-                if iscoroutine(value):  # a handler's own coroutine has changed the bridge
+                if iscoroutine(value):
+                    # The bridge is read again, since calling an async handler has changed it.
                     value = self.invocation.bridge.run_body(scope, value)
             elif limit is not None:
                 value = call_within(limit, fn, self.watchdog, bridge)
@@ -273,7 +307,7 @@ class Routine:
                 if isinstance(value, Awaitable):
                     value = bridge.wait_for(value)
         except BaseException as error:
-            if self._process is not forks.process:  # user code has forked, and this is its child
+            if self._process is not forks.process:  # User code has forked, and this is the child.
                 forks.exit_at_once(error)
             if is_debugger_quit(error):
                 self.signal = KeyboardInterrupt()
@@ -283,17 +317,17 @@ class Routine:
                 if self.signal is None:
                     raise Cancellation(find_cancelled(error) or error) from error
             elif isinstance(error, KeyboardInterrupt | SystemExit):
-                self.signal = error  # these outrank a signal that is latched already
+                self.signal = error  # These outrank a signal that is latched already.
             elif not isinstance(error, Exception):
                 self.halt(error)
-            elif self.signal is None:  # otherwise the code has turned our signal into this error
+            elif self.signal is None:  # Otherwise the code has turned our signal into this error.
                 raise
         finally:
             self.active = outer
             if step_began is not None:
                 self.seconds_since_answer += real_monotonic() - step_began
-            if scope is not None or len(sys.modules) > modules:
-                self._note_imports(scope, modules)
+            if scope is not None or len(sys.modules) > module_count:
+                self._note_imports(scope, module_count)
         if self._process is not forks.process:
             forks.exit_at_once(None)
         if self.signal is not None:
@@ -301,11 +335,14 @@ class Routine:
         return value
 
     def _note_imports(self, scope: Any, count_before: int) -> None:
-        """Replay skips all that has ended but the handler, and so imports none of its modules."""
-        context = None if scope is None else scope.identity.id
-        if context == HANDLER.id:
+        """Note the modules that a step or a child context has imported.
+
+        Replay skips those that have ended, so a later invocation may not have their modules.
+        """
+        context_id = None if scope is None else scope.identity.id
+        if context_id == HANDLER.id:
             return
         if len(sys.modules) > count_before:
-            classes.note_imports(count_before, context)
-        if context and self.signal is None:
-            classes.note_end(context)
+            classes.note_imports(count_before, context_id)
+        if context_id and self.signal is None:
+            classes.note_end(context_id)

@@ -11,19 +11,23 @@ from durable_core._history.ids import Identity, Kind, operation_id
 from durable_core._history.journal import Journal
 from durable_core._history.records import Record
 
-_VIRTUAL_DEPTH = 4  # how many virtual contexts, one at the start of another, are looked through
+# A virtual context may begin with another. `first_record` looks through this many levels.
+_VIRTUAL_DEPTH = 4
 
 
 def first_record(journal: Journal, id: str) -> Record | None:
-    """The record at `id` or, if that is a virtual context, of the first operation in it."""
+    """Return the record at `id` or, for a virtual context, that of its first operation."""
     for _ in range(_VIRTUAL_DEPTH):
-        if record := journal.get(id):
+        record = journal.get(id)
+        if record:
             return record
         id = operation_id(id, 1)
     return None
 
 
 class Scope:
+    """The SDK's side of one context. It gives each operation the next position, and so its id."""
+
     continuation: ContinueAsNew | None = None
     """The signal that the handler's `continue_as_new` has raised. It holds even if caught."""
 
@@ -33,25 +37,26 @@ class Scope:
     def __init__(self, routine: Routine, identity: Identity) -> None:
         self.routine = routine
         self.identity = identity
-        """That of its context. It is `closed` if the context has finished."""
+        """The identity of its context, which is `closed` if the context has finished."""
         self.context: Callable[[], object] = type(None)
         """A weak reference to the context that user code was given for it."""
         self.blocks = 0
         """How many compensating blocks it has had."""
         self.nursery: Any = None
-        """What runs its function, if that is async."""
+        """The object of durable_parallel that runs the context's function, if that is async."""
         self.inboxes: dict[str, Any] = {}
-        """By name, how far each has been read."""
+        """The `Cursor` of each inbox that the context has opened, by name."""
         self.count = 0
         """How many positions have been taken."""
         self.outer = routine.active if isinstance(routine.active, Scope) else None
 
     def next_identity(self, kind: Kind, name: str | None, is_name_in_path: bool = True) -> Identity:
+        """Take the next position, and return the identity of the operation that is there."""
         self.check_usable()
         if name is not None and type(name) is not str:
             if not isinstance(name, str):
                 raise TypeError(f"A name must be text, not {name!r}.")
-            name = str.__str__(name)  # an enum's member would be shown by its Python name
+            name = str.__str__(name)  # An enum's member would be shown by its Python name.
         self.count += 1
         if not is_name_in_path:
             return self.identity.child(kind, self.count, name, f"{kind.label}#{self.count}")
@@ -59,11 +64,13 @@ class Scope:
 
     @property
     def next_id(self) -> str:
+        """The id that the next operation will have."""
         return operation_id(self.identity.id, self.count + 1)
 
     def fork(self, routine: Routine, identity: Identity, count: int) -> "Scope":
-        """A scope for a forked routine, which goes on after `count` positions."""
-        other = routine.active = Scope(routine, identity)
+        """Return the scope of a forked routine, which goes on after `count` positions."""
+        other = Scope(routine, identity)
+        routine.active = other
         other.count = count
         if identity.id == self.identity.id:
             other.outer = self.outer
@@ -75,6 +82,7 @@ class Scope:
             self.count = fork.count
 
     def check_usable(self) -> None:
+        """Raise `UsageError`, or a latched signal, unless the caller may start operations here."""
         routine = self.routine
         if routine.active is not self or not routine.is_current:
             raise UsageError(self._why_unusable())
@@ -83,6 +91,7 @@ class Scope:
 
     @property
     def is_replaying(self) -> bool:
+        """Whether the history shows that an earlier invocation has passed this point."""
         routine = self.routine
         if routine.is_live:
             return False
@@ -93,20 +102,20 @@ class Scope:
         return self.outer is not None and self.outer.is_replaying
 
     def _why_unusable(self) -> str:
-        mine = f"The context of {self}"
+        subject = f"The context of {self}"
         active = self.routine.active
         if active is self:
             return (
-                f"{mine} was used on another thread, or in a forked process. "
+                f"{subject} was used on another thread, or in a forked process. "
                 "Use durable_parallel for concurrent work."
             )
         if isinstance(active, Scope):
             return (
-                f"{mine} was used inside {active}. A child or a branch "
+                f"{subject} was used inside {active}. A child or a branch "
                 "must use the context that it is given, and that context ends with it."
             )
         return (
-            f"{mine} was used inside a step, or after it had ended. A step cannot start durable "
+            f"{subject} was used inside a step, or after it had ended. A step cannot start durable "
             "operations: group them with ctx.run_in_child_context instead."
         )
 

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -18,8 +17,8 @@ from durable_core._basics.errors import (
 )
 from durable_core._basics.failure import Failure, describe, mark_as_failed_undo
 from durable_core._engine.cancelling import (
+    check_wait,
     interrupt,
-    is_wait_cancelled,
     or_cancel_request,
     raise_if_cancelled_before,
 )
@@ -50,11 +49,17 @@ USE_BLOBS = (
     "give the handler a store for large values: "
     "@durable(blobs=S3Blobs(bucket)), or DirectoryBlobs(path) on one machine."
 )
-_MOST_AT_ONCE = 1024 * KIB
+_MAX_DECODED_AT_ONCE = 1024 * KIB
 _SAME_ORDER = "A handler must make the same operations, in the same order, in every invocation."
 
 
 class Slot:
+    """One operation's identity and record, with the methods that every kind of operation needs.
+
+    An operation reserves a slot. If the slot has a record, the operation is being replayed.
+    Otherwise it builds its updates with the slot, and has the routine store them.
+    """
+
     __slots__ = ("identity", "record", "routine")
 
     def __init__(self, routine: Routine, identity: Identity, record: Record | None = None) -> None:
@@ -98,17 +103,20 @@ class Slot:
 
     @property
     def has_ended(self) -> bool:
+        """Whether the record shows that the operation has finished."""
         return self.record is not None and self.record.status in FINISHED
 
     def update(self, action: Action, facts: Facts | None = None, **fields: Any) -> Update:
+        """Return an update of this operation. `fields` are more keys of the service's JSON."""
         return self._update(action, {**facts} if facts else {}, fields)
 
     def starting(self, role: Role | None = None, **fields: Any) -> Update:
-        """Its START, with the facts of this moment."""
+        """Return the operation's START, with the facts of this moment."""
         facts = self.routine.provenance.starting()
         if role:
             facts["Role"] = role
-        if items := self.identity.items:
+        items = self.identity.items
+        if items:
             facts["Items"] = items
         return self._update("START", facts, fields)
 
@@ -119,9 +127,16 @@ class Slot:
         return self.update("FAIL", facts, Error=error)
 
     def _update(self, action: Action, facts: Facts, wire: Any) -> Update:
-        kind, wire["Id"], parent_id, name, facts["Path"], _, _, _, _ = self.identity
-        wire["Type"], wire["SubType"], _ = kind
-        wire["Action"], facts["Name"] = action, name
+        # Every update is made here. Unpacking is faster than reading the fields by name, and
+        # `tuple.__new__` is faster than the constructor of a named tuple.
+        kind, id, parent_id, name, path, _, _, _, _ = self.identity
+        service_type, subtype, _ = kind
+        wire["Id"] = id
+        wire["Type"] = service_type
+        wire["SubType"] = subtype
+        wire["Action"] = action
+        facts["Path"] = path
+        facts["Name"] = name
         if name:
             wire["Name"] = wire_name(name)
         if parent_id:
@@ -129,9 +144,13 @@ class Slot:
         return tuple.__new__(Update, (wire, facts))
 
     def hand_over(self, count: int = ALL_SEEN) -> None:
-        """The code that began it goes on now, and has seen `count` of its outcome."""
+        """Note that the calling code gets this operation's outcome, or `count` items of it.
+
+        Whatever that code starts next follows from this operation, which a retry has to know.
+        """
         self.routine.provenance.seen = {self.identity.id: count}
-        if (error := sys.exception()) is not None:
+        error = sys.exception()
+        if error is not None:
             self.routine.provenance.note_handling(error)
 
     def blame(self, error: E, first_item: int = 0) -> E:
@@ -164,6 +183,7 @@ class Slot:
         return [note.starting("internal"), note.update("SUCCEED", Payload=start.to_text())]
 
     def reread(self) -> Record:
+        """Update `record` from the journal, and return it. Abort if there is none."""
         self.record = self.routine.journal.get(self.identity.id)
         if self.record is None:
             raise self.routine.abort(
@@ -172,7 +192,7 @@ class Slot:
         return self.record
 
     def outcome_in(self, record: Record) -> Outcome | None:
-        """How a step or a context ended, or None if its code has yet to run."""
+        """Return how a step or a context ended, or None if its code has yet to run."""
         match record.status:
             case Status.SUCCEEDED:
                 return Outcome(record.result)
@@ -184,7 +204,7 @@ class Slot:
                 raise self.unexpected(record)
 
     def suspend(self, status: str) -> BaseException:
-        """The signal that waits for the record to leave `status`."""
+        """Latch and return the signal that suspends until the record has left `status`."""
         return self.routine.halt(Suspend({self.identity.id: str(status)}))
 
     def await_change(self, status: str) -> Record:
@@ -202,7 +222,7 @@ class Slot:
     def stop_waiting_if_cancelled(self, ends_at: float | None) -> None:
         """Raise `Cancelled` if the request came before the answer that arrived at `ends_at`."""
         routine = self.routine
-        if routine.is_cancellable and is_wait_cancelled(routine, self.identity.id, ends_at):
+        if routine.is_cancellable and check_wait(routine, self.identity.id, ends_at):
             raise interrupt(routine, self.identity.id)
 
     def await_end(self, record: Record) -> Record:
@@ -217,20 +237,24 @@ class Slot:
         return record
 
     def encode(self, serde: Serde[T] | None, value: T, is_used: bool = True) -> tuple[str, T]:
-        """The text to store, and the value as replay will give it. No serde means the handler's.
+        """Return the text to store, and the value as replay will give it.
 
-        It is decoded before anything is stored, so that an unreadable result never is. Unless the
-        decoded value `is_used`, it may share its memory with `value`.
+        No `serde` means the handler's. The text is decoded before anything is stored, so that an
+        unreadable result never is. Unless the decoded value `is_used`, it may share its memory with
+        `value`.
         """
         storage = self.routine.invocation.storage
-        if (serde or storage.serde) is DEFAULT and (text := scalar_text(value)):  # the hottest case
-            return text, value
+        if (serde or storage.serde) is DEFAULT:
+            text = scalar_text(value)  # Most results are scalars, which need no trial decoding.
+            if text:
+                return text, value
         return self._encode(serde, value, serde is None and storage is DEFAULT_STORAGE, is_used)
 
     def _encode(
         self, serde: Serde[T] | None, value: T, is_default: bool, is_used: bool
     ) -> tuple[str, T]:
-        storage, block = self.routine.invocation.storage, self.routine.invocation.bridge.block
+        invocation = self.routine.invocation
+        storage = invocation.storage
         doing = "store its result"
         try:
             if is_default:
@@ -246,35 +270,45 @@ class Slot:
                 doing = "store its result"
                 return draft.save(), decoded
 
-            return block(store)
+            return invocation.bridge.block(store)
         except Exception as error:
             raise self._serde_failed(doing, error) from error
 
     def decode(self, serde: Serde[T] | None, text: str, is_fresh: bool = False) -> T:
-        """It `is_fresh` if this invocation has written it."""
+        """Return the value of a stored text, which `is_fresh` if this invocation wrote it."""
         invocation = self.routine.invocation
-        storage, bridge = invocation.storage, invocation.bridge
+        storage = invocation.storage
         serde = serde or storage.serde
         try:
             if serde is DEFAULT and not needs_fetching(text):
                 return DEFAULT.load_with(text, None)  # type: ignore[no-any-return]
-            return bridge.block(partial(storage.read, serde, text, is_fresh))  # type: ignore[no-any-return]
+            value: T = invocation.bridge.block(partial(storage.read, serde, text, is_fresh))
+            return value
         except Exception as error:
             raise self._serde_failed("read its result", error) from error
 
     def decode_at_once(self, serde: Serde[T] | None, texts: Sequence[str]) -> list[T] | None:
-        """Many times as fast as one by one. None unless they are all small and plain JSON."""
+        """Decode many texts in one go, or return None unless all are small and plain JSON.
+
+        This is many times as fast as decoding them one by one.
+        """
         if (serde or self.routine.invocation.storage.serde) is not DEFAULT:
             return None
-        if sum(map(len, texts)) > _MOST_AT_ONCE or '"$t"' in (joined := ",".join(texts)):
+        if sum(map(len, texts)) > _MAX_DECODED_AT_ONCE:
             return None
-        with suppress(ValueError):  # a reference to a blob, or a failed item's empty text
+        joined = ",".join(texts)
+        if '"$t"' in joined:
+            return None
+        try:
             values: list[T] = json.loads(f"[{joined}]")
-            return values if len(values) == len(texts) else None
-        return None
+        except ValueError:  # One is a reference to a blob, or a failed item's empty text.
+            return None
+        if len(values) != len(texts):
+            return None
+        return values
 
     def put_text(self, text: str) -> str:
-        """What to store for text of the SDK's own: itself, or a reference to a blob."""
+        """Return what to store for text of the SDK's own: itself, or a reference to a blob."""
         invocation = self.routine.invocation
         if invocation.storage.blobs is None:
             return text
@@ -284,17 +318,21 @@ class Slot:
             raise self._serde_failed("store its result", error) from error
 
     def get_text(self, stored: str) -> str:
+        """Return the text for which `put_text` returned `stored`."""
         return self.decode(TEXT, stored) if needs_fetching(stored) else stored
 
     def encode_outside(self, serde: Serde[T], value: T) -> str:
-        """For another program, which knows nothing of our blobs."""
+        """Return a value's text for another program, which knows nothing of our blobs."""
         try:
             return checked(self.routine.invocation.bridge.block(partial(serde.dumps, value)))
         except Exception as error:
             raise self._serde_failed("store its payload", error) from error
 
     def decode_outside(self, serde: Serde[T], text: str, kind: type[DurableError]) -> T:
-        """What another program sent may be anything, so the handler gets an error it can catch."""
+        """Decode what another program has sent.
+
+        That may be anything, so a failure raises `kind`, which the handler can catch.
+        """
         if serde is TEXT:
             return cast(T, text)
         try:
@@ -302,9 +340,8 @@ class Slot:
         except ServiceError as error:
             raise self._serde_failed("read its result", error) from error
         except Exception as error:
-            raise kind(
-                Failure.capture(error, self.identity.path)._replace(stack_trace="")
-            ) from None
+            failure = Failure.capture(error, self.identity.path)._replace(stack_trace="")
+            raise kind(failure) from None
 
     def fit(
         self,
@@ -312,16 +349,24 @@ class Slot:
         remedy: str = f"Return less, pass serde=Offload(...), or {USE_BLOBS}",
         limit: int = PAYLOAD_BYTES,
     ) -> str:
-        """Return `text` if a checkpoint can hold it."""
-        if 4 * len(text) > limit and (size := size_in_bytes(text)) > limit:
+        """Return `text` if it fits in `limit` bytes. Otherwise abort, and suggest `remedy`."""
+        if 4 * len(text) <= limit:  # No character takes more than four bytes.
+            return text
+        size = size_in_bytes(text)
+        if size > limit:
+            size_in_kib = (size + KIB - 1) // KIB
             message = (
-                f"{self.identity.path} needs to store {-(-size // KIB):,} KiB ({size:,} bytes); "
+                f"{self.identity.path} needs to store {size_in_kib:,} KiB ({size:,} bytes); "
                 f"the limit is {limit // KIB:,} KiB. {remedy}"
             )
             raise self.routine.abort(SerializationError(message))
         return text
 
     def mismatch(self, recorded: str, found: str = "") -> BaseException:
+        """Return the signal for a history that has `recorded` where the code has `found`.
+
+        By default, `found` describes this operation.
+        """
         identity = self.identity
         what = identity.kind.subtype or "virtual context or flat branch"
         found = found or _title(what, identity.name)
@@ -329,6 +374,7 @@ class Slot:
         return self.routine.abort(self.blame(NonDeterminismError(message + _SAME_ORDER)))
 
     def unexpected(self, record: Record) -> BaseException:
+        """Return the signal for a record whose status this operation cannot handle."""
         message = (
             f"{self.identity.path} has the status {record.status}, which this version of the SDK "
             "cannot safely go on from."
@@ -355,6 +401,7 @@ def _title(what: str, name: str | None) -> str:
 def _describe(record: Record, identity: Identity) -> str:
     operation = record.operation
     kind = f"{operation.get('SubType') or 'operation'} ({operation['Type']})"
-    moved = (operation.get("ParentId") or None) != identity.parent_id
-    where = " under another parent, as when `virtual` or `flat` changes" if moved else ""
-    return _title(kind, typed_name(operation.get("Name"))) + where
+    description = _title(kind, typed_name(operation.get("Name")))
+    if (operation.get("ParentId") or None) != identity.parent_id:
+        description += " under another parent, as when `virtual` or `flat` changes"
+    return description

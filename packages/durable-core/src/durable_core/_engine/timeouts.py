@@ -10,7 +10,7 @@ from durable_core._basics.clock import real_monotonic
 from durable_core._basics.errors import StepTimeoutError
 from durable_core._engine.invocation import Bridge
 
-_CANCEL_SECONDS = 1.0  # how long a watchdog lets a cancelled coroutine clean up
+_CANCEL_SECONDS = 1.0  # A watchdog gives a cancelled coroutine this long to clean up.
 
 
 class Watchdog(Protocol):
@@ -19,19 +19,23 @@ class Watchdog(Protocol):
     def start(self, key: str, seconds: float) -> None:
         """Start the clock, or set it anew."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Stop the clock, because the attempt has ended."""
 
     def has_killed(self, key: str) -> bool:
-        """Whether an earlier process was killed during this attempt."""
+        """Return whether an earlier process was killed during this attempt."""
 
 
 class TimeLimit(NamedTuple):
+    """The timeout of one attempt, with what its error has to say."""
+
     key: str
     seconds: float
     path: str
     attempt: int
 
     def error(self) -> StepTimeoutError:
+        """Return the error for an attempt that has run past this limit."""
         return StepTimeoutError(
             f"{self.path} ran past its timeout of {self.seconds:g} s during attempt "
             f"{self.attempt}. Look for what it is stuck on, or pass a longer timeout."
@@ -41,12 +45,17 @@ class TimeLimit(NamedTuple):
 def call_within(
     limit: TimeLimit, call: Callable[[], Any], watchdog: Watchdog | None, bridge: Bridge
 ) -> Any:
-    """Whatever ends late is a timeout, since a watchdog might have killed it at any moment."""
+    """Call a step's function, and raise `StepTimeoutError` if it takes too long.
+
+    A coroutine is cancelled. A plain function is killed by the watchdog if there is one, and is
+    otherwise abandoned on a thread of its own. Whatever ends late counts as a timeout, even with a
+    result, since a watchdog might have killed it at any moment.
+    """
     ends = real_monotonic() + limit.seconds
 
     def call_on_thread() -> Any:
         nonlocal ends
-        ends = real_monotonic() + limit.seconds  # the bridge may have had it queue
+        ends = real_monotonic() + limit.seconds  # Time in the bridge's queue does not count.
         return _call_on_thread(call, limit)
 
     try:
@@ -57,10 +66,10 @@ def call_within(
         else:
             value = bridge.call(call_on_thread)
         if isinstance(value, Awaitable):
-            left = ends - real_monotonic()
-            if watchdog:  # a coroutine that blocks its loop cannot be cancelled
-                watchdog.start(limit.key, left + _CANCEL_SECONDS)
-            value = bridge.wait_for(value, left)
+            seconds_left = ends - real_monotonic()
+            if watchdog:  # A coroutine that blocks its loop cannot be cancelled.
+                watchdog.start(limit.key, seconds_left + _CANCEL_SECONDS)
+            value = bridge.wait_for(value, seconds_left)
     except Exception:
         if real_monotonic() < ends:
             raise
@@ -83,7 +92,7 @@ def _call_on_thread(call: Callable[[], Any], limit: TimeLimit) -> Any:
         except BaseException as error:
             errors.append(error)
 
-    # Not an executor, whose threads are joined at exit, and whose frames would show in traces.
+    # An executor would not do: its threads are joined at exit, and its frames show in traces.
     variables = contextvars.copy_context()
     thread = threading.Thread(target=variables.run, args=(run,), name="durable-step", daemon=True)
     thread.start()

@@ -12,9 +12,10 @@ Its successor's input is an envelope:
 
 If that would be too large, "input" and "messages" go to a blob, to which "blob" then refers.
 
-A user's input may have the envelope's shape, and new code has another signing key. So an input
-counts as an envelope only if the execution has the very name that the envelope gives it. Clients
-refuse to start a run with one.
+A user's input may have the envelope's shape. We cannot sign the envelope as a `recurse` signs its
+messages (see signing.py), since the successor may run newer code, which has another key. So an
+input counts as an envelope only if the execution has the very name that the envelope gives it.
+Clients refuse to start a run with one.
 """
 
 import json
@@ -57,6 +58,7 @@ class Succession(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The name of the execution that is told this."""
         return name_in_chain(self.first_name, self.number)
 
     @classmethod

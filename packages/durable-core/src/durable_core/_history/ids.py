@@ -1,4 +1,8 @@
-"""Who an operation is: its id, its name and its path. But for a map's, ids equal AWS's SDK's."""
+"""The identity of an operation: its id, its name and its path.
+
+An id is the hash of the parent's id and the operation's position. Ids are the same as those of
+AWS's SDK, except that a map's ends in a digest of its items.
+"""
 
 import re
 from hashlib import blake2b
@@ -12,11 +16,11 @@ _ESCAPE = re.compile(r"\\u\{(10[0-9a-f]{4}|[0-9a-f]{1,5})\}")
 
 
 def wire_name(name: str | None) -> str | None:
-    """Any text is a valid name, but the service takes only 1-256 printable ASCII characters."""
+    """Return a name as the service takes it, which is as 1 to 256 printable ASCII characters."""
     if not name:
         return None
     if not (name.isascii() and name.isprintable()) or "\\" in name:
-        name = _FORBIDDEN.sub(lambda found: f"\\u{{{ord(found[0]):x}}}", name)
+        name = _FORBIDDEN.sub(lambda match: f"\\u{{{ord(match[0]):x}}}", name)
     if len(name) <= NAME_LENGTH:
         return name
     # The digest keeps two long names apart, so that a rename is still noticed.
@@ -26,7 +30,7 @@ def wire_name(name: str | None) -> str | None:
 
 def typed_name(name: str | None) -> str | None:
     """Undo the escapes of `wire_name`. What it cut off cannot be restored."""
-    return name and _ESCAPE.sub(lambda found: chr(int(found[1], 16)), name)
+    return name and _ESCAPE.sub(lambda match: chr(int(match[1], 16)), name)
 
 
 def short_id(id: str) -> str:
@@ -38,16 +42,19 @@ def short_id(id: str) -> str:
 
 
 def operation_id(prefix: str, position: int | str) -> str:
+    """Return the id of the operation at `position` in the context whose id is `prefix`."""
     text = f"{prefix}-{position}" if prefix else str(position)
     return blake2b(text.encode()).hexdigest()[:64]
 
 
 def deadline_id(number: int) -> str:
-    """Of a wait that only brings a new invocation. It lies outside the program's own ids."""
+    """Return the id of a wait that only brings a new invocation, outside the program's own ids."""
     return operation_id("deadline", number)
 
 
 class Kind(NamedTuple):
+    """A kind of operation, as the service and as paths name it."""
+
     type: str
     """The service's type. A virtual context has none, and leaves no record of its own."""
     subtype: str
@@ -127,50 +134,53 @@ class Kinds:
 
 
 def inner_path(context: str, label: str) -> str:
+    """Return the path of an operation in the context whose path is `context`."""
     return f"{context}/{label}" if context else label
 
 
 def item_path(batch: str, index: int) -> str:
+    """Return the path of one item of a batch, such as `count[17]`."""
     return f"{batch}[{index}]"
 
 
 def range_path(batch: str, indexes: range) -> str:
+    """Return the path of several items of a batch, such as `count[0-99]`."""
     return f"{batch}[{indexes[0]}-{indexes[-1]}]"
 
 
 class Identity(NamedTuple):
-    """It is plain data, so it can be sent to another process. Every path is made here."""
+    """What identifies one operation. It is plain data, so it can be sent to another process."""
 
     kind: Kind
     id: str
     parent_id: str | None
     name: str | None
     path: str
-    """How people know it, as in `count[17]/parse`."""
+    """The name by which people know the operation, as in `count[17]/parse`."""
     depth: int = 0
     closed: bool = False
     """Whether it lies in a finished context, where nothing new may happen."""
     items: tuple[int, int] | None = None
     """If its parent is a batch: the first of the items that it belongs to, and their count."""
     seed: str = ""
-    """Of a map: its id without the digest, from which its children's ids follow."""
+    """A map's id without the digest. The ids of its children follow from this."""
 
     def child(
         self, kind: Kind, position: int | str, name: str | None = None, label: str | None = None
     ) -> "Identity":
-        """The operation at `position` in this context. Its path ends in `label`, or its name."""
+        """Return the operation at `position` in this context. `label` or `name` ends its path."""
         path = inner_path(self.path, label or name or f"{kind.label}#{position}")
         return self._at(kind, position, name, path, None)
 
     def item(
         self, kind: Kind, position: int | str, name: str | None, index: int, label: str = ""
     ) -> "Identity":
-        """One item of this batch. A `label` takes the place of its index in the path."""
+        """Return one item of this batch. A `label` takes the place of its index in the path."""
         path = inner_path(self.path, label) if label else item_path(self.path, index)
         return self._at(kind, position, name, path, (index, 1))
 
     def chunk(self, kind: Kind, position: int | str, name: str, indexes: range) -> "Identity":
-        """A chunk or a part, which holds several items of this batch."""
+        """Return a chunk or a part, which holds several items of this batch."""
         items = indexes.start, len(indexes)
         return self._at(kind, position, name, range_path(self.path, indexes), items)
 
@@ -179,7 +189,7 @@ class Identity(NamedTuple):
         return tuple.__new__(Identity, (self[0], id, *self[2:]))
 
     def window(self, number: int) -> "Identity":
-        """A map of this stream. All of them share its path."""
+        """Return one of the maps of this stream. All of them share the stream's path."""
         return self._at(Kinds.MAP, number, self.name, self.path, None)
 
     def _at(
@@ -193,10 +203,10 @@ class Identity(NamedTuple):
         own_kind, own_id, parent_id, _, _, depth, closed, own_items, seed = self
         if own_kind.type:
             parent_id = own_id
-        else:
+        else:  # A virtual context has no record, so its children take its place in its parent.
             items = own_items
         id = operation_id(seed or own_id, position)
-        # Twice as fast as the constructor, and every operation comes here.
+        # Every operation comes here, and `tuple.__new__` is twice as fast as the constructor.
         fields = kind, id, parent_id, name, path, depth + 1, closed, items, ""
         return tuple.__new__(Identity, fields)
 

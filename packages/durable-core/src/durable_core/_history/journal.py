@@ -19,7 +19,7 @@ What must stay true:
 import json
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import count, islice, takewhile
+from itertools import count, islice
 from typing import TYPE_CHECKING, Protocol
 
 from durable_core._basics.errors import Abort, ServiceError, Suspend
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from durable_core._history.handover import Handover
     from durable_core._history.inboxes import InboxIndex
 
-_UPDATE_OVERHEAD = 1536  # the keys, ids, name and options come to less than this
+_UPDATE_OVERHEAD = 1536  # An update's keys, ids, name and options take fewer bytes than this.
 _MESSAGE = Kinds.MESSAGE.subtype
 _LATENESS = Kinds.LATENESS.subtype
 _INBOX_SUBTYPES = frozenset((_MESSAGE, Kinds.RECEIVE.subtype, *Kinds.HANDOVERS))
@@ -49,17 +49,19 @@ def hidden_in(context_id: str) -> str:
 
 
 class Journal(Protocol):
+    """The interface through which operations read the history and add to it."""
+
     def get(self, id: str) -> Record | None:
-        """The stored record. A map's is also found by its id without the digest."""
+        """Return the stored record, if any. A map's is also found by its id without the digest."""
 
     def children(self, id: str) -> list[Record]:
-        """The records that a program has made in a context. The handler's has the id "".
+        """Return the records that the program has made in a context. The handler's id is "".
 
         Given `hidden_in(id)`, it returns the SDK's own records in that context instead.
         """
 
     def count(self) -> int:
-        """How many operations the execution is known to have used of its quota."""
+        """Return how many operations the execution is known to have used of its quota."""
 
     def check(self) -> None:
         """Raise a signal if no new work may begin, because its result could never be stored."""
@@ -98,12 +100,16 @@ class DirectJournal:
         self._before_call = before_call
         self._children: dict[str, list[str]] = {}
         self._indexed = 0
-        self._unlisted_count: int | None = None  # operations that count, but are not in the history
-        self._batch_ids: dict[str, str] = {}  # by their stem, since each ends in a digest
+        """How many operations of the history have been sorted into `_children`."""
+        self._unlisted_count: int | None = None
+        """How many operations count towards the quota, but are not in the history."""
+        self._batch_ids: dict[str, str] = {}
+        """The id of each batch, by its stem, since the whole id ends in a digest."""
         self._answered: dict[tuple[str | None, str], Operation] = {}
         """By context and name, each inbox's last callback, if no next one has been opened yet."""
         self.has_late_starts = False
-        self._unindexed: list[Operation] = []  # records of inboxes that the index has yet to see
+        self._unindexed: list[Operation] = []
+        """The records of inboxes that the index has yet to see."""
         self.inboxes: InboxIndex | None = None
         """The index of messages, or None while the execution has no record of any inbox."""
 
@@ -131,7 +137,7 @@ class DirectJournal:
                 from durable_core._history.handover import plan_input_messages
 
                 inboxes = self._index_inboxes()
-                self._hand_over(lambda: plan_input_messages(inboxes, input_messages))
+                self._store_handover(lambda: plan_input_messages(inboxes, input_messages))
             self._open_next_callbacks()
         except Exception as error:
             raise self.poison(_abort(error)) from error
@@ -140,18 +146,37 @@ class DirectJournal:
         operation = self.history.get(id)
         if operation is None and self._batch_ids:
             operation = self.history.get(self._batch_ids.get(id[:ID_STEM], ""))
-        return None if operation is None else tuple.__new__(Record, (operation,))
+        if operation is None:
+            return None
+        return tuple.__new__(Record, (operation,))  # This is faster than the constructor.
 
     def children(self, id: str) -> list[Record]:
-        for each in list(islice(self.history.values(), self._indexed, None)):
+        self._index_children()
+        child_ids = self._children.get(id, [])
+        if not id:
+            deadline_ids = self._deadline_ids()
+            child_ids = [child_id for child_id in child_ids if child_id not in deadline_ids]
+        return [Record(self.history[child_id]) for child_id in child_ids]
+
+    def _index_children(self) -> None:
+        """Sort the operations that are new since the last call by their parents."""
+        for operation in list(islice(self.history.values(), self._indexed, None)):
             self._indexed += 1
-            parent = each.get("ParentId") or ""
-            if each.get("SubType") in Kinds.HIDDEN:
+            parent = operation.get("ParentId") or ""
+            if operation.get("SubType") in Kinds.HIDDEN:
                 parent = hidden_in(parent)
-            if each["Type"] != "EXECUTION":
-                self._children.setdefault(parent, []).append(each["Id"])
-        ours = () if id else set(takewhile(self.history.__contains__, map(deadline_id, count(1))))
-        return [Record(self.history[e]) for e in self._children.get(id, ()) if e not in ours]
+            if operation["Type"] != "EXECUTION":
+                self._children.setdefault(parent, []).append(operation["Id"])
+
+    def _deadline_ids(self) -> set[str]:
+        """Return the ids of the waits that the SDK has started only to get a new invocation."""
+        ids = set()
+        for number in count(1):
+            id = deadline_id(number)
+            if id not in self.history:
+                break
+            ids.add(id)
+        return ids
 
     def count(self) -> int:
         if self._unlisted_count is None:
@@ -159,8 +184,12 @@ class DirectJournal:
         return len(self.history) + self._unlisted_count
 
     def has_changed(self, awaits: Mapping[str, str]) -> bool:
-        """Whether any of these operations has left the status in which it was seen."""
-        return any((record := self.get(id)) and record.status != awaits[id] for id in awaits)
+        """Return whether any of these operations has left the status in which it was seen."""
+        for id, seen_status in awaits.items():
+            record = self.get(id)
+            if record is not None and record.status != seen_status:
+                return True
+        return False
 
     @property
     def queued(self) -> int:
@@ -172,7 +201,7 @@ class DirectJournal:
             raise self.failure
 
     def poison(self, signal: BaseException) -> BaseException:
-        """Refuse all further writes. Returns the signal that they will raise: the first given."""
+        """Refuse all further writes, and return the signal that they raise. The first one stays."""
         self.failure = self.failure or signal
         return self.failure
 
@@ -222,7 +251,7 @@ class DirectJournal:
             raise self.failure
         try:
             if self.inboxes is not None and updates:
-                changed = self._hand_over(lambda: self._plan_handover(updates))
+                changed = self._store_handover(lambda: self._plan_handover(updates))
             else:
                 changed = self._call(updates)
             if self._answered:
@@ -251,14 +280,16 @@ class DirectJournal:
     def _passes_messages_on(self, group: tuple[Update, ...]) -> bool:
         return len(self._plan_handover(group).updates) > len(group)
 
-    def _hand_over(self, plan: Callable[[], "Handover"]) -> dict[str, Operation]:
+    def _store_handover(self, plan: Callable[[], "Handover"]) -> dict[str, Operation]:
         """Store what `plan` returns. If that needs several calls, its copies go first."""
         changed: dict[str, Operation] = {}
         while True:
             handover = plan()
             if handover.refusal is not None:
                 raise Abort(handover.refusal)
-            copies = [update for copy in handover.copies for update in copy]
+            copies: list[Update] = []
+            for copy in handover.copies:
+                copies += copy
             all_updates = copies + handover.updates
             if not all_updates:
                 return changed
@@ -281,18 +312,22 @@ class DirectJournal:
     def _open_next_callbacks(self) -> dict[str, Operation]:
         """Open a new callback for each inbox that has been answered, and return what changed."""
         changed: dict[str, Operation] = {}
-        while self._answered and (updates := self._take_openings()):
+        while self._answered:
+            updates = self._take_openings()
+            if not updates:
+                break
             changed |= self._call(updates)
         return changed
 
     def _take_openings(self) -> list[Update]:
-        """As many as one call may carry."""
+        """Return the STARTs of the inboxes' next callbacks, as many as one call may carry."""
         updates = openings_after(self._answered.values(), self.history)
         if len(updates) <= CALL_UPDATES:
             self._answered.clear()
         return updates[:CALL_UPDATES]
 
     def _call(self, updates: list[Update]) -> dict[str, Operation]:
+        """Make one checkpoint call, add its reply to the history, and return what changed."""
         for update in updates:
             if "NewRun" in update.facts:
                 from durable_core._history.new_runs import start_new_runs
@@ -301,13 +336,15 @@ class DirectJournal:
                 break
         if self._before_call:
             self._before_call(updates)
-        wires = [each.wire for each in updates]
+        wires = [update.wire for update in updates]
         reply = self._client.checkpoint(self._arn, self._token, wires)
         if not reply.get("CheckpointToken"):
+            # Either we have just ended the execution, or the service has revoked this invocation.
             if wires and wires[-1]["Type"] == "EXECUTION":
                 return {}
             unpaged = (reply.get("NewExecutionState") or {}).get("Operations") or ()
-            self.notifier.stored(updates, self.history, {each["Id"]: each for each in unpaged})
+            changed = {operation["Id"]: operation for operation in unpaged}
+            self.notifier.stored(updates, self.history, changed)
             raise Abort(None)
         self._token = reply["CheckpointToken"]
         changed = self._read(reply.get("NewExecutionState") or {})
@@ -318,21 +355,24 @@ class DirectJournal:
         return changed
 
     def _read(self, page: Page) -> dict[str, Operation]:
+        """Return the operations of this page and all later ones, and note the special kinds."""
         operations: dict[str, Operation] = {}
         while True:
-            for each in page.get("Operations") or ():
-                operations[each["Id"]] = each
-                if (subtype := each.get("SubType")) in Kinds.BATCHES:
-                    self._batch_ids[each["Id"][:ID_STEM]] = each["Id"]
+            for operation in page.get("Operations") or ():
+                operations[operation["Id"]] = operation
+                subtype = operation.get("SubType")
+                if subtype in Kinds.BATCHES:
+                    self._batch_ids[operation["Id"][:ID_STEM]] = operation["Id"]
                 elif subtype in _INBOX_SUBTYPES:
-                    self._unindexed.append(each)
+                    self._unindexed.append(operation)
                     if subtype == Kinds.MESSAGE_COPY.subtype:
-                        operations[each["Id"]] = dated_by_arrival(each)
-                    elif subtype == _MESSAGE and each["Status"] in FINISHED:
-                        self._answered[each.get("ParentId"), each["Name"]] = each
+                        operations[operation["Id"]] = dated_by_arrival(operation)
+                    elif subtype == _MESSAGE and operation["Status"] in FINISHED:
+                        self._answered[operation.get("ParentId"), operation["Name"]] = operation
                 elif subtype == _LATENESS:
                     self.has_late_starts = True
-            if not (marker := page.get("NextMarker")):
+            marker = page.get("NextMarker")
+            if not marker:
                 return operations
             page = self._client.get_state(self._arn, self._token, marker)
 
@@ -376,11 +416,12 @@ def _fits_one_call(updates: list[Update]) -> bool:
 
 
 def _size(updates: Sequence[Update]) -> int:
-    """An upper bound on their JSON, in which a payload is escaped once more."""
+    """Return an upper bound on the size of these updates as JSON, with payloads escaped."""
     size = _UPDATE_OVERHEAD * len(updates)
     for update in updates:
         wire = update.wire
-        if payload := wire.get("Payload"):
+        payload = wire.get("Payload")
+        if payload:
             # No character takes more than 12 bytes, and a short text is not worth measuring.
             size += 12 * len(payload) if len(payload) < 32 else len(_as_json(payload))
         elif "Error" in wire:

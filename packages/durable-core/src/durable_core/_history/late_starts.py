@@ -34,13 +34,16 @@ class LateStart(NamedTuple):
 
     @property
     def lateness(self) -> int:
+        """How many milliseconds later than it was due the operation began."""
         return self.began - self.as_of
 
     def to_text(self) -> str:
+        """Return the stored form."""
         return f"{self.as_of}:{self.began}"
 
     @classmethod
     def from_text(cls, text: str) -> "LateStart":
+        """Read the stored form."""
         as_of, began = text.split(":")
         return cls(int(as_of), int(began))
 

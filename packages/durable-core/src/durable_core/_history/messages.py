@@ -32,12 +32,15 @@ class InboxMessage(NamedTuple):
 
 
 def seal(text: str, nonce: str | None = None) -> str:
-    """With a nonce, by which a sender whose reply was lost finds its message in the history."""
+    """Wrap a message's text in an envelope with a nonce.
+
+    A sender whose reply was lost finds its message in the history by that nonce.
+    """
     return f"durable-message:{nonce or os.urandom(16).hex()}:{text}"
 
 
 def unseal(answer: str) -> str:
-    """Whoever answers the callback by its id sends no envelope."""
+    """Return a message's text without its envelope. An answer by callback id has none."""
     envelope = _ENVELOPE.match(answer)
     return answer[envelope.end() :] if envelope else answer
 
@@ -51,6 +54,7 @@ def id_envelope(sealed: str) -> str | None:
 
 
 def next_message_id(id: str) -> str:
+    """Return the id of the callback that follows this one in its inbox."""
     return operation_id(id, "next")
 
 
@@ -69,14 +73,22 @@ def is_inbox_closed(callback: Operation, history: Mapping[str, Operation]) -> bo
 
 
 def openings_after(answered: Iterable[Operation], history: Mapping[str, Operation]) -> list[Update]:
+    """Return the START of the next callback of each answered one whose inbox is still open."""
     updates = []
     for last in answered:
         id = next_message_id(last["Id"])
         if id in history or is_inbox_closed(last, history):
             continue
-        wire: OperationUpdate = {"Id": id, "Type": "CALLBACK", "Action": "START"}
-        wire |= {"SubType": Kinds.MESSAGE.subtype, "Name": last["Name"], "CallbackOptions": {}}
-        if parent_id := last.get("ParentId"):
+        wire: OperationUpdate = {
+            "Id": id,
+            "Type": "CALLBACK",
+            "Action": "START",
+            "SubType": Kinds.MESSAGE.subtype,
+            "Name": last["Name"],
+            "CallbackOptions": {},
+        }
+        parent_id = last.get("ParentId")
+        if parent_id:
             wire["ParentId"] = parent_id
         updates.append(Update(wire, Record(last).facts))
     return updates

@@ -24,21 +24,26 @@ class Notifier:
         for observer in observers:
             from durable_core._history.observers import Observer
 
-            for event in (name for name in vars(Observer) if not name.startswith("_")):
+            for event in vars(Observer):
+                if event.startswith("_"):
+                    continue
                 method = getattr(observer, event, None)
+                # A method that is only inherited from `Observer` does nothing, so it is left out.
                 if method and getattr(method, "__func__", None) is not getattr(Observer, event):
                     self._listeners.setdefault(event, []).append(method)
         self._follows_operations = any(name.startswith("operation") for name in self._listeners)
 
     def wants(self, event: str) -> bool:
+        """Return whether any observer has a method for this event."""
         return event in self._listeners
 
     def tell(self, event: str, info: object) -> None:
+        """Call each observer's method for this event, and log it if one raises."""
         for listener in self._listeners.get(event, ()):
             try:
                 listener(info)
             except Exception:
-                if (event, id(listener)) not in self._failed:  # once, not once for each item
+                if (event, id(listener)) not in self._failed:  # Each method is logged only once.
                     import logging
 
                     self._failed.add((event, id(listener)))
@@ -46,7 +51,9 @@ class Notifier:
 
     def resumed(self, ids: Iterable[str], history: dict[str, Operation]) -> None:
         """Report what the service ended while no invocation was running."""
-        for id in ids if self._follows_operations else ():
+        if not self._follows_operations:
+            return
+        for id in ids:
             operation = history.get(id)
             if operation and operation["Status"] in FINISHED and _ends_outside(operation):
                 self._report("operation_ended", id, history)
@@ -54,11 +61,15 @@ class Notifier:
     def stored(
         self, updates: list[Update], before: dict[str, Operation], changed: dict[str, Operation]
     ) -> None:
+        """Report what one checkpoint call has stored, and what its reply shows to have ended."""
         if not self._follows_operations:
             return
         after = ChainMap(changed, before)
-        self._facts.update({each.wire["Id"]: each.facts for each in updates})
-        for wire in (update.wire for update in updates if update.wire["Id"] in after):
+        self._facts.update({update.wire["Id"]: update.facts for update in updates})
+        for update in updates:
+            wire = update.wire
+            if wire["Id"] not in after:
+                continue
             match wire["Action"]:
                 case "START" if wire["Id"] not in before:
                     self._report("operation_started", wire["Id"], after, "STARTED")
@@ -67,8 +78,8 @@ class Notifier:
                 case "SUCCEED" | "FAIL" if wire["Type"] != "EXECUTION":
                     self._report("operation_ended", wire["Id"], after)
         for id, operation in changed.items():
-            is_news = id not in before or before[id]["Status"] not in FINISHED
-            if is_news and operation["Status"] in FINISHED and _ends_outside(operation):
+            was_open = id not in before or before[id]["Status"] not in FINISHED
+            if was_open and operation["Status"] in FINISHED and _ends_outside(operation):
                 self._report("operation_ended", id, after)
 
     def _report(
@@ -85,7 +96,8 @@ class Notifier:
 
         operation = history[id]
         record = Record(operation)
-        if not (record.facts or id in self._facts):  # on AWS, an earlier invocation started it
+        if not (record.facts or id in self._facts):
+            # An earlier invocation started it on AWS, which keeps no facts.
             from durable_core._history.inferring import infer_facts
 
             self._facts = infer_facts(history, self._facts)
@@ -111,4 +123,5 @@ class Notifier:
 
 
 def _ends_outside(operation: Operation) -> bool:
+    """Return whether the service ends this operation, and not an update of ours."""
     return operation["Type"] in ("WAIT", "CALLBACK", "CHAINED_INVOKE")

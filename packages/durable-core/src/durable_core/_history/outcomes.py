@@ -24,15 +24,25 @@ _as_json = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 class Outcomes(NamedTuple):
+    """The outcomes of several items, which are stored as one text."""
+
     statuses: str
     """A letter for each item: Succeeded, Failed, still Running, or Cancelled before it began."""
     items: Sequence[Outcome | None] | None
-    """None for one that has not ended. A summary has no list at all."""
+    """Each item's outcome, or None for one that has not ended. A summary has no list at all."""
     header: dict[str, Any]
 
     @classmethod
     def of(cls, items: Sequence[Outcome | None], **header: Any) -> "Outcomes":
-        letters = ["C" if each is None else "S" if each.error is None else "F" for each in items]
+        """Return these outcomes with their statuses. An item with None counts as cancelled."""
+        letters = []
+        for outcome in items:
+            if outcome is None:
+                letters.append("C")
+            elif outcome.error is None:
+                letters.append("S")
+            else:
+                letters.append("F")
         return cls("".join(letters), items, header)
 
     @property
@@ -44,8 +54,9 @@ class Outcomes(NamedTuple):
 
     @staticmethod
     def expand(runs: str) -> str:
-        found = re.findall(r"(\D)(\d+)", _decompress(runs))
-        return "".join(letter * int(count) for letter, count in found)
+        """Return a letter for each item, given runs: `S2F1` gives `SSF`."""
+        pairs = re.findall(r"(\D)(\d+)", _decompress(runs))
+        return "".join(letter * int(count) for letter, count in pairs)
 
     @staticmethod
     def count_if_all_succeeded(text: str) -> int:
@@ -56,7 +67,10 @@ class Outcomes(NamedTuple):
         return int(match[1])
 
     def write(self, limit: int | None = None, put: Callable[[str], str] = str) -> str:
-        """Errors are shortened until it fits `limit` bytes. `put` may set a large text aside."""
+        """Return the text to store, with errors shortened until it fits `limit` bytes.
+
+        `put` may set a large text aside, and return a reference to it.
+        """
         head = {**self.header, "statuses": self.runs}
         if self.items is None:
             return _as_json(head)
@@ -85,14 +99,19 @@ class Outcomes(NamedTuple):
 
     @classmethod
     def read(cls, text: str, get: Callable[[str], str] | None = None) -> "Outcomes | None":
-        """None if the text is something else. With no `get`, items in a blob are left there."""
+        """Return the outcomes in a stored text, or None if the text is something else.
+
+        `get` returns the text that a reference stands for. Without it, items in a blob are left
+        there, and the result is only a summary.
+        """
         try:
             stored = json.loads(_decompress(get(text) if get else text))
             if "statuses" not in stored or "outcomes" in stored:
                 return cls._read_older(stored, get)
             statuses = cls.expand(stored.pop("statuses"))
             body = {"items": stored.pop("items", None), "errors": stored.pop("errors", None)}
-            if isinstance(aside := body["items"], str) and (get or aside.startswith(_COMPRESSED)):
+            aside = body["items"]
+            if isinstance(aside, str) and (get or aside.startswith(_COMPRESSED)):
                 body = json.loads(_decompress(get(aside) if get else aside))
             if not isinstance(body["items"], list):
                 return cls(statuses, None, stored)
@@ -112,23 +131,34 @@ class Outcomes(NamedTuple):
 
 
 def _join(head: dict[str, Any], body: str, stored: str) -> str:
+    """Return one JSON object with the header and the items, or with what is `stored` for those."""
     if stored != body:
         return _as_json(head | {"items": stored})
-    return f"{_as_json(head)[:-1]},{body[1:]}"  # one object of two, without encoding it again
+    return f"{_as_json(head)[:-1]},{body[1:]}"  # This avoids encoding the body a second time.
 
 
 def _write_items(ended: Sequence[Outcome], detail: int | None, has_paths: bool) -> str:
-    """Equal errors are stored once."""
+    """Return the JSON of the items and their errors. Equal errors are stored once.
+
+    `detail` is how many characters of each message to keep, or None for all.
+    """
     table: dict[tuple[Any, ...], int] = {}
-    cells: list[Any] = [each.text for each in ended]
-    for place, error in [(n, each.error) for n, each in enumerate(ended) if each.error is not None]:
-        failure = Failure.from_wire(error)
-        trace, data = failure.stack_trace, failure.data
-        if detail is not None:  # without its message, which is what differs between items
-            trace, data = trace.removesuffix(f": {failure.message}")[: 20 * detail], ""
-        entry = failure.error_type, failure.lineage, failure.raised_as, trace, data
+    cells: list[Any] = []
+    for outcome in ended:
+        if outcome.error is None:
+            cells.append(outcome.text)
+            continue
+        failure = Failure.from_wire(outcome.error)
+        trace = failure.stack_trace
+        data = failure.data
+        if detail is not None:
+            # The message is what differs between items. Without it, they can share a trace.
+            trace = trace.removesuffix(f": {failure.message}")[: 20 * detail]
+            data = ""
+        entry = (failure.error_type, failure.lineage, failure.raised_as, trace, data)
+        entry_index = table.setdefault(entry, len(table))
         path = failure.path if has_paths else ""
-        cells[place] = [table.setdefault(entry, len(table)), failure.message[:detail], path]
+        cells.append([entry_index, failure.message[:detail], path])
     return _write_body(cells, list(table))
 
 
@@ -142,7 +172,7 @@ def _read_items(body: Any) -> list[Outcome | None]:
         failure = Failure(error_type, message, trace, path, tuple(lineage), raised_as, *data)
         return Outcome(error=failure.to_wire())
 
-    return [read_error(*each) if type(each) is list else _read_cell(each) for each in body["items"]]
+    return [read_error(*cell) if type(cell) is list else _read_cell(cell) for cell in body["items"]]
 
 
 def _read_cell(cell: Any) -> Outcome | None:
@@ -153,6 +183,7 @@ def _read_cell(cell: Any) -> Outcome | None:
 
 
 def _spread(statuses: str, ended: list[Outcome | None]) -> list[Outcome | None]:
+    """Return an entry for every item, with None for those that have not ended."""
     if len(ended) == len(statuses):
         return ended
     ended.reverse()

@@ -29,6 +29,8 @@ A "backoff" is the wait between two attempts of a `with_retry`.
 
 
 class Facts(TypedDict, total=False):
+    """The facts of one operation, grouped by the moment at which they become known."""
+
     Path: str
     Name: str | None
 
@@ -36,7 +38,7 @@ class Facts(TypedDict, total=False):
     After: Seen
     Role: Role
     Items: Sequence[int]
-    """As in `Identity.items`."""
+    """The first item of its batch that it belongs to, and the number of such items."""
     Blocks: Sequence[str]
     """The keys of the compensating blocks that it lies in."""
     DueAt: int
@@ -55,7 +57,7 @@ class Facts(TypedDict, total=False):
     FirstIndex: int
     Digest: str
     Digests: str
-    """That of each item, end to end."""
+    """The digests of the items, joined end to end."""
     IsCutShort: bool
     """Whether it is a window that lacks items because its stream's source raised."""
 
@@ -87,15 +89,15 @@ class Facts(TypedDict, total=False):
     # As a context or an execution fails.
     Causes: Sequence[Origin]
     Escaped: Sequence["Facts"]
-    """Of each asyncio task in it that raised: its `Causes`, and in `After` what it had seen."""
+    """The `Causes` of each asyncio task in it that raised, with what that had seen in `After`."""
     Fault: Sequence[Origin]
     """Where replay found that the code and the history differ."""
 
     # As a batch ends.
     Statuses: str
-    """As runs, such as `S17F1C2`."""
+    """The statuses of its items, as runs such as `S17F1C2`."""
     Branches: Sequence["Facts"]
-    """Of each flat branch that failed: its `Path`, `Items`, `Causes` and `Escaped`."""
+    """The `Path`, `Items`, `Causes` and `Escaped` of each flat branch that failed."""
 
 
 # Up to this many outcomes are simply added one by one. For more, it pays to avoid repeated work.
@@ -103,7 +105,11 @@ _FEW_OUTCOMES = 16
 
 
 class Provenance:
-    """What one routine, or one asyncio task, has been handed, and which blocks it is in."""
+    """The outcomes that one routine or asyncio task has seen, and the blocks that it is in.
+
+    Each operation stores these as it starts, so that a retry can tell what depends on what. `seen`
+    is copied only on write: forks and stored facts share the mapping until somebody adds to it.
+    """
 
     __slots__ = (
         "_absorbed",
@@ -121,8 +127,9 @@ class Provenance:
         self.blocks: tuple[str, ...] = ()
         self.undoes = ""
         self.escaped: list[Facts] = []
-        """Shared by all the forks within one context."""
-        self._owned: dict[str, int] | None = None  # `seen`, for as long as nobody else holds it
+        """The facts of the tasks that have raised. All the forks in one context share this list."""
+        self._owned: dict[str, int] | None = None
+        """The same object as `seen`, for as long as nobody else holds that."""
         self._absorbed: Seen | None = None
         self._large_seen: tuple[Seen, int] | None = None
         """The last large mapping that `absorb` was given, and its size at that time."""
@@ -130,18 +137,26 @@ class Provenance:
         """The entries that `merge` has added one by one, or None before its first large merge."""
 
     def fork(self) -> "Provenance":
+        """Return the provenance of a routine or a task that starts from here."""
+        self._owned = None
         other = Provenance()
-        other.seen, other.escaped, self._owned = self.seen, self.escaped, None
-        other.blocks, other.undoes = self.blocks, self.undoes
+        other.seen = self.seen
+        other.escaped = self.escaped
+        other.blocks = self.blocks
+        other.undoes = self.undoes
         return other
 
     def add(self, id: str, count: int = ALL_SEEN) -> None:
-        """It has been handed more of an operation that it began earlier."""
-        if self.seen.get(id, -1) < count:
-            (self._owned if self._owned is self.seen else self._own())[id] = count
+        """Note that the code has seen `count` of the outcome of an operation."""
+        if self.seen.get(id, -1) >= count:
+            return
+        seen = self._owned
+        if seen is not self.seen:
+            seen = self._own()
+        seen[id] = count
 
     def absorb(self, seen: Seen, base: Seen) -> None:
-        """It has been handed the outcome of a fork, which began at `base` and ended at `seen`."""
+        """Note that the code has seen the outcome of a fork, which went from `base` to `seen`."""
         if seen is base:
             return
         if len(seen) > _FEW_OUTCOMES:
@@ -150,7 +165,7 @@ class Provenance:
             if last is not None and last[0] is seen and last[1] == len(seen):
                 return
             self._large_seen = (seen, len(seen))
-        if base is not self._absorbed:  # `seen` implies it, so dropping it keeps the facts short
+        if base is not self._absorbed:  # `seen` implies it, so dropping it keeps facts short.
             self._absorbed = base
             self._drop(base)
         for id, count in seen.items():
@@ -178,7 +193,7 @@ class Provenance:
             self.add(id, count)
 
     def starting(self) -> Facts:
-        """The facts of an operation that starts now."""
+        """Return the facts of an operation that starts now."""
         self._owned = None
         facts: Facts = {"After": self.seen}
         if self.blocks:
@@ -188,16 +203,21 @@ class Provenance:
         return facts
 
     def failing(self, error: BaseException) -> Facts:
-        """The facts of a context that `error` ends now."""
+        """Return the facts of a context that `error` ends now."""
         return {"Causes": origins_of(error), "Escaped": list(self.escaped)}
 
     def note_handling(self, error: BaseException) -> None:
-        """What it was last handed ran while `error` was being handled. All else follows that."""
-        if not any(each[1] is None for each in vars(error).get(ORIGINS, ())[-1:]):
+        """Note on `error` that the last operation ran while it was being handled.
+
+        Only the first such operation is noted, since all later ones follow from it.
+        """
+        origins = vars(error).get(ORIGINS)
+        is_noted = origins and origins[-1][1] is None
+        if not is_noted:
             with_origins(error, [(id, None) for id in self.seen])
 
     def note_escape(self, error: BaseException) -> None:
-        """Its task has ended with `error`."""
+        """Note that this provenance's task has ended with `error`."""
         self.escaped.append({"Causes": origins_of(error), "After": self.seen})
 
     def _drop(self, implied: Seen) -> None:
@@ -212,12 +232,13 @@ class Provenance:
             kept = {id: count for id, count in self.seen.items() if count > implied.get(id, -1)}
             self.seen = self._owned = kept
         else:
-            own = self._own()
+            seen = self._own()
             for id, count in implied.items():
-                if id in own and own[id] <= count:
-                    del own[id]
+                if id in seen and seen[id] <= count:
+                    del seen[id]
 
     def _own(self) -> dict[str, int]:
+        """Return `seen` as a dictionary that may be changed, and copy it first if it is shared."""
         if self._owned is None or self._owned is not self.seen:
             self.seen = self._owned = dict(self.seen)
         return self._owned
@@ -230,10 +251,12 @@ class Record(NamedTuple):
 
     @property
     def status(self) -> str:
+        """The operation's status, which is one of `Status`."""
         return self.operation["Status"]
 
     @property
     def details(self) -> dict[str, Any]:
+        """The details that belong to the operation's type, such as its `StepDetails`."""
         operation: Any = self.operation
         return operation.get(DETAILS.get(operation["Type"])) or {}
 
@@ -244,6 +267,7 @@ class Record(NamedTuple):
 
     @property
     def error(self) -> ErrorObject:
+        """The stored error, which is empty if there is none."""
         error: ErrorObject = self.details.get("Error") or ErrorObject()
         return error
 
@@ -254,7 +278,7 @@ class Record(NamedTuple):
 
     @property
     def facts(self) -> Facts:
-        """Only the local service keeps any."""
+        """The operation's facts. Only the local service keeps any."""
         operation: Any = self.operation
         return operation.get("Facts", {})  # type: ignore[no-any-return]
 
@@ -272,6 +296,8 @@ class Record(NamedTuple):
 
 
 class Update(NamedTuple):
+    """A change to one operation: what the service is sent, and the facts that go beside it."""
+
     wire: OperationUpdate
     facts: Facts = {}  # noqa: RUF012 (nothing changes facts)
 
@@ -282,7 +308,7 @@ class Outcome(NamedTuple):
     text: str = ""
     error: ErrorObject | None = None
     facts: Facts | None = None
-    """Those of its end, if that has only just come."""
+    """The facts of its end, if it has ended in this invocation."""
 
 
 class Request(NamedTuple):
@@ -327,7 +353,7 @@ def finished_step(identity: Identity, text: str, facts: Facts) -> list[Update]:
 
 
 def moment(milliseconds: float | None) -> datetime | None:
-    """A timestamp of the service's."""
+    """Return one of the service's timestamps as a datetime in UTC, or None for None."""
     return None if milliseconds is None else datetime.fromtimestamp(milliseconds / 1000, UTC)
 
 

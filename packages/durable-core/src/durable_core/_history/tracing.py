@@ -11,23 +11,28 @@ if TYPE_CHECKING:
 
 
 def derived_id(size: int, *parts: str) -> int:
-    """Any process can work it out, so a span can name a parent that is exported elsewhere."""
+    """Return an id of `size` bytes that any process can work out from the same parts.
+
+    A span can then name a parent that is exported elsewhere.
+    """
     return int.from_bytes(blake2b("/".join(parts).encode(), digest_size=size).digest())
 
 
 class Trace(NamedTuple):
-    """An execution's. It is plain data, so it can be sent to a worker."""
+    """The trace of one execution. It is plain data, so it can be sent to a worker."""
 
     execution_arn: str
     trace_id: int
     is_sampled: bool
 
     def span_id(self, key: str) -> int:
+        """Return the id of the span for `key`, which is usually an operation's id."""
         return derived_id(8, self.execution_arn, key)
 
     def header(self, operation_id: str) -> str:
-        """In X-Ray's format, for the function that this operation invokes."""
-        root, parent = f"{self.trace_id:032x}", self.span_id(operation_id)
+        """Return the X-Ray header for the function that this operation invokes."""
+        root = f"{self.trace_id:032x}"
+        parent = self.span_id(operation_id)
         return f"Root=1-{root[:8]}-{root[8:]};Parent={parent:016x};Sampled={self.is_sampled:d}"
 
     @contextmanager
@@ -41,12 +46,15 @@ class Trace(NamedTuple):
             with trace.use_span(trace.NonRecordingSpan(span)):
                 yield
         finally:
-            if flushes and (flush := getattr(trace.get_tracer_provider(), "force_flush", None)):
-                flush()
+            if flushes:
+                flush = getattr(trace.get_tracer_provider(), "force_flush", None)
+                if flush is not None:
+                    flush()
 
 
 class Tracer(ABC):
     """An observer that makes a trace."""
 
     @abstractmethod
-    def trace_of(self, invocation: "InvocationInfo") -> Trace: ...
+    def trace_of(self, invocation: "InvocationInfo") -> Trace:
+        """Return the trace of the execution that this invocation belongs to."""

@@ -32,7 +32,13 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Callback(Future[T_co]):
-    """Give its `id` to whoever will answer, then call `result`."""
+    """A future that a person or another system answers. `ctx.create_callback` returns one.
+
+    Give its `id` to whoever will answer, and then call `result`.
+
+    Attributes:
+        id: The id with which the callback is answered.
+    """
 
     def __init__(self, slot: Slot, id: str, serde: Serde[T_co]) -> None:
         super().__init__(slot)
@@ -48,11 +54,14 @@ class Callback(Future[T_co]):
 
 
 def callback_options(timeout: Duration | None, heartbeat: Duration | None) -> dict[str, int]:
-    return {
-        key: whole_seconds(duration, "A callback's timeout", CALLBACK_SECONDS)
-        for key, duration in (("TimeoutSeconds", timeout), ("HeartbeatTimeoutSeconds", heartbeat))
-        if duration is not None
-    }
+    """Check a callback's timeouts, and return them as the service's `CallbackOptions`."""
+    what = "A callback's timeout"
+    options = {}
+    if timeout is not None:
+        options["TimeoutSeconds"] = whole_seconds(timeout, what, CALLBACK_SECONDS)
+    if heartbeat is not None:
+        options["HeartbeatTimeoutSeconds"] = whole_seconds(heartbeat, what, CALLBACK_SECONDS)
+    return options
 
 
 def find_call_site(scope: Scope) -> Request | None:
@@ -92,16 +101,18 @@ def _open_callback(
         digest = watch_for_edits(slot, call_site)
     record = slot.record
     if record:
-        scope.routine.has_run_before = True  # as far as result(), which leaves no record
+        # The code has run at least as far as `result()`, which leaves no record to show it.
+        scope.routine.has_run_before = True
     else:
         opening = slot.starting(CallbackOptions=options)
         if digest is not None:
             opening.facts["Step"] = digest.fact()
         record = slot.start(opening)
-    if not (id := record.details.get("CallbackId")):
+    id = record.details.get("CallbackId")
+    if not id:
         message = f"The service gave {slot.identity.path} no callback id."
         raise scope.routine.abort(ServiceError(message, retryable=False))
-    slot.hand_over(1)  # its id
+    slot.hand_over(1)  # So far the code has seen only the callback's id.
     return Callback(slot, id, serde)
 
 
@@ -113,6 +124,7 @@ def wait_for_callback(
     retry: RetryStrategy,
     serde: Serde[T],
 ) -> T | None:
+    """Run a child context that opens a callback, submits its id in a step, and awaits it."""
     require_callable(submit, "wait_for_callback")
     prefix = f"{name} " if name else ""
 
@@ -120,8 +132,8 @@ def wait_for_callback(
         callback = _open_callback(child, f"{prefix}create callback id", options, TEXT)
 
         def run_submit() -> None:
-            given = [callback.id] if accepts_argument(submit) else []
-            child.routine.call(None, lambda: submit(*given))  # its result is not stored
+            arguments = [callback.id] if accepts_argument(submit) else []
+            child.routine.call(None, lambda: submit(*arguments))  # Its result is not stored.
 
         step(child, StepPlan(run_submit, retry, DEFAULT), f"{prefix}submitter", known_by=submit)
         try:
@@ -132,19 +144,28 @@ def wait_for_callback(
 
     # The context stores the answer's own text, so `serde` only ever has to read.
     slot = ContextSlot.reserve(scope, Kinds.WAIT_FOR_CALLBACK, name)
-    if (note_step := scope.routine.invocation.runner.note_step) is not None:
+    note_step = scope.routine.invocation.runner.note_step
+    if note_step is not None:
         note_step(slot.identity, submit)  # The stored digest is that of the submitter.
     text: str | None = run_child(slot, body, DEFAULT, rebuild=DurableError.as_raised)
-    return None if text is None else slot.decode_outside(serde, text, CallbackError)
+    if text is None:
+        return None
+    return slot.decode_outside(serde, text, CallbackError)
 
 
 def callback_error(record: Record, path: str) -> CallbackError:
+    """Return the error for a callback that has ended without succeeding."""
     failure = Failure.from_wire(record.error)._replace(path=path)
     if record.status == Status.FAILED:
         return CallbackFailedError(failure)
-    kind, what = CallbackError, f"ended as {record.status}"
+    error_class: type[CallbackError]
     if failure.error_type == "Callback.Heartbeat":
-        kind, what = CallbackHeartbeatError, "missed its heartbeat"
+        error_class = CallbackHeartbeatError
+        default_message = "The callback missed its heartbeat."
     elif record.status == Status.TIMED_OUT:
-        kind, what = CallbackTimeoutError, "timed out"
-    return kind(failure._replace(message=failure.message or f"The callback {what}."))
+        error_class = CallbackTimeoutError
+        default_message = "The callback timed out."
+    else:
+        error_class = CallbackError
+        default_message = f"The callback ended as {record.status}."
+    return error_class(failure._replace(message=failure.message or default_message))

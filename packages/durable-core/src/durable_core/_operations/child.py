@@ -36,13 +36,16 @@ T = TypeVar("T")
 
 
 class ContextSlot(Slot):
-    """The acts of a context: recall it, or open it, run its body and close it."""
+    """The slot of a context. A caller recalls it, or else opens it, runs its body and closes it.
+
+    `opening` and `closing` only return updates. `open` and `close` also give them to the journal.
+    """
 
     __slots__ = ()
 
     @staticmethod
     def error(stored: ErrorObject, path: str = "") -> DurableError:
-        """What a context that failed raises."""
+        """Return the error that a failed context raises."""
         return ChildContextError(Failure.from_wire(stored, path))
 
     @property
@@ -51,20 +54,20 @@ class ContextSlot(Slot):
         return self.record is not None and self.record.status in FINISHED
 
     def has_history(self) -> bool:
-        """Whether it has begun. A virtual context shows that only by the operations in it."""
+        """Return whether the context has begun. A virtual one shows that by its operations."""
         return first_record(self.routine.journal, self.identity.id) is not None
 
     def still_awaits(self) -> Mapping[str, str] | None:
-        """The record at which its body would suspend again, if that is certain without running it.
+        """Return what the body would suspend for again, if that is certain without running it.
 
         It is certain for operations that hold their routine until they end. An open callback or
         invoke proves nothing by itself, since the body may not be waiting for it yet.
         """
-        if self.routine.invocation.bridge.is_async:  # there, no operation holds up the others
-            return None
+        if self.routine.invocation.bridge.is_async:
+            return None  # In async code, no operation holds up the others.
         try:
             self.routine.journal.check()
-        except Suspend:  # a history is being checked, and that has to enter every body
+        except Suspend:  # A history is being checked, and the check has to enter every body.
             return None
         if cancel_requested_at(self.routine.journal) is not None:
             return None  # Its wait may be interrupted.
@@ -74,30 +77,39 @@ class ContextSlot(Slot):
         return or_cancel_request(self.routine, awaits)
 
     def recall(self) -> Outcome | None:
-        """How the context ended, or None if its body has to run."""
-        if (record := self.record) is None:
+        """Return how the context ended, or None if its body has to run."""
+        record = self.record
+        if record is None:
             return None
         if record.status == Status.SUCCEEDED and record.details.get("ReplayChildren"):
             return None
         return self.outcome_in(record)
 
     def opening(self, role: Role | None = None, facts: Facts | None = None) -> list[Update]:
-        """A map that a retry has opened again is READY, and starts anew with today's items."""
-        if not self.identity.kind.type or (self.record and self.record.status != Status.READY):
+        """Return the context's START, or no update if it is virtual or has started already."""
+        if not self.identity.kind.type:
+            return []
+        # A map that a retry has opened again is READY, and starts anew with today's items.
+        if self.record and self.record.status != Status.READY:
             return []
         start = self.starting(role)
-        return [start._replace(facts=start.facts | facts) if facts else start]
+        if facts:
+            start = start._replace(facts=start.facts | facts)
+        return [start]
 
     def open(self, role: Role | None = None, facts: Facts | None = None) -> None:
+        """Post the context's START, if it needs one."""
         for start in self.opening(role, facts):
             # Going live would end a search for edits, which has to look inside a reopened map.
             if self.record is None or not self.routine.invocation.runner.is_seeking_edits:
                 self.routine.go_live()
             self.routine.journal.post(start)
         if self.identity.kind.type:
-            self.routine.provenance.seen = {}  # what is in it follows from all that it does
+            # The operations inside follow from all that the context does, and need not repeat it.
+            self.routine.provenance.seen = {}
 
     def enter(self) -> Scope:
+        """Return the scope for the context's body. Abort if contexts are nested too deeply."""
         identity = self.identity
         if identity.depth > CONTEXT_DEPTH:
             message = f"Contexts may nest {CONTEXT_DEPTH} deep, and {identity.path} is deeper."
@@ -110,7 +122,9 @@ class ContextSlot(Slot):
         self, body: Callable[[Scope], T], serde: Serde[T] | None, raises: raising.Classes = ()
     ) -> tuple[Outcome, Any]:
         """Run the context's function, and return its outcome with the decoded result."""
-        scope, path, provenance = self.enter(), self.identity.path, self.routine.provenance
+        scope = self.enter()
+        path = self.identity.path
+        provenance = self.routine.provenance
         escaped = provenance.escaped
         was_cancellable = self.routine.is_cancellable
         if self.identity.kind.type:
@@ -137,7 +151,10 @@ class ContextSlot(Slot):
     def closing(
         self, outcome: Outcome, summary: Callable[[], str] | None = None, is_large: bool = False
     ) -> list[Update]:
-        """A result that `is_large`, or turns out so, is left out for its `summary`."""
+        """Return the update that ends the context, or none if it is virtual or has ended.
+
+        If the result `is_large`, or turns out to be, its `summary` is stored in its place.
+        """
         if not self.identity.kind.type or self.only_rebuilds:
             return []
         if outcome.error is not None:
@@ -151,7 +168,9 @@ class ContextSlot(Slot):
     def close(
         self, outcome: Outcome, summary: Callable[[], str] | None = None, is_large: bool = False
     ) -> None:
-        if updates := self.closing(outcome, summary, is_large):
+        """Store the updates that `closing` returns."""
+        updates = self.closing(outcome, summary, is_large)
+        if updates:
             self.routine.commit(*updates)
 
     def _summarize(self, summary: Callable[[], str]) -> str:
@@ -192,10 +211,12 @@ def awaited_in(journal: Journal, context_id: str) -> dict[str, str] | None:
             case "RunInChildContext", "STARTED":
                 return awaited_in(journal, id)
             case "WaitForCallback", "STARTED":
-                callback, submitter = (journal.get(operation_id(id, n)) for n in (1, 2))
-                if callback and submitter and submitter.status == Status.SUCCEEDED:
-                    is_open = callback.status == Status.STARTED
-                    return {operation_id(id, 1): callback.status} if is_open else None
+                callback_id = operation_id(id, 1)
+                callback = journal.get(callback_id)
+                submitter = journal.get(operation_id(id, 2))
+                is_submitted = submitter is not None and submitter.status == Status.SUCCEEDED
+                if is_submitted and callback is not None and callback.status == Status.STARTED:
+                    return {callback_id: callback.status}
                 break
     return None
 
@@ -222,7 +243,10 @@ def run_child(
         if digest is not None and outcome.error is None:
             facts: Facts = {**(outcome.facts or {}), "Step": digest.fact(has_run=True)}
             outcome = outcome._replace(facts=facts)
-        slot.close(outcome, summary and (lambda: summary(result)))
+        if summary:
+            slot.close(outcome, lambda: summary(result))
+        else:
+            slot.close(outcome)
     if not is_virtual:
         slot.hand_over()
     if outcome.error is None:
@@ -230,7 +254,7 @@ def run_child(
     if is_cancelled_failure(outcome.error):
         raise slot.blame(pass_on_cancellation(slot.routine, outcome.error))
     error = rebuild(outcome.error, slot.identity.path)
-    if is_virtual and outcome.facts:  # it has no record that could pass its causes on
+    if is_virtual and outcome.facts:  # It has no record that could pass its causes on.
         with_origins(error, outcome.facts["Causes"])
     else:
         slot.blame(error)

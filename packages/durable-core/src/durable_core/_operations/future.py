@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from durable_core._basics.delays import Duration, whole_seconds
 from durable_core._basics.errors import DurableError, Suspend, UsageError
-from durable_core._engine.cancelling import interrupt, is_wait_cancelled, or_cancel_request
+from durable_core._engine.cancelling import check_wait, interrupt, or_cancel_request
 from durable_core._engine.routine import Routine
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
@@ -43,10 +43,13 @@ class Pending(NamedTuple, Generic[T]):
     slot: Slot
     read: Callable[[Slot, Record], T | None]
     late_start: LateStart | None = None
-    """How late it has started, if it is an invoke and has."""
+    """How late the operation started, if it is an invoke that started late."""
 
     def check_owner(self, routine: Routine) -> None:
-        """What has ended differs between invocations, so only its own routine may ask."""
+        """Raise `UsageError` unless `routine` started this future, and is outside any step.
+
+        Which futures have ended differs between invocations, so no other code may ask.
+        """
         if routine is not self.slot.routine or routine.active is None or not routine.is_current:
             raise UsageError(
                 f"The result of {self.slot.identity.path} cannot be awaited inside a step, or in "
@@ -56,6 +59,7 @@ class Pending(NamedTuple, Generic[T]):
             raise routine.signal
 
     def result_on(self, routine: Routine) -> T | None:
+        """Have `routine` wait for the operation to end, and return its result."""
         slot = Slot(routine, self.slot.identity)
         record = slot.await_end(slot.reread())
         routine.provenance.add(slot.identity.id)
@@ -63,19 +67,30 @@ class Pending(NamedTuple, Generic[T]):
 
 
 class Future(ABC, Generic[T_co]):
-    """A callback, an invoke or an inbox. Call `result`, or race it with `wait_any`."""
+    """A callback, an invoke or an inbox, whose result can be asked for later.
+
+    Call `result`, or race several futures with `ctx.wait_any`.
+    """
 
     def __init__(self, slot: Slot, late_start: LateStart | None = None) -> None:
         self.__durable__ = Pending(slot, self._read, late_start)
 
     def result(self) -> T_co | None:
-        """Suspend until it ends, and raise if it has failed. No payload gives None."""
+        """Suspend until the operation ends, and return its result, or None if that is empty.
+
+        Raises:
+            CallbackError: A callback failed or timed out, or its answer cannot be read.
+            InvokeError: An invoked function failed, or its result cannot be read.
+            UsageError: The call was made inside a step, or in another branch than the one that
+                started the operation.
+        """
         pending = self.__durable__
         pending.check_owner(pending.slot.routine)
         return pending.result_on(pending.slot.routine)
 
     @abstractmethod
-    def _read(self, slot: Slot, record: Record) -> T_co | None: ...
+    def _read(self, slot: Slot, record: Record) -> T_co | None:
+        """Return the result in a finished record, or raise its error."""
 
     def __reduce__(self) -> Any:
         path = self.__durable__.slot.identity.path
@@ -105,31 +120,34 @@ def race(
     name: str | None,
     late_invokes: Sequence[tuple[Slot, LateStart]] = (),
 ) -> int | None:
-    """The index of the operation that ended first, or None at the timeout."""
+    """Return the index of the operation that ended first, or None at the timeout."""
     if not ids:
         raise ValueError("wait_any needs at least one future. For a delay alone, use ctx.wait.")
-    seconds = None if timeout is None else whole_seconds(timeout, "The timeout of wait_any")
-    return run_race(ContextSlot.reserve(scope, Kinds.RACE, name), ids, seconds, None, late_invokes)
+    seconds = None
+    if timeout is not None:
+        seconds = whole_seconds(timeout, "The timeout of wait_any")
+    slot = ContextSlot.reserve(scope, Kinds.RACE, name)
+    return run_race(slot, ids, seconds, None, late_invokes)
 
 
 def run_race(
     slot: ContextSlot,
     ids: Sequence[str],
     seconds: int | None,
-    late: TimeoutErrorAt | None = None,
+    timeout_error: TimeoutErrorAt | None = None,
     late_invokes: Sequence[tuple[Slot, LateStart]] = (),
 ) -> int | None:
     """Return the index of the first of `ids` to end, or None at the timeout.
 
-    With `late`, the timeout is stored as the failure that this returns.
+    With `timeout_error`, a timeout is stored as the failure that this function returns.
     """
     routine = slot.routine
     has_ended = slot.record is not None and slot.record.operation["Status"] in FINISHED
     if not has_ended or routine.invocation.only_replays:
         # Only a saved history still holds the timer of a race that has ended.
-        inside = slot.identity.child(Kinds.WAIT, 1, label="timeout")
+        timer_identity = slot.identity.child(Kinds.WAIT, 1, label="timeout")
         last_operation_id = routine.last_operation_id
-        timer = Slot.claim(routine, inside._replace(closed=False))
+        timer = Slot.claim(routine, timer_identity._replace(closed=False))
         routine.last_operation_id = last_operation_id
     if has_ended:
         assert slot.record is not None
@@ -137,7 +155,7 @@ def run_race(
         routine.has_run_before = False
         routine.last_operation_id = slot.identity.id
     else:
-        winner = _decide(slot, ids, timer, seconds, late, late_invokes)
+        winner = _decide(slot, ids, timer, seconds, timeout_error, late_invokes)
     slot.hand_over()
     if winner is None:
         return None
@@ -151,10 +169,22 @@ def _decide(
     ids: Sequence[str],
     timer: Slot,
     seconds: int | None,
-    late: TimeoutErrorAt | None,
+    timeout_error: TimeoutErrorAt | None,
     late_invokes: Sequence[tuple[Slot, LateStart]],
 ) -> str | None:
-    routine, timer_id = slot.routine, timer.identity.id
+    """Decide a race and store it. Return the winner's id, or None at the timeout.
+
+    Each round of the loop looks at the records, and then does one of three things:
+
+    - If there is a winner, it looks once more, and ends the loop if the winner is the same.
+    - If some updates are unsent, it sends them. The service's reply may show a winner.
+    - Otherwise it waits for one of the records to change.
+
+    The race's START is held back at first. If a future has ended already, the START and the end
+    then share one call, and no timer is started.
+    """
+    routine = slot.routine
+    timer_id = timer.identity.id
     routine.store_pure_results()
     unsent = slot.opening()
     timer_start = []
@@ -171,9 +201,9 @@ def _decide(
             expired_at = counts_from + 1000 * seconds
     answered_before = routine.answered_at
     previous_winner = None
-    overtakers = None
+    late_contenders = None
     if late_invokes:
-        overtakers = LateInvokes(slot, timer, late_invokes)
+        late_contenders = LateInvokes(slot, timer, late_invokes)
     while True:
         records = {id: routine.journal.get(id) for id in (*ids, timer_id)}
         arrivals = _arrival_times(routine, records)
@@ -182,15 +212,15 @@ def _decide(
         # In a tie, `min` picks the future that was given first.
         winner = min(arrivals, key=arrivals.__getitem__, default=None)
         lateness_updates: list[Update] = []
-        if overtakers is not None:
-            winner, lateness_updates = overtakers.pick_winner(arrivals)
+        if late_contenders is not None:
+            winner, lateness_updates = late_contenders.pick_winner(arrivals)
         if lateness_updates:
             winner = None
         if winner == timer_id and unsent:
             winner = None  # A message that came in time may be in the reply to our next call.
         if routine.is_cancellable:
             ends_at = None if winner is None else arrivals[winner]
-            if is_wait_cancelled(routine, slot.identity.id, ends_at):
+            if check_wait(routine, slot.identity.id, ends_at):
                 routine.go_live()
                 routine.commit(*unsent)  # Replay must find that the race had begun.
                 raise interrupt(routine, slot.identity.id)
@@ -205,12 +235,9 @@ def _decide(
             routine.go_live()
             continue
         if not (unsent or timer_start or lateness_updates):
-            # A step that is still running has no record yet.
-            awaits = {id: each.status if each else Status.STARTED for id, each in records.items()}
-            if records[timer_id] is None:
-                del awaits[timer_id]
-            if overtakers is not None and overtakers.alarm_id is not None:
-                awaits[overtakers.alarm_id] = Status.STARTED
+            awaits = _statuses_to_await(records, timer_id)
+            if late_contenders is not None and late_contenders.alarm_id is not None:
+                awaits[late_contenders.alarm_id] = Status.STARTED
             all_awaits = or_cancel_request(routine, awaits)
             if routine.wait_in_place(all_awaits):
                 continue
@@ -223,17 +250,33 @@ def _decide(
             timer_start += timer.noting_late_start(start)
         # Its reply may already show a winner.
         routine.commit(*unsent, *timer_start, *lateness_updates)
-        unsent, timer_start = [], []
+        unsent = []
+        timer_start = []
 
-    stored = None if winner == timer_id else winner
-    if stored and (record := records[stored]):  # if the winner runs again, so must the race
-        routine.provenance.add(record.operation["Id"])
+    winner_id = None
     error = None
-    if late and not stored:
-        error = late(slot.identity.path).failure.to_wire()
-    closing = slot.closing(Outcome(json.dumps(stored), error, facts=routine.provenance.starting()))
-    routine.commit(*unsent, *closing)
-    return stored
+    if winner != timer_id:
+        winner_id = winner
+        record = records[winner]
+        if record is not None:
+            # If a retry runs the winner again, it must run the race again too.
+            routine.provenance.add(record.operation["Id"])
+    elif timeout_error is not None:
+        error = timeout_error(slot.identity.path).failure.to_wire()
+    outcome = Outcome(json.dumps(winner_id), error, facts=routine.provenance.starting())
+    routine.commit(*unsent, *slot.closing(outcome))
+    return winner_id
+
+
+def _statuses_to_await(records: dict[str, Record | None], timer_id: str) -> dict[str, str]:
+    """Return the status that each contender, and the timer if there is one, has to leave."""
+    statuses = {}
+    for id, record in records.items():
+        if record is not None:
+            statuses[id] = record.status
+        elif id != timer_id:
+            statuses[id] = Status.STARTED  # A step that is still running has no record yet.
+    return statuses
 
 
 def _start_of_timeout(routine: Routine, now: float) -> float:

@@ -1,4 +1,4 @@
-"""An inbox takes messages from outside. A `receive` is a race of its next one and a timeout."""
+"""An inbox takes messages from outside. A `receive` races its next message against a timeout."""
 
 import json
 from collections.abc import Callable
@@ -29,7 +29,8 @@ class Cursor:
     """How far the code of one context has read the inbox of one name."""
 
     def __init__(self, owner: Scope, name: str) -> None:
-        self.owner, self.name = owner, name
+        self.owner = owner
+        self.name = name
         self.read_count = 0
         self.unseen_ids: set[str] = set()
         """The messages that an async `receive` has taken, and that no code has seen."""
@@ -48,6 +49,7 @@ class Cursor:
 
     @classmethod
     def of(cls, owner: Scope, name: str) -> "Cursor":
+        """Return a context's cursor for this name, which is made at the first call."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"An inbox's name must be text, and not empty, but it is {name!r}.")
         if not owner.identity.kind.type and owner.identity.id != HANDLER.id:
@@ -56,9 +58,11 @@ class Cursor:
                 "end. Open it in a context that is not virtual or flat."
             )
         name = str.__str__(name)
-        return owner.inboxes.setdefault(name, cls(owner, name))  # type: ignore[no-any-return]
+        cursor: Cursor = owner.inboxes.setdefault(name, cls(owner, name))
+        return cursor
 
     def open(self, routine: Routine) -> None:
+        """Open the inbox's first callback if it has none, and find the messages it inherits."""
         slot = Slot.claim(routine, self._first)
         if slot.record is None:
             routine.go_live()
@@ -67,9 +71,11 @@ class Cursor:
             if short_id(self._first.id) in routine.invocation.runner.reopened:
                 facts["MayNest"] = True
             start = slot.update("START", facts, CallbackOptions={})
-            updates = [] if self._is_posted else [start]
-            self._is_posted = True  # several tasks may be opening it
-            routine.commit(*updates)
+            if self._is_posted:
+                routine.commit()  # Another task is opening it, so we only wait for that.
+            else:
+                self._is_posted = True
+                routine.commit(start)
 
         record_id = inherited_id(self._first.parent_id or "", wire_name(self.name) or "")
         inherited = routine.journal.get(record_id)
@@ -79,9 +85,11 @@ class Cursor:
                 self._inherited = copies_listed_in(inherited)
 
     def arrival(self, timeout: Duration | None) -> Callable[[Scope], Record]:
-        """The operation that waits for what is now the next message. It does not take that."""
+        """Return the operation that waits for what is now the next message, without taking it."""
         message = self.next
-        seconds = None if timeout is None else whole_seconds(timeout, "The timeout of receive")
+        seconds = None
+        if timeout is not None:
+            seconds = whole_seconds(timeout, "The timeout of receive")
 
         def wait(scope: Scope) -> Record:
             identity = scope.next_identity(Kinds.RECEIVE, self.name, is_name_in_path=False)
@@ -99,6 +107,7 @@ class Cursor:
         return CallbackTimeoutError(Failure("Callback.Timeout", text, path=path))
 
     def take(self, routine: Routine, record: Record, serde: Serde[T]) -> T:
+        """Move past the next message, whose record is `record`, and return its value."""
         slot = Slot(routine, self.next)
         if self.read_count >= len(self._inherited):
             self._next_callback = slot.identity.with_id(next_message_id(slot.identity.id))
@@ -109,28 +118,42 @@ class Cursor:
 
 
 class Inbox(Future[T_co]):
-    """Messages from `run.send`, in the order sent. For `wait_any`, it is ready while one waits."""
+    """The messages that `run.send` has sent to one name, in order. `ctx.inbox` returns one.
+
+    `ctx.wait_any` treats an inbox as ready for as long as a message is waiting in it.
+    """
 
     def __init__(self, cursor: Cursor, serde: Serde[T_co]) -> None:
-        self._cursor, self._serde = cursor, serde
+        self._cursor = cursor
+        self._serde = serde
 
     @property
     def __durable__(self) -> Pending[T_co]:  # type: ignore[override]
         return Pending(Slot(self._cursor.owner.routine, self._cursor.next), self._read)
 
     def receive(self, *, timeout: Duration | None = None) -> T_co:
-        """Suspend until a message is there, and take it.
+        """Suspend until there is a message, and take it.
 
-        After `timeout` it raises `CallbackTimeoutError`, and a later message is the next one.
+        Args:
+            timeout: How long to wait. By default there is no limit.
+
+        Returns:
+            The message, as text or as the inbox's serde reads it.
+
+        Raises:
+            CallbackTimeoutError: No message came in time. A later one goes to the next `receive`.
+            CallbackError: The serde cannot read the message, which still counts as taken.
+            UsageError: The caller is not the code of the context that opened the inbox.
         """
         owner = self._cursor.owner
         if owner.routine.active is not owner:
             raise misplaced(self._cursor)
-        record = self._cursor.arrival(timeout)(owner)
+        wait_for_message = self._cursor.arrival(timeout)
+        record = wait_for_message(owner)
         return self._cursor.take(owner.routine, record, self._serde)
 
     def result(self) -> T_co:
-        """The same as `receive`."""
+        """Take the next message, as `receive` does with no timeout."""
         return self.receive()
 
     def _read(self, slot: Slot, record: Record) -> T_co:
@@ -149,6 +172,7 @@ def store_unseen(scope: Scope, journal: DirectJournal) -> None:
 
 
 def misplaced(cursor: Cursor) -> UsageError:
+    """Return the error for code that receives from an inbox which another context has opened."""
     return UsageError(
         f"Only the code of {cursor.owner} can receive from its inbox {cursor.name!r}. Replay skips "
         "a step, a child or a branch that has ended, and would hand that message out again. "

@@ -40,14 +40,14 @@ _EXECUTION = (
 
 
 class InvokeSlot(Slot):
-    """The acts of an invoke: make the update that starts it, and say how it ended."""
+    """The slot of an invoke, which makes the update that starts it and reads how it ended."""
 
     __slots__ = ()
 
     def opening(
         self, text: str, options: dict[str, str] | None = None, role: Role | None = None
     ) -> Update:
-        """With no `options`, it invokes this same function and version."""
+        """Return the invoke's START. With no `options`, it invokes this function and version."""
         self.fit(text, "Send less, or a reference to the data.", INVOKE_BYTES)
         invocation = self.routine.invocation
         options = options or _options(own_name(invocation), own_tenant(invocation))
@@ -69,6 +69,7 @@ class InvokeSlot(Slot):
 
     @staticmethod
     def outcome(record: Record, function: str = "The function") -> Outcome:
+        """Return how a finished invoke ended. `function` names the callee in error messages."""
         successor = continued_as(record.result)
         if successor is not None:
             message = (
@@ -83,6 +84,8 @@ class InvokeSlot(Slot):
 
 
 class _Invoked(Future[T]):
+    """The future of an invoke."""
+
     def __init__(
         self, slot: Slot, function: str, serde: Serde[T], late_start: LateStart | None
     ) -> None:
@@ -95,7 +98,9 @@ class _Invoked(Future[T]):
         if error is not None:
             failure = Failure.from_wire(error)._replace(path=slot.identity.path)
             raise slot.blame(InvokeError(failure))
-        return slot.decode_outside(self._serde, text, InvokeError) if text else None
+        if not text:
+            return None
+        return slot.decode_outside(self._serde, text, InvokeError)
 
 
 def start_invoke(
@@ -109,6 +114,11 @@ def start_invoke(
     passes_messages: bool = False,
     may_be_raced: bool = False,
 ) -> Future[T]:
+    """Start an invoke, unless an earlier invocation has, and return its future.
+
+    It `passes_messages` if the callee is this same handler, which can take over unread messages
+    and a cancellation. It `may_be_raced` if the future goes to the user's code.
+    """
     options = _options(function, tenant_id)
     identity = scope.next_identity(Kinds.INVOKE, name)
     if scope.routine.journal.get(identity.id) is None:
@@ -119,7 +129,8 @@ def start_invoke(
     digest = watch_for_edits(slot, Request(function, {"payload": payload, "tenant_id": tenant_id}))
     late_start = None
     if slot.record:
-        scope.routine.has_run_before = True  # as far as result(), which leaves no record
+        # The code has run at least as far as `result()`, which leaves no record to show it.
+        scope.routine.has_run_before = True
         due_at = slot.record.facts.get("DueAt")
         if due_at is not None:
             late_start = LateStart(due_at, slot.record.operation["StartTimestamp"])
@@ -158,13 +169,14 @@ def recurse(
     tenant_id: str | None,
     with_level: bool,
 ) -> Any:
+    """Invoke this function again with another payload, and return its result."""
     invocation = scope.routine.invocation
     payload = json.loads(PLAIN.dumps(payload))
     if with_level:
         if not isinstance(payload, dict):
             raise ValueError("recurse(with_level=True) needs a payload that is a JSON object.")
         payload[LEVEL_KEY] = invocation.recursive_level + 1
-    # Compared as text, in which 1 and true differ.
+    # They are compared as text, since in Python 1 equals True.
     if json.dumps(payload, sort_keys=True) == json.dumps(invocation.input, sort_keys=True):
         raise ValueError(
             "recurse was given the same payload as this execution's input, so it would never end. "
@@ -198,18 +210,21 @@ def _result_of_cancellable_callee(invoked: Future[Any]) -> Any:
 
 
 def own_name(invocation: Invocation) -> str:
-    """This function at this version. An alias may move while the execution runs."""
+    """Return the name of this function with its version, since an alias may move during the run."""
     context = invocation.lambda_context
     name = getattr(context, "invoked_function_arn", None) or getattr(context, "function_name", None)
     if not name:
         raise ValueError("recurse cannot tell which function this is. Pass function=.")
     version = getattr(context, "function_version", None)
-    if not version and (own := re.match(_EXECUTION, invocation.execution_arn)):
-        version = own["version"]
     if not version:
-        return str(name)
-    *prefix, rest = name.split(":function:", 1)
-    return ":function:".join([*prefix, f"{rest.partition(':')[0]}:{version}"])
+        execution = re.match(_EXECUTION, invocation.execution_arn)
+        if execution is None:
+            return str(name)
+        version = execution["version"]
+    qualified_name = name.split(":function:", 1)[-1]
+    arn_prefix = name.removesuffix(qualified_name)
+    bare_name = qualified_name.partition(":")[0]
+    return f"{arn_prefix}{bare_name}:{version}"
 
 
 def own_tenant(invocation: Invocation) -> str | None:
@@ -228,7 +243,10 @@ def _options(function: str, tenant_id: str | None) -> dict[str, str]:
 
 
 def _check_target(invocation: Invocation, function: str, tenant_id: str | None) -> None:
-    """The service would refuse the whole checkpoint, and so fail the execution."""
+    """Raise `ValueError` for a function or a tenant that the service would refuse.
+
+    The service would refuse the whole checkpoint, and so fail the execution.
+    """
     if tenant_id is not None and not re.fullmatch(_TENANT, tenant_id):
         raise ValueError(
             f"The tenant id {tenant_id!r} may hold only ASCII letters, digits, spaces and ._:/=+-@"
@@ -238,15 +256,16 @@ def _check_target(invocation: Invocation, function: str, tenant_id: str | None) 
         function = function.split(":function:", 1)[-1]
         if function.partition(":")[0] == getattr(invocation.lambda_context, "function_name", None):
             return
-    if not (target := re.fullmatch(_FUNCTION, function)):
+    target = re.fullmatch(_FUNCTION, function)
+    if target is None:
         raise ValueError(
             f"{function!r} is not the name or ARN of a Lambda function. A name holds only ASCII "
             "letters, digits and ._- and may be followed by a colon and a version or an alias."
         )
-    own = re.match(_EXECUTION, invocation.execution_arn)
-    if own and not invocation.runner.is_local:
+    execution = re.match(_EXECUTION, invocation.execution_arn)
+    if execution and not invocation.runner.is_local:
         for part in ("region", "account"):
-            if target[part] not in (None, own[part]):
+            if target[part] not in (None, execution[part]):
                 raise ValueError(
                     f"{function} is in another {part}, which ctx.invoke cannot reach. "
                     "Call it with boto3 in a step."

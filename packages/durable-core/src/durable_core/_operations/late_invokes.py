@@ -65,11 +65,11 @@ class LateInvokes:
     def _can_be_overtaken(self, id: str, ended_at: float) -> bool:
         if id == self._timer_id:
             return False
-        own = self._starts.get(id)
-        if own is None:
+        its_start = self._starts.get(id)
+        if its_start is None:
             return any(ended_at <= start.began for start in self._starts.values())
         # Invokes that were due together are equally late, so their real ends are in order.
-        return any(start.as_of < own.as_of for start in self._starts.values())
+        return any(start.as_of < its_start.as_of for start in self._starts.values())
 
     def _may_be_reply(self, answered_at: float) -> bool:
         """Return whether a step that ran late may have asked for this, and so has its timeout."""

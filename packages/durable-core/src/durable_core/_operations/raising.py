@@ -304,7 +304,7 @@ def _find_listed(name: str, listed: Classes) -> type[Exception] | None:
     for cls in listed:
         if class_name(cls) == name:
             return cls
-    found = classes.find(name)
-    if found is not None and issubclass(found, listed):
-        return found
+    stored_class = classes.find(name)
+    if stored_class is not None and issubclass(stored_class, listed):
+        return stored_class
     return None

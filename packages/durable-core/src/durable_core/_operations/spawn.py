@@ -22,9 +22,9 @@ _KEY_LENGTH_IN_NAME = 32
 def spawn(scope: Scope, function: str, payload: Any, run_name: str | None, name: str | None) -> str:
     """Start a run, unless an earlier invocation has, and return its name."""
     check_function_name(function, "spawn")
-    if run_name is not None and not (isinstance(run_name, str) and is_valid_run_name(run_name)):
-        raise ValueError(f"run_name must be {NAME_RULE}, but it is {run_name!r}.")
     if run_name is not None:
+        if not (isinstance(run_name, str) and is_valid_run_name(run_name)):
+            raise ValueError(f"run_name must be {NAME_RULE}, but it is {run_name!r}.")
         _check_not_a_successors_name(run_name)
     if isinstance(payload, dict) and SUCCESSOR_KEY in payload:
         raise ValueError(f"A run's input may not have the key {SUCCESSOR_KEY!r}.")
@@ -67,7 +67,11 @@ def _check_not_a_successors_name(run_name: str) -> None:
 
 
 def start_run(slot: StepSlot, new_run: NewRun, facts: Facts) -> Outcome:
-    """Have the journal start a run as it ends the step in `slot`. See new_runs.py."""
+    """Have the journal start a run as it ends the step in `slot`, and return the step's outcome.
+
+    We ask for a SUCCEED, but the journal stores a FAIL in its place if the run is refused. So the
+    outcome has to be read back. See new_runs.py.
+    """
     routine = slot.routine
     routine.go_live()
     # The START goes first, so that all that led here is stored before the run can exist.

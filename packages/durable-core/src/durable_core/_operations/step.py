@@ -1,4 +1,8 @@
-"""A step runs a function, tries again as its strategy says, and stores what comes of it."""
+"""A step runs a function, tries again as its strategy says, and stores the outcome.
+
+Steps are the hottest path of the SDK. That is why some named tuples here are made with
+`tuple.__new__`, which is faster than their constructors.
+"""
 
 import time
 from collections.abc import Callable
@@ -29,13 +33,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepInfo:
-    """What a step's function is given, if it takes an argument."""
+    """What a step's function is given, if it requires an argument."""
 
     attempt: int
-    """Counted from 1. An interrupted at-least-once attempt keeps its number."""
+    """The number of this attempt, counted from 1. A rerun after a crash keeps its number."""
     logger: "ReplayLogger"
+    """A `logging` adapter whose records name this step and this attempt."""
     idempotency_key: str
-    """The same for every attempt of this step, and for no other step or execution."""
+    """A key that is the same for every attempt of this step, and that no other step has.
+
+    Pass it to an API that accepts such keys, so that the API can recognize a repeated request.
+    """
 
 
 class StepPlan:
@@ -55,29 +63,33 @@ class StepPlan:
         self.fn = fn
         self.retry = retry
         self.serde = serde
-        self.timeout = None if timeout is None else float(in_seconds(timeout, "A timeout"))
-        if self.timeout == 0:
-            raise ValueError("A timeout must be above 0 seconds. For no limit, pass None.")
+        self.timeout: float | None = None
+        if timeout is not None:
+            self.timeout = float(in_seconds(timeout, "A timeout"))
+            if self.timeout == 0:
+                raise ValueError("A timeout must be above 0 seconds. For no limit, pass None.")
         self._takes_info: bool | None = None
 
     def with_function(self, fn: Callable[[Any], Any]) -> "StepPlan":
-        """For a function that takes an item, and no info."""
+        """Return a plan with this retry and serde, for a function that takes only an item."""
         other = StepPlan(fn, self.retry, self.serde)
         other._takes_info = False
         return other
 
     def for_step(self, invocation: Invocation, identity: Identity, is_item: bool) -> "StepPlan":
-        """With the function that a test has put in this step's place, or this map's, if any."""
-        given = invocation.runner.stand_ins
-        if (fn := given.get(identity.path) or given.get(identity.name or "")) is None:
+        """Return the plan with the stand-in that a test has given for this step or map, if any."""
+        stand_ins = invocation.runner.stand_ins
+        fn = stand_ins.get(identity.path) or stand_ins.get(identity.name or "")
+        if fn is None:
             return self
         if is_item and not accepts_argument(fn):
             fn = partial(_without_item, fn)
         return StepPlan(fn, self.retry, self.serde, self.timeout, self.raises)
 
-    def takes_info(self, given: int) -> bool:
-        if self._takes_info is None:  # not sooner, since replay never needs to know
-            self._takes_info = takes_info(self.fn, given)
+    def takes_info(self, count: int) -> bool:
+        """Return whether the function wants a `StepInfo` after its first `count` arguments."""
+        if self._takes_info is None:  # This is worked out late, since replay never needs it.
+            self._takes_info = takes_info(self.fn, count)
         return self._takes_info
 
 
@@ -86,13 +98,15 @@ def _without_item(fn: Callable[[], Any], item: Any) -> Any:
 
 
 class Verdict(NamedTuple):
+    """How one attempt ended, and whether another follows."""
+
     outcome: Outcome
     delay: int | None = None
     """The seconds until the next attempt, or None if this one was the last."""
 
 
 class StepSlot(Slot):
-    """The acts of a step: recall it, or drive its attempts to an end."""
+    """The slot of a step. A caller recalls it, or else drives its attempts to an end."""
 
     __slots__ = ("result",)
     result: Any
@@ -109,11 +123,12 @@ class StepSlot(Slot):
         return self.record is not None and self.record.status == Status.STARTED
 
     def recall(self) -> Outcome | None:
-        """How the step ended, or None if an attempt is due. Suspends during a retry delay."""
-        if (record := self.record) is None:
+        """Return how the step ended, or None if an attempt is due. Suspend during a retry delay."""
+        record = self.record
+        if record is None:
             return None
         operation = record.operation
-        if operation["Status"] == "SUCCEEDED":  # nearly all of a replay, so it takes no detour
+        if operation["Status"] == "SUCCEEDED":  # This is nearly all of a replay, so it is inlined.
             text = (operation.get("StepDetails") or {}).get("Result") or ""
             return tuple.__new__(Outcome, (text, None, None))
         if record.status == Status.PENDING:
@@ -125,14 +140,18 @@ class StepSlot(Slot):
     def drive(
         self, attempt: Callable[[], Verdict], announce: Callable[[], list[Update]], waits: bool
     ) -> tuple[list[Update], Outcome]:
-        """Run attempts until one is the last. Returns the updates that end the step, unsent.
+        """Run attempts until one is the last, and return its updates, unsent, with its outcome.
 
-        `announce` stores what must precede an attempt, and returns a START that can travel with its
-        end. Unless the caller `waits`, a retry is only posted.
+        Args:
+            attempt: Runs one attempt.
+            announce: Stores what must precede an attempt. It returns the START, if that can be sent
+                together with the attempt's end.
+            waits: Whether to wait until a retry is stored. Otherwise it is only posted, and the
+                routine suspends.
         """
         while True:
             if self.record:
-                self.recall()  # sits out a retry delay
+                self.recall()  # This waits, or suspends, until any retry delay is over.
                 # In a race, the end of that delay counts as the arrival of an answer.
                 self.routine.note_end_of(self.record, round(1000 * (self.record.due or 0)))
             self.routine.go_live()
@@ -149,10 +168,13 @@ class StepSlot(Slot):
             self.reread()
 
     def opening(self, role: Role | None = None) -> list[Update]:
-        return [] if self.record and self.was_interrupted else [self.starting(role)]
+        """Return the START of the attempt that is due, unless that is stored already."""
+        if self.record and self.was_interrupted:
+            return []
+        return [self.starting(role)]
 
     def ending(self, outcome: Outcome, delay: int | None = None) -> Update:
-        """The update that ends the step or, with a `delay`, only this attempt."""
+        """Return the update that ends the step or, with a `delay`, only this attempt."""
         if outcome.error is None and delay is None:
             return self.update("SUCCEED", Payload=self.fit(outcome.text))
         if outcome.error is not None and delay is None:
@@ -167,7 +189,11 @@ class StepSlot(Slot):
     def run_attempt(
         self, plan: StepPlan, *arguments: Any, chunk_id: str = "", is_item: bool = False
     ) -> Verdict:
-        """`chunk_id` is that of the step which records it. An item's `result` is not used."""
+        """Call the step's function once, and return the verdict. A success also sets `result`.
+
+        For an item of a map, `is_item` says that `result` will not be used, and `chunk_id` is the
+        id of the step that records the item.
+        """
         if self.routine.invocation.runner.stand_ins:
             plan = plan.for_step(self.routine.invocation, self.identity, is_item)
         if plan.takes_info(len(arguments)):
@@ -177,34 +203,38 @@ class StepSlot(Slot):
             limit = self._time_limit(plan.timeout)
             if self.was_killed(plan):
                 return self.judge(limit.error(), plan)
+        fn = plan.fn
+        if arguments:
+            fn = partial(fn, *arguments)
         try:
-            value = self.call(
-                partial(plan.fn, *arguments) if arguments else plan.fn, limit, chunk_id
-            )
+            value = self.call(fn, limit, chunk_id)
         except Exception as error:
             return self.judge(error, plan)
         text, self.result = self.encode(plan.serde, value, is_used=not is_item)
-        return tuple.__new__(Verdict, (tuple.__new__(Outcome, (text, None, None)), None))
+        outcome = tuple.__new__(Outcome, (text, None, None))
+        return tuple.__new__(Verdict, (outcome, None))
 
     def call(self, fn: Callable[[], Any], limit: TimeLimit | None = None, id: str = "") -> Any:
         """Call the step's function, inside the span of the step."""
         routine = self.routine
-        if (trace := routine.invocation.trace) is None:
+        trace = routine.invocation.trace
+        if trace is None:
             return routine.call(None, fn, limit)
         # Lambda freezes a worker with its exporter, and only the parent's is flushed at the end.
         with trace.inside(id or self.identity.id, flushes=ThisProcess.is_worker):
             return routine.call(None, fn, limit)
 
     def was_killed(self, plan: StepPlan) -> bool:
-        """Whether the attempt that is due has already run out of time, in another process."""
+        """Return whether the attempt that is due has run out of time in an earlier process."""
         if plan.timeout is None or self.routine.watchdog is None:
             return False
         return self.routine.watchdog.has_killed(self._time_limit(plan.timeout).key)
 
     def judge(self, error: Exception, plan: StepPlan) -> Verdict:
+        """Return the verdict on an attempt that raised `error`, as the retry strategy decides."""
         path = self.identity.path
         failure = Failure.capture(error, path)
-        if failure.path != path:  # the function raised another operation's error
+        if failure.path != path:  # The function has raised another operation's error.
             failure = failure._replace(raised_as=class_name(StepError))
         delay = retry_delay(self, plan.retry, error, self.attempt)
         if plan.raises and delay is None:
@@ -212,18 +242,21 @@ class StepSlot(Slot):
         return Verdict(Outcome(error=failure.to_wire()), delay)
 
     def _time_limit(self, seconds: float) -> TimeLimit:
-        identity, attempt = self.identity, self.attempt
+        identity = self.identity
+        attempt = self.attempt
         return TimeLimit(f"{identity.id}/{attempt}", seconds, identity.path, attempt)
 
     def _info(self) -> StepInfo:
         from durable_core._engine.logger import ReplayLogger  # logging is slow to import
 
-        id, attempt, invocation = self.identity.id, self.attempt, self.routine.invocation
+        attempt = self.attempt
+        invocation = self.routine.invocation
         logger = ReplayLogger(invocation, self.identity, attempt=attempt)
-        return StepInfo(attempt, logger, invocation.idempotency_key(id))
+        return StepInfo(attempt, logger, invocation.idempotency_key(self.identity.id))
 
 
 def retry_delay(slot: Slot, retry: RetryStrategy, error: Exception, attempt: int) -> int | None:
+    """Return the seconds until the next attempt, or None for none. Abort if the strategy raises."""
     try:
         delay = retry(error, attempt)
         return None if delay is None else whole_seconds(delay, "A retry delay")
@@ -250,15 +283,17 @@ def step(
         )
     slot = StepSlot.reserve(scope, Kinds.STEP, name)
     digest = watch_for_edits(slot, plan.fn if known_by is None else known_by)
-    if outcome := slot.recall():
-        _hand_over(slot, outcome, plan)
+    outcome = slot.recall()
+    if outcome is not None:
+        _deliver_outcome(slot, outcome, plan)
         return slot.decode(plan.serde, outcome.text)
 
     began = time.monotonic()
     role: Role | None = None
     attempt = partial(slot.run_attempt, plan)
     if at_most_once:
-        role, attempt = "at_most_once", partial(_attempt_once, slot, plan)
+        role = "at_most_once"
+        attempt = partial(_attempt_once, slot, plan)
     elif pure:
         role = "pure"
     updates, outcome = slot.drive(attempt, partial(_announce, slot, role), waits=True)
@@ -268,20 +303,24 @@ def step(
         slot.routine.post_pure(*updates, began=began)
     else:
         slot.routine.commit(*updates)
-    _hand_over(slot, outcome, plan)
+    _deliver_outcome(slot, outcome, plan)
     return slot.result
 
 
-def _hand_over(slot: StepSlot, outcome: Outcome, plan: StepPlan) -> None:
+def _deliver_outcome(slot: StepSlot, outcome: Outcome, plan: StepPlan) -> None:
+    """Note that the calling code gets the step's outcome, and raise if that is a failure."""
     slot.hand_over()
-    if outcome.error is not None:
-        failed = slot.blame(StepError.as_raised(outcome.error, slot.identity.path))
-        if (own := rebuild(slot, failed, plan.raises)) is not failed:
-            raise own
-        raise failed from None
+    if outcome.error is None:
+        return
+    step_error = slot.blame(StepError.as_raised(outcome.error, slot.identity.path))
+    error = rebuild(slot, step_error, plan.raises)
+    if error is step_error:
+        raise step_error from None
+    raise error  # It is of a class in `raises`, and has the `StepError` as its cause.
 
 
 def _attempt_once(slot: StepSlot, plan: StepPlan) -> Verdict:
+    """Run an at-most-once attempt, or count it as failed if a crash has interrupted it."""
     if not slot.was_interrupted or slot.was_killed(plan):
         return slot.run_attempt(plan)
     interrupted = StepInterruptedError(
@@ -292,8 +331,9 @@ def _attempt_once(slot: StepSlot, plan: StepPlan) -> Verdict:
 
 
 def _announce(slot: StepSlot, role: Role | None) -> list[Update]:
-    """Store what must be stored before the attempt. Returns a START that can wait for its end."""
-    routine, start = slot.routine, slot.opening(role)
+    """Store what must precede an attempt. Return its START, if that can wait for its end."""
+    routine = slot.routine
+    start = slot.opening(role)
     invocation = routine.invocation
     must_wait = role == "at_most_once" or routine.has_unstored
     if routine.is_cancellable or routine.must_store_starts:

@@ -63,9 +63,12 @@ class UndoStack:
         self.key = f"{scope.next_id[:16]}-{scope.blocks}"
 
     def add_step(self, fn: Callable[..., object], name: str | None, retry: RetryStrategy) -> None:
+        """Add an undo that runs `fn` as a step."""
         self._undos.append(lambda scope, serde: step(scope, StepPlan(fn, retry, serde), name))
 
     def add_child(self, body: Callable[[Scope], object], name: str | None) -> None:
+        """Add an undo that runs `body` in a child context."""
+
         def undo(scope: Scope, serde: _UndoResult) -> object:
             slot = ContextSlot.reserve(scope, Kinds.CHILD, name)
             return run_child(slot, partial(_run_undo_child, body), serde)
@@ -73,9 +76,11 @@ class UndoStack:
         self._undos.append(undo)
 
     def enter(self, provenance: Provenance) -> None:
+        """Note that the operations which start from now on lie in this block."""
         provenance.blocks += (self.key,)
 
     def leave(self, provenance: Provenance) -> None:
+        """Note that the operations which start from now on lie outside this block."""
         provenance.blocks = tuple(key for key in provenance.blocks if key != self.key)
 
     def unwind(self, scope: Scope, error: BaseException | None) -> None:

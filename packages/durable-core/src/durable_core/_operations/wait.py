@@ -1,33 +1,26 @@
-"""A wait for a timer in the service, and a wait for a condition.
+"""`ctx.wait` and `ctx.wait_until`, which suspend until a timer in the service ends."""
 
-The second is a step whose retries carry a state from one check to the next.
-"""
-
-from collections.abc import Callable
 from datetime import datetime
-from functools import partial
-from typing import Any, TypeVar
 
-from durable_core._basics.calling import bind, require_callable
-from durable_core._basics.delays import Duration, PollStrategy, whole_seconds
-from durable_core._basics.errors import ConditionError, LimitError
-from durable_core._basics.failure import Failure
+from durable_core._basics.delays import Duration, whole_seconds
+from durable_core._basics.errors import LimitError
 from durable_core._engine.scope import Scope
 from durable_core._engine.slot import Slot
 from durable_core._history.ids import Kinds
 from durable_core._history.records import Outcome, Record, Role, Update
-from durable_core._operations.edit_facts import watch_for_edits
-from durable_core._operations.step import StepSlot, Verdict
-from durable_core._serde import Serde
-from durable_core._serde.storage import needs_fetching
+from durable_core._operations.step import StepSlot
 from durable_core.limits import DELAY_SECONDS
 from durable_core.service import Status
 
 
 def wait(scope: Scope, duration: Duration, name: str | None, role: Role | None = None) -> None:
+    """Start a timer, unless an earlier invocation has, and suspend until it ends."""
     seconds = whole_seconds(duration, f"The wait {name!r}" if name else "A wait")
     slot = Slot.reserve(scope, Kinds.WAIT, name)
-    _await_timer(slot, slot.record or slot.start(wait_opening(slot, seconds, role)))
+    record = slot.record
+    if record is None:
+        record = slot.start(wait_opening(slot, seconds, role))
+    _await_timer(slot, record)
 
 
 def has_moment_passed(scope: Scope, when: datetime) -> bool:
@@ -47,7 +40,7 @@ def wait_until(scope: Scope, when: datetime, name: str | None) -> None:
     """Wait for a moment. One that has passed is stored as a step, since a WAIT takes a second."""
     routine = scope.routine
     if has_moment_passed(scope, when):
-        _pass_moment(StepSlot.reserve(scope, Kinds.PAST_WAIT, name), when)
+        _record_past_wait(StepSlot.reserve(scope, Kinds.PAST_WAIT, name), when)
         return
 
     slot = Slot.reserve(scope, Kinds.WAIT, name)
@@ -61,18 +54,21 @@ def wait_until(scope: Scope, when: datetime, name: str | None) -> None:
             raise routine.abort(LimitError(message))
         routine.go_live()
         seconds = whole_seconds(max(0, when.timestamp() - routine.invocation.now()))
-        # Its end does not depend on when it starts, so no lateness is stored with it.
+        # Its end does not depend on when it starts, so it stores no lateness (see late_starts.py).
         routine.commit(wait_opening(slot, seconds))
     _await_timer(slot, slot.reread())
 
 
-def _pass_moment(slot: StepSlot, when: datetime) -> None:
+def _record_past_wait(slot: StepSlot, when: datetime) -> None:
+    """Store a `wait_until` whose moment has passed, so that replay does not wait either."""
     routine = slot.routine
     if slot.recall() is None:
         routine.go_live()
         routine.commit(*slot.opening("pure"), slot.ending(Outcome("null")))
     if routine.answered_at or routine.raced_from:
-        # Had the run been resumed at once, the wait might have ended then, and a race goes by that.
+        # Suppose that a branch is answered at 10:00 and then waits until 11:00, but the run is only
+        # resumed at 15:00. In a race, the branch must count as having gone on at 11:00, as it would
+        # have in a run that was resumed at once.
         routine.note_answer(1000 * when.timestamp())
     slot.hand_over()
 
@@ -85,50 +81,5 @@ def _await_timer(slot: Slot, record: Record) -> None:
 
 
 def wait_opening(slot: Slot, seconds: int, role: Role | None = None) -> Update:
+    """Return the START of a timer."""
     return slot.starting(role, WaitOptions={"WaitSeconds": seconds})
-
-
-S = TypeVar("S")
-
-
-def wait_for_condition(
-    scope: Scope,
-    check: Callable[..., Any],
-    initial: S,
-    poll: PollStrategy[S],
-    name: str | None,
-    serde: Serde[S] | None,
-) -> S:
-    require_callable(check, "wait_for_condition")
-    slot = StepSlot.reserve(scope, Kinds.CONDITION, name)
-    routine, path = slot.routine, slot.identity.path
-    fetched: list[S] = []
-
-    def announce() -> list[Update]:
-        routine.store_pure_results()
-        return slot.opening()  # START erases the stored state, so it travels with the new one
-
-    def attempt() -> Verdict:
-        number = slot.attempt
-        state = slot.decode(serde, slot.record.result) if slot.record and number > 1 else initial
-        try:
-            text, state = slot.encode(serde, slot.call(bind(check, state, extra=number)))
-            slot.fit(text)
-            delay = routine.call(None, partial(poll, state, number))
-            seconds = None if delay is None else whole_seconds(delay, "A polling delay")
-        except Exception as error:
-            return Verdict(Outcome(error=Failure.capture(error, path).to_wire()))
-        # Any other state is decoded afresh, since poll may have changed it.
-        fetched[:] = [state] if needs_fetching(text) else []
-        return Verdict(Outcome(text), seconds)
-
-    digest = watch_for_edits(slot, check)
-    if (outcome := slot.recall()) is None:
-        updates, outcome = slot.drive(attempt, announce, waits=True)
-        if digest is not None and outcome.error is None:
-            updates[-1].facts["Step"] = digest.fact(has_run=True)
-        routine.commit(*updates)
-    slot.hand_over()
-    if outcome.error is not None:
-        raise slot.blame(ConditionError(Failure.from_wire(outcome.error, path)))
-    return fetched[0] if fetched else slot.decode(serde, outcome.text)

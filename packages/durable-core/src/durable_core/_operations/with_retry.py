@@ -24,6 +24,7 @@ def run_with_retry(
     retry: RetryStrategy,
     serde: Serde[T] | None,
 ) -> T:
+    """Run the attempts at `body` in one child context, with a wait between each two."""
     slot = ContextSlot.reserve(scope, Kinds.CHILD, name)
 
     def attempts(child: Scope) -> Any:
@@ -37,12 +38,14 @@ def run_with_retry(
                     raise  # It has been handed `Cancelled`, whatever it has made of that.
                 if _comes_from_failed_undo(error):
                     raise  # Another attempt would repeat the effect that was not undone.
-                if (delay := retry_delay(slot, retry, error, attempt)) is None:
+                delay = retry_delay(slot, retry, error, attempt)
+                if delay is None:
                     raise
             else:
                 _visit_later_attempts(child)
                 return result
-            wait(child, delay, f"{name}-backoff-{attempt}" if name else None, "backoff")
+            wait_name = f"{name}-backoff-{attempt}" if name else None
+            wait(child, delay, wait_name, "backoff")
             attempt += 1
 
     return run_child(slot, attempts, serde, known_by=body)

@@ -13,32 +13,35 @@ Encode = Callable[[Any], Any]
 
 
 def is_model(cls: type) -> bool:
+    """Return whether a class is a pydantic model, without importing pydantic."""
     main = sys.modules.get("pydantic.main")
     return main is not None and issubclass(cls, main.BaseModel)
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Its instance dictionary, less what the class works out for itself."""
+    """Return an object's instance dictionary, without what its class works out for itself."""
     return {
-        name: each
-        for name, each in getattr(value, "__dict__", {}).items()
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
         if name != "__orig_class__"
         and not isinstance(getattr(type(value), name, None), cached_property)
     }
 
 
 def encode_fields(fields: Mapping[str, Any], encode: Encode) -> dict[str, Any]:
-    return {name: encode(each) for name, each in fields.items()}
+    """Return the fields with each value encoded."""
+    return {name: encode(value) for name, value in fields.items()}
 
 
 def lacks(cls: type, name: str) -> SerializationError:
+    """Return the error for a stored instance that lacks a field which its class now requires."""
     return SerializationError(
         f"the stored {cls.__name__} has no {name}. Give that field a default."
     )
 
 
 def contents(value: Any) -> Iterator[Any]:
-    """The value and all that it holds, in the order of their fields."""
+    """Yield a value and all that it holds, at any depth, in the order of their fields."""
     yield value
     parts: Any = ()
     if isinstance(value, Mapping):
@@ -55,15 +58,18 @@ def contents(value: Any) -> Iterator[Any]:
 
 
 def refuse_masked_secrets(value: Any, text: str) -> None:
-    """pydantic writes asterisks for a secret, which its reader would take for the secret."""
+    """Raise `SerializationError` if `text` has asterisks in place of a secret in `value`.
+
+    pydantic writes a secret that way, and the reader would take the asterisks for the secret.
+    """
     if "**" not in text:
         return
-    for each in contents(value):
-        if hasattr(type(each), "get_secret_value") and each.get_secret_value():
-            mask = str(each).removeprefix("b'").removesuffix("'")
+    for part in contents(value):
+        if hasattr(type(part), "get_secret_value") and part.get_secret_value():
+            mask = str(part).removeprefix("b'").removesuffix("'")
             if mask in text:
                 raise SerializationError(
-                    f"a {type(each).__name__} would be written as asterisks. Leave it out, or give "
+                    f"a {type(part).__name__} would be written as asterisks. Leave it out, or give "
                     "its field a serializer that calls get_secret_value(). Whoever can read the "
                     "history then sees it."
                 )

@@ -54,16 +54,16 @@ def find(description: Any) -> Any:
             return generic[tuple(map(find, arguments))]
     if description in _SPECIAL_FORMS:
         return _SPECIAL_FORMS[description]
-    found = classes.find(description)
-    if found is not None:
-        return found
+    cls = classes.find(description)
+    if cls is not None:
+        return cls
     module_name, _, qualified_name = description.partition(":")
     if "[" in qualified_name:
         from durable_core._basics import format1
 
-        found = format1.find_model(module_name, qualified_name, _SPECIAL_FORMS)
-        if found is not None:
-            return found
+        cls = format1.find_model(module_name, qualified_name, _SPECIAL_FORMS)
+        if cls is not None:
+            return cls
     raise _missing_class_error(module_name, qualified_name)
 
 

@@ -1,4 +1,8 @@
-"""Dataclasses are rebuilt from their state. Code that changes a field would change it twice."""
+"""Stores dataclasses by their state.
+
+They are rebuilt without `__init__` or `__post_init__`, since code that changes a field would
+otherwise change it a second time.
+"""
 
 import dataclasses
 import inspect
@@ -13,15 +17,18 @@ _UNSET = object()
 
 
 def includes(cls: type) -> bool:
+    """Return whether a class is a dataclass whose fields and attributes are all of its state."""
     # One that extends list, say, has contents that its fields do not show.
     return dataclasses.is_dataclass(cls) and cls.__new__ is object.__new__
 
 
 def write(value: Any, encode: Encode) -> dict[str, Any]:
+    """Return the encoded state of an instance, by the name of each field or attribute."""
     cls = type(value)
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     state = {name: getattr(value, name) for name in names} | attributes(value) | _slots(value)
-    if guarded := [name for name in names if _has_setter(cls, name)]:
+    guarded = [name for name in names if _has_setter(cls, name)]
+    if guarded:
         rebuilt = read(cls, dict(state))
         for name in guarded:
             if encode(getattr(rebuilt, name)) != encode(getattr(value, name)):
@@ -33,6 +40,7 @@ def write(value: Any, encode: Encode) -> dict[str, Any]:
 
 
 def read(cls: Any, state: dict[str, Any]) -> Any:
+    """Rebuild an instance. A field that the class has gained since gets its default."""
     value = object.__new__(cls)
     for field in dataclasses.fields(cls):
         if field.name in state:
@@ -44,31 +52,34 @@ def read(cls: Any, state: dict[str, Any]) -> Any:
         elif field.init or (hasattr(cls, "__post_init__") and (field.repr or field.compare)):
             raise lacks(cls, field.name)
     guarded = [name for name in state if _has_setter(cls, name)]
-    for name, each in state.items():
+    for name, stored in state.items():
         if name not in guarded:
-            object.__setattr__(value, name, each)
+            object.__setattr__(value, name, stored)
     for name in guarded:
         _restore_guarded(value, name, state[name])
     return value
 
 
 def _slots(value: Any) -> dict[str, Any]:
+    """Return the values in an instance's `__slots__`, by name."""
     state = object.__getstate__(value)
     return state[1] if isinstance(state, tuple) else {}
 
 
 def _has_setter(cls: type, name: str) -> bool:
+    """Return whether setting this attribute runs a descriptor, such as a property."""
     for base in cls.__mro__:
-        if (found := base.__dict__.get(name)) is not None:
-            return inspect.isdatadescriptor(found) and type(found) is not MemberDescriptorType
+        member = base.__dict__.get(name)
+        if member is not None:
+            return inspect.isdatadescriptor(member) and type(member) is not MemberDescriptorType
     return False
 
 
 def _restore_guarded(value: Any, name: str, stored: Any) -> None:
-    """Go around the field's descriptor, wherever it keeps the value on the instance."""
+    """Restore a field that has a descriptor, if possible without running its setter."""
     before = _peek(value, name)
-    if _is_same(before, stored):  # under another name, which is restored already
-        return
+    if _is_same(before, stored):
+        return  # The descriptor keeps it under another name, which is restored already.
     if hasattr(value, "__dict__"):
         vars(value)[name] = stored
         if not _is_same(_peek(value, name), before):
@@ -85,6 +96,6 @@ def _peek(value: Any, name: str) -> Any:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    with suppress(ValueError):  # arrays have no one answer
+    with suppress(ValueError):  # Comparing arrays gives no single truth value.
         return one is other or bool(one == other)
     return False

@@ -14,7 +14,12 @@ T = TypeVar("T")
 
 
 class DirectoryBlobs:
-    """Blobs as files. On Lambda the directory must outlive the sandbox, as one on EFS does."""
+    """A blob store that keeps each blob as a file.
+
+    Args:
+        path: The directory, which is made when it is first needed. On Lambda it must outlive the
+            sandbox, as one on EFS does.
+    """
 
     _is_synced = True
 
@@ -22,9 +27,19 @@ class DirectoryBlobs:
         self._path = os.path.abspath(path)
 
     def put(self, key: str, data: bytes) -> None:
+        """Store a blob, and return once it is synced to the disk.
+
+        Args:
+            key: The blob's key, which becomes the name of its file.
+            data: The blob's contents.
+
+        Raises:
+            ServiceError: The file cannot be written.
+        """
         self.begin([data]).keep_as(key)
 
     def begin(self, pieces: Iterable[Any]) -> "UnnamedBlob":
+        """Write a blob whose key is not known yet. The SDK uses this for large buffers."""
         blob = UnnamedBlob(self._path, self._fault, self._is_synced)
         blob.write(pieces)
         return blob
@@ -34,15 +49,28 @@ class DirectoryBlobs:
         return UnnamedBlob(self._path, self._fault, self._is_synced, name)
 
     def get(self, key: str) -> bytes | None:
+        """Return a blob's contents, or None if there is no such blob.
+
+        Args:
+            key: The key that the blob was stored under.
+
+        Raises:
+            ServiceError: The file cannot be read.
+        """
         return self._read(key, lambda file: file.read())
 
     def get_writable(self, key: str) -> Any:
-        """For an array to lie in. NumPy's memory, unlike a bytearray's, is not cleared first."""
+        """Return a blob in writable memory, which an array can use without a copy, or None."""
 
         def read(file: io.BufferedReader) -> Any:
-            size, numpy = os.fstat(file.fileno()).st_size, sys.modules.get("numpy")
-            memory = memoryview(numpy.empty(size, "u1") if numpy else bytearray(size))
-            return memory[: file.readinto(memory)]
+            size = os.fstat(file.fileno()).st_size
+            numpy = sys.modules.get("numpy")
+            if numpy:  # Its memory, unlike a bytearray's, is not cleared first.
+                memory = memoryview(numpy.empty(size, "u1"))
+            else:
+                memory = memoryview(bytearray(size))
+            bytes_read = file.readinto(memory)
+            return memory[:bytes_read]
 
         return self._read(key, read)
 
@@ -56,15 +84,15 @@ class DirectoryBlobs:
             raise self._fault(error) from error
 
     def _fault(self, error: OSError) -> DiskError:
-        lasting = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
-        return DiskError(f"{self} failed: {error}", retryable=not lasting)
+        is_permanent = isinstance(error, PermissionError | NotADirectoryError | FileExistsError)
+        return DiskError(f"{self} failed: {error}", retryable=not is_permanent)
 
     def __repr__(self) -> str:
         return f"DirectoryBlobs({self._path!r})"
 
 
 class UnnamedBlob:
-    """On its way to the disk, under a name that no reader knows. It is removed unless kept."""
+    """A blob's file, under a temporary name that no reader knows. It is removed unless kept."""
 
     def __init__(
         self,
@@ -74,21 +102,24 @@ class UnnamedBlob:
         name: str | None = None,
     ) -> None:
         """Make a new file, or open the one of this `name`."""
-        self._folder, self._fault, self._is_synced = folder, fault, is_synced
+        self._folder = folder
+        self._fault = fault
+        self._is_synced = is_synced
         self._path = os.path.join(folder, name or f"{os.urandom(16).hex()}.part")
         flags = os.O_WRONLY | getattr(os, "O_BINARY", 0)
         if name is None:
             flags |= os.O_CREAT
         self._cleanup = ExitStack()
         self._discard = weakref.finalize(self, self._cleanup.close)
-        with self._or_discarded():
+        with self._discarding_on_error():
             mode = make_folder(folder) & 0o666
             self._descriptor = os.open(self._path, flags, mode)
             self._cleanup.callback(_remove, self._path)
             self._cleanup.callback(os.close, self._descriptor)
 
     def write(self, pieces: Iterable[Any]) -> None:
-        with self._or_discarded():
+        """Write these buffers to the file, end to end."""
+        with self._discarding_on_error():
             with open(self._descriptor, "wb", closefd=False) as file:
                 file.writelines(pieces)
             if self._is_synced and hasattr(os, "posix_fadvise"):
@@ -96,17 +127,18 @@ class UnnamedBlob:
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def keep_as(self, key: str) -> None:
-        with self._or_discarded():
+        """Sync the file, and give it the name by which readers find it."""
+        with self._discarding_on_error():
             if self._is_synced:
                 os.fsync(self._descriptor)
             os.replace(self._path, os.path.join(self._folder, key))
             if self._is_synced:
                 sync_folder(self._folder)
-        self._discard()  # only its descriptor is left
+        self._discard()  # The file has been renamed, so this only closes its descriptor.
 
     def leave(self) -> str:
         """Close the file, and return the name by which another process can take it over."""
-        with self._or_discarded():
+        with self._discarding_on_error():
             self._cleanup.pop_all()
             self._cleanup.callback(_remove, self._path)
             os.close(self._descriptor)  # On a network drive, this is where a write fails.
@@ -114,7 +146,7 @@ class UnnamedBlob:
         return os.path.basename(self._path)
 
     @contextmanager
-    def _or_discarded(self) -> Iterator[None]:
+    def _discarding_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -130,12 +162,14 @@ def _remove(path: str) -> None:
 
 
 def make_folder(path: str | os.PathLike[str], mode: int | None = None) -> int:
-    """Make it if it is missing, by default as private as its parent. Returns its mode."""
+    """Make a folder if it is missing, by default as private as its parent. Return its mode."""
     if not os.path.isdir(path):
         parent = os.path.dirname(path)
         inherited = make_folder(parent)
+        if mode is None:
+            mode = inherited | 0o700
         try:
-            os.mkdir(path, inherited | 0o700 if mode is None else mode)
+            os.mkdir(path, mode)
         except FileExistsError:
             if not os.path.isdir(path):
                 raise
@@ -144,7 +178,7 @@ def make_folder(path: str | os.PathLike[str], mode: int | None = None) -> int:
 
 
 def sync_folder(path: str) -> None:
-    """A file's name is stored with its folder, and not with the file."""
+    """Sync a folder to the disk. A file's name is stored there, and not with the file."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

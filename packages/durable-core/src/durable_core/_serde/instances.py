@@ -9,11 +9,13 @@ from durable_core._basics.failure import REBUILT_AS, Failure
 from durable_core._serde import class_names, dataclass, models
 from durable_core._serde.attributes import Encode, attributes, encode_fields, is_model, lacks
 
-_OWN = "__dict__"  # no field can have this name
+_ATTRIBUTES_KEY = "__dict__"  # No field can have this name.
 _NOT_STORED = ("failure", "__notes__", ORIGINS, REBUILT_AS)
 
 
 class Family(NamedTuple):
+    """A kind of class, and how its instances are written and read."""
+
     includes: Callable[[type], bool]
     write: Callable[[Any, Encode], Any]
     read: Callable[[Any, Any], Any]
@@ -27,33 +29,42 @@ def _read_enum(cls: Any, data: Any) -> Any:
     return cls[data]
 
 
-def _with_own(fields: dict[str, Any], own: dict[str, Any], encode: Encode) -> dict[str, Any]:
-    """`own` holds the attributes that a subclass has added."""
-    return encode_fields(fields | {_OWN: own} if own else fields, encode)
+def _with_attributes(
+    fields: dict[str, Any], added: dict[str, Any], encode: Encode
+) -> dict[str, Any]:
+    """Encode an instance's fields, with the attributes that a subclass has `added`, if any."""
+    if added:
+        fields = fields | {_ATTRIBUTES_KEY: added}
+    return encode_fields(fields, encode)
 
 
 def _read_namedtuple(cls: Any, data: dict[str, Any]) -> Any:
     fields = cls._field_defaults | data
-    if missing := [name for name in cls._fields if name not in fields]:
-        raise lacks(cls, missing[0])
+    for name in cls._fields:
+        if name not in fields:
+            raise lacks(cls, name)
     value = cls._make(fields[name] for name in cls._fields)
-    if _OWN in data:
-        vars(value).update(data[_OWN])
+    if _ATTRIBUTES_KEY in data:
+        vars(value).update(data[_ATTRIBUTES_KEY])
     return value
 
 
 def _write_error(error: DurableError, encode: Encode) -> dict[str, Any]:
-    own = {}
+    added = {}
     if not type(error).__module__.startswith(("durable_core.", "durable_parallel.")):
-        own = {k: each for k, each in attributes(error).items() if k not in _NOT_STORED}
-    fields = {k: each for k, each in error.failure._asdict().items() if each or k != "instance"}
-    return _with_own(fields, own, encode)
+        for name, value in attributes(error).items():
+            if name not in _NOT_STORED:
+                added[name] = value
+    fields = error.failure._asdict()
+    if not fields["instance"]:
+        del fields["instance"]
+    return _with_attributes(fields, added, encode)
 
 
 def _read_error(cls: type[DurableError], data: dict[str, Any]) -> Any:
-    own = data.pop(_OWN, {})
+    added = data.pop(_ATTRIBUTES_KEY, {})
     error = restore(cls, Failure(**data))
-    vars(error).update(own)
+    vars(error).update(added)
     return error
 
 
@@ -65,7 +76,7 @@ FAMILIES = {
     ),
     "namedtuple": Family(
         lambda cls: issubclass(cls, tuple) and hasattr(cls, "_fields"),
-        lambda value, encode: _with_own(value._asdict(), attributes(value), encode),
+        lambda value, encode: _with_attributes(value._asdict(), attributes(value), encode),
         _read_namedtuple,
     ),
     "error": Family(lambda cls: issubclass(cls, DurableError), _write_error, _read_error),
@@ -75,6 +86,7 @@ FAMILIES = {
 
 
 def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
+    """Return the tag and the data of an instance, or raise if its class is of no known family."""
     cls = type(value)
     for tag, family in FAMILIES.items():
         if family.includes(cls):
@@ -86,6 +98,7 @@ def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
 
 
 def decode(tag: str, data: Any) -> Any:
+    """Rebuild the instance for which `encode` returned this tag and data."""
     if tag not in FAMILIES:
         raise SerializationError(f"the tag {tag!r} is unknown. A newer SDK may have written it.")
     description, state = data

@@ -15,6 +15,7 @@ from durable_core._serde.attributes import (
 
 
 def write(value: Any, encode: Encode) -> dict[str, Any]:
+    """Return the encoded state of a model, or its own JSON if a field has no tag."""
     try:
         return {
             "fields": encode_fields(attributes(value), encode),
@@ -24,12 +25,14 @@ def write(value: Any, encode: Encode) -> dict[str, Any]:
         }
     except SerializationError:
         # Types such as URLs have no tag, but the model knows how to write them.
-        if data := _write_json(value):
+        data = _write_json(value)
+        if data:
             return data
         raise
 
 
 def read(cls: Any, data: dict[str, Any]) -> Any:
+    """Rebuild a model. A field that the class has gained since gets its default."""
     if "json" in data:
         return _read_json(cls, data)
     stored = data["fields"]
@@ -64,20 +67,22 @@ def _default(cls: Any, name: str, stored: dict[str, Any]) -> Any:
 
 
 def _restore_private(value: Any, stored: dict[str, Any] | None) -> None:
-    """A private attribute that the class has gained gets what a new instance would have."""
+    """Set a model's private attributes. One that the class has gained gets its initial value."""
     cls = type(value)
     private = stored or {}
-    if missing := cls.__private_attributes__.keys() - private.keys():
-        # On a copy, since this runs model_post_init.
+    missing = cls.__private_attributes__.keys() - private.keys()
+    if missing:
+        # This runs `model_post_init`, which may change the fields, so it gets a copy of them.
         fresh = cls.model_construct(**copy.deepcopy(vars(value))).__pydantic_private__
         private |= {name: fresh[name] for name in missing & fresh.keys()}
-        if stored is None and (unset := missing - fresh.keys()):
+        unset = missing - fresh.keys()
+        if stored is None and unset:
             raise lacks(cls, min(unset))
     object.__setattr__(value, "__pydantic_private__", private)
 
 
 def _write_json(value: Any) -> dict[str, Any] | None:
-    """None if the model would not come back as it is."""
+    """Return a model's own JSON as data to store, or None if it would not come back as it is."""
     try:
         text = value.model_dump_json(by_alias=True, round_trip=True)
         rebuilt = type(value).model_validate_json(text)
@@ -102,4 +107,4 @@ def _fields_set(value: Any) -> list[list[str]]:
 
 
 def _models_in(value: Any) -> list[Any]:
-    return [each for each in contents(value) if is_model(type(each))]
+    return [part for part in contents(value) if is_model(type(part))]

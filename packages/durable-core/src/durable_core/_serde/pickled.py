@@ -24,11 +24,13 @@ class Pickle(BufferSerde):
     """
 
     def dump_with(self, value: Any, buffers: Buffers | None) -> str:
+        """Return the text of a value's pickle. A large pickle is set aside in `buffers`."""
         file = io.BytesIO()
         _Pickler(file, _PROTOCOL).dump(value)
         return _PREFIX + DEFAULT.dump_with(file.getvalue(), buffers)
 
     def load_with(self, text: str, fetch: Fetch | None) -> Any:
+        """Unpickle a text. A pickle that was set aside comes from `fetch`."""
         if not text.startswith(_PREFIX):
             # What was stored before a handler chose this serde is read as it was written.
             return DEFAULT.load_with(text, fetch)

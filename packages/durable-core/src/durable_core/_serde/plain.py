@@ -16,6 +16,7 @@ from durable_core.limits import VALUE_DEPTH
 
 
 def _simplify(value: Any, depth: int, allows_bytes: bool = True) -> Any:
+    """Return a value as plain JSON data, or raise `SerializationError` if there is no way."""
     if isinstance(value, Enum):
         return _simplify(value.value, depth, allows_bytes)
     if isinstance(value, float) and not math.isfinite(value):
@@ -26,17 +27,16 @@ def _simplify(value: Any, depth: int, allows_bytes: bool = True) -> Any:
         raise too_deep()
     if isinstance(value, Mapping):
         simple = {
-            _key(key): _simplify(each, depth + 1, allows_bytes) for key, each in value.items()
+            _key(key): _simplify(member, depth + 1, allows_bytes) for key, member in value.items()
         }
         if len(simple) < len(value):
             raise SerializationError("two keys of a dictionary are the same once they are text.")
         return simple
     if isinstance(value, list | tuple | deque | range):
-        return [_simplify(each, depth + 1, allows_bytes) for each in value]
+        return [_simplify(member, depth + 1, allows_bytes) for member in value]
     if isinstance(value, Set):
-        return sorted(
-            (_simplify(each, depth + 1, allows_bytes) for each in value), key=_member_order
-        )
+        members = [_simplify(member, depth + 1, allows_bytes) for member in value]
+        return sorted(members, key=_member_order)
     if isinstance(value, bytes | bytearray) and not allows_bytes:
         raise SerializationError(
             "JSON cannot hold bytes, so the other run would get a different value. "
@@ -46,8 +46,10 @@ def _simplify(value: Any, depth: int, allows_bytes: bool = True) -> Any:
 
 
 def _member_order(member: Any) -> tuple[bool, Any]:
-    is_number = isinstance(member, int | float)
-    return is_number, member if is_number else compact_json(member)
+    """Return the key that sorts a set: numbers by value, after all else by its JSON."""
+    if isinstance(member, int | float):
+        return True, member
+    return False, compact_json(member)
 
 
 def _key(key: Any) -> str:
@@ -56,7 +58,8 @@ def _key(key: Any) -> str:
 
 
 def _as_data(value: Any) -> Any:
-    # Imported here because they are slow to load, and most results never need them.
+    """Return simpler data for an object that is neither a JSON value nor a collection."""
+    # These are imported here because they are slow to load, and most results never need them.
     from base64 import b64encode
     from numbers import Number
     from pathlib import PurePath
@@ -79,23 +82,28 @@ def _as_data(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return b64encode(value).decode()
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        if value.dtype.kind in "mM":  # tolist would give bare nanoseconds
+        if value.dtype.kind in "mM":  # For times, `tolist` would give bare nanoseconds.
             return value.astype(str).tolist()
-        if type(simple := value.tolist()) is not type(value):
+        simple = value.tolist()
+        if type(simple) is not type(value):
             return simple
-    if isinstance(value, Number | UUID | PurePath):  # a Decimal would lose digits as a float
+    if isinstance(value, Number | UUID | PurePath):  # A Decimal would lose digits as a float.
         return str(value)
     raise SerializationError(f"a {type(value).__qualname__} cannot be written as JSON.")
 
 
 class _Plain:
+    """A serde that writes JSON which any program can read. Types such as tuples are lost."""
+
     def __init__(self, allows_bytes: bool) -> None:
         self._allows_bytes = allows_bytes
 
     def dumps(self, value: Any) -> str:
         simple = _simplify(value, 0, self._allows_bytes)
         text = compact_json(simple)
-        return text if is_unicode(text) else json.dumps(simple, separators=(",", ":"))
+        if is_unicode(text):
+            return text
+        return json.dumps(simple, separators=(",", ":"))  # This escapes a lone surrogate.
 
     def loads(self, text: str) -> Any:
         return json.loads(text)
@@ -104,4 +112,4 @@ class _Plain:
 PLAIN: Serde[Any] = _Plain(allows_bytes=True)
 
 PLAIN_INPUT: Serde[Any] = _Plain(allows_bytes=False)
-"""For the input of a run that a handler starts. A typed event would not decode Base64."""
+"""The serde for a new run's input. It refuses bytes, since a typed event does not decode Base64."""

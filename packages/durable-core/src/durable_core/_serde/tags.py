@@ -18,16 +18,26 @@ from durable_core._serde import data, instances, zones
 from durable_core._serde.attributes import Encode
 from durable_core._serde.text import compact_json
 
+# These are the factories of a defaultdict that can be stored, by their stored names.
 _FACTORIES: dict[str, Any] = {
-    kind.__name__: kind for kind in (list, set, dict, int, float, str, Counter)
-} | {"": None}
+    "list": list,
+    "set": set,
+    "dict": dict,
+    "int": int,
+    "float": float,
+    "str": str,
+    "Counter": Counter,
+    "": None,
+}
 
 
 class Tag(NamedTuple):
+    """The stored name of a type, and how its values are written and read."""
+
     name: str
     write: Callable[[Any, Encode], Any]
     read: Callable[[Any], Any]
-    """Given data in which every inner value is already decoded."""
+    """Rebuilds a value from data in which every inner value is already decoded."""
 
 
 def _text(value: Any, encode: Encode) -> Any:
@@ -39,11 +49,11 @@ def _items(value: Any, encode: Encode) -> list[Any]:
 
 
 def _members(value: Any, encode: Encode) -> list[Any]:
-    return sorted(map(encode, value), key=compact_json)  # equal sets give equal text
+    return sorted(map(encode, value), key=compact_json)  # Equal sets must give equal text.
 
 
 def _pairs(value: Any, encode: Encode) -> list[Any]:
-    return [[encode(key), encode(each)] for key, each in value.items()]
+    return [[encode(key), encode(member)] for key, member in value.items()]
 
 
 def _base64(value: bytes, encode: Encode) -> str:
@@ -51,17 +61,26 @@ def _base64(value: bytes, encode: Encode) -> str:
 
 
 def _write_clock(value: datetime | time, encode: Encode) -> Any:
-    if value.tzinfo and (zone := zones.describe_named(value.tzinfo)):
-        return [value.replace(tzinfo=None).isoformat(), value.fold, *zone]
+    """Write a time as `text`, `[text, fold]` or `[text, fold, *zone]`."""
+    if value.tzinfo:
+        zone = zones.describe_named(value.tzinfo)
+        if zone:
+            return [value.replace(tzinfo=None).isoformat(), value.fold, *zone]
     # A zone with no name, such as boto3's, is kept as its offset at that moment.
-    return [value.isoformat(), value.fold] if value.fold else value.isoformat()
+    if value.fold:
+        return [value.isoformat(), value.fold]
+    return value.isoformat()
 
 
 def _clock_reader(kind: Any) -> Callable[[Any], Any]:
     def read(data: Any) -> Any:
-        text, fold, *zone = [data, 0] if isinstance(data, str) else data
+        if isinstance(data, str):
+            data = [data, 0]
+        text, fold, *zone = data
         value = kind.fromisoformat(text).replace(fold=fold)
-        return value.replace(tzinfo=zones.find(*zone)) if zone else value
+        if zone:
+            return value.replace(tzinfo=zones.find(*zone))
+        return value
 
     return read
 
@@ -139,6 +158,7 @@ _READERS = {tag.name: tag.read for tag in TAGS.values()}
 
 
 def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
+    """Return the tag and the data for a value that plain JSON cannot hold."""
     tag = TAGS.get(type(value)) or TAGS.get(_without_freezegun(type(value)))
     if tag:
         return tag.name, tag.write(value, encode_inner)
@@ -146,6 +166,7 @@ def encode(value: Any, encode_inner: Encode) -> tuple[str, Any]:
 
 
 def decode(tag: str, stored: Any) -> Any:
+    """Rebuild the value for which `encode` returned this tag and data."""
     if tag in _READERS:
         return _READERS[tag](stored)
     if tag in data.LIBRARIES:

@@ -12,17 +12,19 @@ compact_json = json.JSONEncoder(
 
 
 def too_deep() -> SerializationError:
+    """Return the error for a value that is nested too deeply."""
     return SerializationError(f"a value may nest {VALUE_DEPTH} deep, and may not contain itself.")
 
 
 def no_store() -> SerializationError:
+    """Return the error for a reference to a blob, in a handler that has no blob store."""
     return SerializationError(
         "it is kept in a blob store, but the handler has none. Restore @durable(blobs=...)."
     )
 
 
 def is_unicode(text: str) -> bool:
-    """False if it holds a lone surrogate, as an undecodable file name does."""
+    """Return whether a text is free of lone surrogates, which an undecodable file name has."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -31,6 +33,7 @@ def is_unicode(text: str) -> bool:
 
 
 def size_in_bytes(text: str) -> int:
+    """Return the length of a text in UTF-8."""
     return len(text) if text.isascii() else len(text.encode())
 
 
@@ -42,4 +45,5 @@ class Pieces(tuple[Any, ...]):
 
     @property
     def size(self) -> int:
+        """The total number of bytes."""
         return sum(map(len, self))

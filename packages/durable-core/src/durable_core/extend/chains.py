@@ -1,4 +1,4 @@
-"""For a context of one's own that offers `continue_as_new`. Few handlers need to import this."""
+"""What another kind of context needs to offer `continue_as_new`. It is imported only on use."""
 
 from durable_core._operations.continuing import ask_to_continue
 

@@ -1,4 +1,4 @@
-"""For a place where runs are kept: implement the backend, and applications get a client."""
+"""The base classes of clients, and of the backends through which they reach stored runs."""
 
 from durable_core._basics.run_names import is_valid_run_name
 from durable_core._client.backend import (

@@ -1,4 +1,4 @@
-"""For what must know a function's code and data. Importing this imports dis and pickle."""
+"""Tools that describe a function's code and data. Importing this imports dis and pickle."""
 
 from durable_core._inspect.bytecode import read_code
 from durable_core._inspect.contents import METHODS

@@ -1,4 +1,4 @@
-"""For what runs a handler: serve an invocation, and read the history that it leaves."""
+"""What a host needs to serve an invocation, and to read the history that it leaves."""
 
 from durable_core._api.base_context import scope_of
 from durable_core._api.serve import Host, serve

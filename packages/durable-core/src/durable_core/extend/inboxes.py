@@ -1,6 +1,6 @@
-"""For tools that send messages, or report what became of them.
+"""What tools need to send messages, or to report what became of them.
 
-This is apart from the other seams so that starting a handler does not import the index.
+This is a module of its own so that starting a handler does not import the index of messages.
 """
 
 from durable_core._history.inboxes import InboxIndex

@@ -1,4 +1,4 @@
-"""For operations of one's own that need an event loop. Importing this imports asyncio."""
+"""Runs async code for operations that need an event loop. Importing this imports asyncio."""
 
 from durable_core._basics.loops import run_to_end, within
 

@@ -1,4 +1,4 @@
-"""For input that a function sends to itself, and must tell apart from anyone else's."""
+"""Signs input that a function sends to itself, so that it can tell it from anyone else's."""
 
 from durable_core._basics.signing import KEY_VARIABLE, has_key, is_signed, sign
 

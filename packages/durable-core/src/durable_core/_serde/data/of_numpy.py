@@ -9,13 +9,16 @@ import numpy
 from durable_core._serde.attributes import Encode
 from durable_core._serde.text import Pieces
 
-_LEAST_UNCOPIED = 2**15
+_MIN_UNCOPIED_BYTES = 2**15
 _VIEWS = ("recarray", "matrix", "memmap")
 
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
+    """Return `[kind, data, *details]` for a NumPy value, or None if it cannot be stored."""
     if isinstance(value, numpy.dtype):
-        return ["dtype", encode(numpy.zeros(0, value))] if not value.subdtype else None
+        if value.subdtype:
+            return None
+        return ["dtype", encode(numpy.zeros(0, value))]
     if type(value) is not numpy.ndarray and isinstance(value, numpy.ndarray):
         return _write_subclass(value, encode)
     if not isinstance(value, numpy.ndarray | numpy.generic):
@@ -24,7 +27,7 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
     is_scalar = isinstance(value, numpy.generic)
     if type(value) is numpy.record:
         return ["element", encode(numpy.array([value]).view(numpy.recarray))]
-    if dtype.kind == "T":  # .npy would pickle these strings
+    if dtype.kind == "T":  # The .npy format would pickle these strings.
         options = {
             key: getattr(dtype, key) for key in ("na_object", "coerce") if hasattr(dtype, key)
         }
@@ -39,7 +42,7 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
     if is_scalar and dtype.kind in "biuf" and dtype.itemsize <= 8:
         return ["number", encode(value.item()), type(value).__name__]
     file = io.BytesIO()
-    if value.nbytes >= _LEAST_UNCOPIED and not (is_scalar or dtype.names):
+    if value.nbytes >= _MIN_UNCOPIED_BYTES and not (is_scalar or dtype.names):
         header = numpy.lib.format.header_data_from_array_1_0(value)
         numpy.lib.format.write_array_header_1_0(file, header)
         elements = value.ravel("F" if header["fortran_order"] else "C").view("u1")
@@ -51,7 +54,7 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
 def _write_subclass(value: Any, encode: Encode) -> list[Any] | None:
     kind = type(value)
     if kind is numpy.memmap and value.mode in ("r+", "w+"):
-        return None  # what is written to a copy would not reach the file
+        return None  # What is written to a copy would not reach the file.
     if kind.__name__ in _VIEWS and kind is getattr(numpy, kind.__name__):
         return ["view", encode(numpy.asarray(value)), kind.__name__]
     if value is numpy.ma.masked:
@@ -64,8 +67,9 @@ def _write_subclass(value: Any, encode: Encode) -> list[Any] | None:
     return None
 
 
-def read(kind: str, data: Any, *more: Any) -> Any:
-    match kind, more:
+def read(kind: str, data: Any, *details: Any) -> Any:
+    """Rebuild a value from the list that `write` returned."""
+    match kind, details:
         case "number", (name,):
             return numpy.dtype(name).type(data)
         case "dtype", _:
@@ -97,9 +101,13 @@ def read(kind: str, data: Any, *more: Any) -> Any:
 
 
 def _view_of(pieces: Pieces) -> Any:
-    """The header begins the first piece, and the elements end the last."""
-    file = io.BytesIO(pieces[0][:_LEAST_UNCOPIED])
+    """Return the array in a .npy file's pieces, without copying its elements.
+
+    The header begins the first piece, and the elements end the last.
+    """
+    file = io.BytesIO(pieces[0][:_MIN_UNCOPIED_BYTES])
     numpy.lib.format.read_magic(file)
     shape, is_fortran, dtype = numpy.lib.format.read_array_header_1_0(file)
-    elements = numpy.frombuffer(pieces[-1], dtype, offset=file.tell() if len(pieces) == 1 else 0)
+    offset = file.tell() if len(pieces) == 1 else 0
+    elements = numpy.frombuffer(pieces[-1], dtype, offset=offset)
     return elements.reshape(shape, order="F" if is_fortran else "C")

@@ -17,11 +17,13 @@ from durable_core._serde.attributes import Encode
 
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
+    """Return `[kind, *parts]` for a pandas value, or None if it cannot be stored."""
     parts = _parts(value)
     return None if parts is None else encode(parts)
 
 
 def read(*parts: Any) -> Any:
+    """Rebuild a value from the list that `write` returned."""
     match parts:
         case "frame", index, columns, blocks, attrs, *flags:
             by_position = {}
@@ -32,7 +34,9 @@ def read(*parts: Any) -> Any:
             value = pandas.DataFrame(
                 dict(sorted(by_position.items())), pandas.RangeIndex(len(index))
             )
-            value.index, value.columns, value.attrs = index, columns, attrs
+            value.index = index
+            value.columns = columns
+            value.attrs = attrs
             value.flags.allows_duplicate_labels = not flags
             return value
         case "series", index, name, column, attrs, *flags:
@@ -74,6 +78,7 @@ def read(*parts: Any) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
+    """Return a value's kind and the simpler values that it is made of, or None for no kind."""
     kind = type(value)
     if kind is pandas.DataFrame:
         return ["frame", value.index, value.columns, _blocks(value), value.attrs, *_flags(value)]
@@ -83,7 +88,9 @@ def _parts(value: Any) -> list[Any] | None:
         return ["range", range(value.start, value.stop, value.step), value.name]
     if kind is pandas.MultiIndex:
         used = list(map(_used_part, value.levels, value.codes))
-        return ["levels", [each[0] for each in used], [each[1] for each in used], list(value.names)]
+        levels = [level for level, _ in used]
+        codes = [level_codes for _, level_codes in used]
+        return ["levels", levels, codes, list(value.names)]
     if isinstance(value, pandas.Index):
         is_regular = kind in (pandas.DatetimeIndex, pandas.TimedeltaIndex)
         return ["index", _column(value), value.name, value.freq if is_regular else None]
@@ -94,9 +101,9 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, pandas.offsets.BaseOffset):
         return _offset_parts(value)
     if kind is pandas.Timestamp:
-        zone = value.tz and (
-            zones.describe(value.tz) or zones.describe(timezone(value.utcoffset()))
-        )
+        zone = None
+        if value.tz is not None:
+            zone = zones.describe(value.tz) or zones.describe(timezone(value.utcoffset()))
         return ["timestamp", value.to_datetime64(), zone]
     if kind is pandas.Interval:
         return ["interval", value.left, value.right, value.closed]
@@ -104,8 +111,10 @@ def _parts(value: Any) -> list[Any] | None:
         return ["period", value.ordinal, value.freqstr]
     if kind is pandas.Timedelta:
         return ["timedelta", value.to_timedelta64()]
-    if value is pandas.NA or value is pandas.NaT:
-        return ["NA" if value is pandas.NA else "NaT"]
+    if value is pandas.NA:
+        return ["NA"]
+    if value is pandas.NaT:
+        return ["NaT"]
     return None
 
 
@@ -114,7 +123,11 @@ def _flags(value: Any) -> list[str]:
 
 
 def _used_part(level: Any, codes: Any) -> tuple[Any, Any]:
-    """A few rows still hold all of their frame's labels. The order decides how they sort."""
+    """Return one level of a MultiIndex and its codes, without the labels that no row uses.
+
+    A slice of a few rows still holds all the labels of its frame. Those that stay keep their order,
+    since that decides how the index sorts.
+    """
     used = numpy.unique(codes[codes >= 0])
     if not len(used):  # pandas tells the kind of an index of objects from its labels
         used = numpy.arange(min(1, len(level)))
@@ -124,10 +137,12 @@ def _used_part(level: Any, codes: Any) -> tuple[Any, Any]:
 
 
 def _offset_parts(offset: Any) -> list[Any] | None:
-    name, options = type(offset).__name__, dict(offset.kwds)
+    name = type(offset).__name__
+    options = dict(offset.kwds)
     if getattr(pandas.offsets, name, None) is not type(offset):
         return None
-    if (calendar := options.get("calendar")) is not None:
+    calendar = options.get("calendar")
+    if calendar is not None:
         options["calendar"] = [calendar.weekmask, calendar.holidays]
     day: Any = options.get("weekday")
     if hasattr(day, "n"):  # dateutil's "second Monday"
@@ -158,7 +173,8 @@ def _with_frequency(index: Any, frequency: Any) -> Any:
 
 
 def _zone_of(column: Any) -> list[Any]:
-    if zone := zones.describe(column.dtype.tz):
+    zone = zones.describe(column.dtype.tz)
+    if zone:
         return zone
     times = pandas.DatetimeIndex(column).dropna()
     offsets = (times.tz_localize(None) - times.tz_convert(None)).unique()
@@ -171,17 +187,24 @@ def _zone_of(column: Any) -> list[Any]:
 
 
 def _blocks(frame: Any) -> list[Any]:
-    """Columns of one NumPy dtype go together, since a frame may have thousands."""
-    alike, blocks = defaultdict(list), []
+    """Return a frame's columns, as pairs of their positions and their data.
+
+    Columns of one NumPy dtype share a block, since a frame may have thousands.
+    """
+    positions_by_dtype = defaultdict(list)
+    blocks = []
     for position, dtype in enumerate(frame.dtypes):
         if isinstance(dtype, numpy.dtype) and not dtype.hasobject:
-            alike[dtype].append(position)
+            positions_by_dtype[dtype].append(position)
         else:
             blocks.append([[position], _column(frame.iloc[:, position])])
-    return blocks + [[each, frame.iloc[:, each].to_numpy().T] for each in alike.values()]
+    for positions in positions_by_dtype.values():
+        blocks.append([positions, frame.iloc[:, positions].to_numpy().T])
+    return blocks
 
 
 def _column(column: Any) -> list[Any]:
+    """Return `[kind, data, *details]` for the values of a series or an index."""
     dtype = column.dtype
     if isinstance(dtype, numpy.dtype):
         return ["objects", column.tolist()] if dtype.hasobject else ["numpy", column.to_numpy()]
@@ -216,26 +239,30 @@ def _column(column: Any) -> list[Any]:
     )
 
 
-def _array(kind: str, data: Any, *more: Any) -> Any:
+def _array(kind: str, data: Any, *details: Any) -> Any:
+    """Rebuild the array that `_column` has described."""
     match kind:
         case "objects":
             return numpy.fromiter(data, object, len(data))
         case "categories":
-            return pandas.Categorical.from_codes(data, *more)
+            return pandas.Categorical.from_codes(data, *details)
         case "strings":
-            options = {} if more[0] else {"na_value": numpy.nan}
+            options = {} if details[0] else {"na_value": numpy.nan}
             return pandas.array(data, pandas.StringDtype("python", **options))
         case "text":
-            options = {} if more[0] else {"na_value": numpy.nan}
+            options = {} if details[0] else {"na_value": numpy.nan}
             return pandas.StringDtype("pyarrow", **options).__from_arrow__(data)
         case "zoned":
             return (
-                pandas.DatetimeIndex(data).tz_localize("UTC").tz_convert(zones.find(*more[0])).array
+                pandas.DatetimeIndex(data)
+                .tz_localize("UTC")
+                .tz_convert(zones.find(*details[0]))
+                .array
             )
         case "intervals":
-            return pandas.arrays.IntervalArray.from_arrays(data, *more)
+            return pandas.arrays.IntervalArray.from_arrays(data, *details)
         case "sparse":
-            places, length, fill, layout = more
+            places, length, fill, layout = details
             dense = numpy.full(length, fill, data.dtype) if len(places) < length else data.copy()
             dense[places] = data
             return pandas.arrays.SparseArray(dense, fill_value=fill, kind=layout, dtype=data.dtype)

@@ -9,6 +9,7 @@ from durable_core._serde.attributes import Encode
 
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
+    """Return `[kind, data]` for a Polars value, or None if it cannot be stored."""
     if type(value) is polars.Schema:
         return ["schema", encode(polars.DataFrame(schema=value))]
     if isinstance(value, polars.DataType):
@@ -26,6 +27,7 @@ def write(value: Any, encode: Encode) -> list[Any] | None:
 
 
 def read(kind: str, data: Any) -> Any:
+    """Rebuild a value from the list that `write` returned."""
     if kind in ("schema", "dtype"):
         return getattr(data, kind)
     frame = polars.read_ipc_stream(data)
