@@ -22,30 +22,30 @@ from durable_parallel._wire import logs
 from durable_parallel._workers.dask import remote
 
 PATIENCE = 20.0  # The seconds for which a scheduler may be silent.
-LOOK_EVERY = 0.2
-COUNT_EVERY = 1.0
-TASKS_PER_THREAD = 4  # So that a thread finds its next task while the parent stores the last.
+LOOK_EVERY = 0.2  # A wait checks the connection after this many seconds.
+COUNT_EVERY = 1.0  # The cluster's threads are counted again after this many seconds.
+TASKS_PER_THREAD = 4  # A thread then finds its next task while the parent stores the last.
 _CONNECTING_SECONDS = 5.0
-_SENDING_SECONDS = 900.0  # For the function's data, and for its imports.
+_SENDING_SECONDS = 900.0  # This covers the function's data, and its imports.
 _CLEARING_SECONDS = 5.0
 _PACKAGES = ["durable-core", "durable-parallel"]
 
 listeners: dict[str, Callable[[int, str, bytes], None]] = {}
-"""By batch, the function to call with its tasks' news."""
+"""For each batch, the function to call with the messages that its running tasks send."""
 
 
 class Cluster:
     """A connection that lasts for one map. Methods raise `Abort` if the cluster cannot be used."""
 
-    def __init__(self, given: Any) -> None:
-        """`given` is a `distributed.Client`, or the address of a scheduler."""
-        self._owns_client = isinstance(given, str)
+    def __init__(self, client: Any) -> None:
+        """`client` is a `distributed.Client`, or the address of a scheduler."""
+        self._owns_client = isinstance(client, str)
         if self._owns_client:
-            self._address = given
+            self._address = client
             self.client = self._connect()
         else:
-            self._address = getattr(given.scheduler, "address", "")  # A closed client has none.
-            self.client = given
+            self._address = getattr(client.scheduler, "address", "")  # A closed client has none.
+            self.client = client
         self.name = ""
         """The name of the plugin that holds the map's function, once that has been sent."""
         self.threads = 0
@@ -59,14 +59,14 @@ class Cluster:
         self._topic = f"durable-{self.client.id}"
 
     def _connect(self) -> Any:
-        async def knock() -> None:
-            """A Client would wait for ever for a scheduler that takes the call and says nothing."""
+        async def probe() -> None:
+            """Check that the scheduler answers. A Client would wait for ever for a silent one."""
             security = Security().get_connection_args("client")
             connection = await connect(self._address, _CONNECTING_SECONDS, **security)
             await connection.close()
 
         try:
-            run_to_end(knock(), PATIENCE)
+            run_to_end(probe(), PATIENCE)
             return Client(self._address, timeout=PATIENCE, set_as_default=False)
         except OSError as error:
             raise self.outage(error) from error
@@ -79,8 +79,8 @@ class Cluster:
         versions = self._ask(lambda: self.client.get_versions(packages=_PACKAGES))
         ours = _relevant_versions(versions["client"])
         _check_versions(ours, _relevant_versions(versions["scheduler"]), self._address)
-        for address, found in versions["workers"].items():
-            _check_versions(ours, _relevant_versions(found), address)
+        for address, worker_versions in versions["workers"].items():
+            _check_versions(ours, _relevant_versions(worker_versions), address)
 
         workers = self._ask(lambda: self.client.run(remote.introduce, on_error="ignore"))
         self.threads = sum(threads for _, threads in workers.values())
@@ -118,9 +118,9 @@ class Cluster:
             except OSError:  # A worker has died. The plugin is still on its way to the others.
                 await asyncio.sleep(LOOK_EVERY)  # Or Dask may call the dead one, for 30 seconds.
             while True:
-                found = await client.run(remote.try_to_unpack, self.name, on_error="ignore")
-                if "absent" not in found.values():
-                    return found
+                faults = await client.run(remote.try_to_unpack, self.name, on_error="ignore")
+                if "absent" not in faults.values():
+                    return faults
                 await asyncio.sleep(LOOK_EVERY)
 
         sending = self.start(partial(self._watch, send), _SENDING_SECONDS)
@@ -164,10 +164,12 @@ class Cluster:
                 self.start(call, seconds).result(seconds)
 
     def check_connection(self) -> None:
+        """Raise `Abort` unless the client is still connected."""
         if self.client.status != "running":
             raise self.outage(f"its client is {self.client.status}")
 
     def outage(self, cause: object) -> BaseException:
+        """Note that the cluster is lost, and return the signal to raise for that."""
         self._is_lost = True
         cause = str(cause) or "it does not answer"
         scheduler = "The Dask scheduler"
@@ -182,15 +184,18 @@ class Cluster:
                 self.client.close(_CLEARING_SECONDS)
 
     def _ask(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """Make a call of the client, and return its answer."""
         return self._await(self.start(partial(self._watch, call), None))
 
     async def _watch(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Await a call, however long its workers take, as long as the scheduler answers."""
         answer = asyncio.ensure_future(call())
         try:
-            while not (await asyncio.wait([answer], timeout=PATIENCE / 20))[0]:
+            while True:
+                done, _ = await asyncio.wait([answer], timeout=PATIENCE / 20)
+                if done:
+                    return answer.result()
                 await asyncio.wait_for(self.client.nthreads(), PATIENCE)
-            return answer.result()
         finally:
             answer.cancel()
 
@@ -228,18 +233,20 @@ def _digest_of(pickled: bytes, buffers: list[memoryview]) -> str:
 
 
 def _deliver(event: Any) -> None:
-    _, (batch, *news) = event
-    if listener := listeners.get(batch):
-        listener(*news)
+    """Pass one of Dask's events, which a task has sent, to the listener of its batch."""
+    _, (batch, key, worker, pickled) = event
+    listener = listeners.get(batch)
+    if listener:
+        listener(key, worker, pickled)
 
 
 def _relevant_versions(versions: dict[str, Any]) -> dict[str, str | None]:
     """Return the versions that must be the same everywhere, from all that Dask reports."""
     major, minor, *_ = versions["host"]["python"].split(".")
-    found: dict[str, str | None] = {"Python": f"{major}.{minor}"}
+    relevant: dict[str, str | None] = {"Python": f"{major}.{minor}"}
     for name in _PACKAGES:
-        found[name] = versions["packages"].get(name)
-    return found
+        relevant[name] = versions["packages"].get(name)
+    return relevant
 
 
 def _check_versions(ours: dict[str, str | None], theirs: dict[str, str | None], where: str) -> None:

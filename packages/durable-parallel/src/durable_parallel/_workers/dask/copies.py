@@ -24,7 +24,7 @@ def load(pickled: bytes, buffers: list[Any]) -> tuple[Any, list[Any]]:
     importers = _loading.set([])
     try:
         value = unpickler.load()
-        if file.tell() == len(pickled):  # a plain value
+        if file.tell() == len(pickled):  # A plain value comes with no code.
             return value, []
         while isinstance(part := unpickler.load(), dict):
             imported |= part
@@ -55,20 +55,22 @@ class Importer:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> ModuleType:
-        whole = resolve_name("." * level + name, globals["__package__"]) if level else name
-        if whole not in self._modules:
+        full_name = resolve_name("." * level + name, globals["__package__"]) if level else name
+        if full_name not in self._modules:
             return __import__(name, globals, locals, fromlist, level)
-        return self._modules[whole if fromlist else whole.partition(".")[0]]
+        return self._modules[full_name if fromlist else full_name.partition(".")[0]]
 
 
 _loading: ContextVar[list[Importer]] = ContextVar("loading")
 
 
 def find_shipped(place: int) -> Any:
+    """Return the piece of code at this position in the list that came with the function."""
     return shipped.get()[place]
 
 
 def new_module(importer: Importer, name: str, package: str | None, file: str | None) -> Any:
+    """Make an empty copy of one of the user's modules, outside `sys.modules`."""
     module = ModuleType(name)
     vars(module).update(__package__=package, __file__=file, __importer__=importer)
     importer.copies.append(module)
@@ -86,10 +88,12 @@ def new_class(
 
 
 def new_cache(fn: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Wrap a function in a new, empty `lru_cache`."""
     cached: Callable[..., Any] = lru_cache(**options)(fn)
     return cached
 
 
 def new_function(code: CodeType, module: ModuleType, *rest: Any) -> Callable[..., Any]:
+    """Make a function whose globals are those of a copied module."""
     vars(module)["__builtins__"] = module.__importer__.builtins
     return FunctionType(code, vars(module), *rest)

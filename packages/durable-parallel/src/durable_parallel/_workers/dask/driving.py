@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from durable_parallel._tasks import Advance, Report
 
@@ -25,6 +26,14 @@ class DrivenWorkers(ABC):
             if advance(reports):
                 return
             self._submit_and_wait()
+
+    def _run_actions(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for an action, and then call all that are queued."""
+        with suppress(Empty):
+            action = self._actions.get(timeout=timeout)
+            while True:
+                action()
+                action = self._actions.get_nowait()
 
     @abstractmethod
     def _submit_and_wait(self) -> None:

@@ -16,9 +16,7 @@ import contextvars
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from queue import Empty
 from typing import Any, NamedTuple
 
 from distributed import get_worker
@@ -40,7 +38,7 @@ _waiting: dict[str, Callable[[], None]] = {}
 
 
 def run_ticket(ticket: str) -> None:
-    """The function of every Dask task."""
+    """Run the task that has this ticket, unless it was withdrawn. Every Dask task calls this."""
     run = _waiting.pop(ticket, None)
     if run is not None:
         run()
@@ -93,7 +91,7 @@ class InProcessWorkers(DrivenWorkers):
 
     def _submit_and_wait(self) -> None:
         self._submit()
-        self._wait()
+        self._run_actions(timeout=LOOK_EVERY)
         self._cluster.check_connection()
         self._count_threads()
 
@@ -105,7 +103,7 @@ class InProcessWorkers(DrivenWorkers):
         try:
             # A thread cannot be killed. Its journal stops it at its next operation.
             while self._started and not (at_once or self._has_cancelled):
-                self._wait()
+                self._run_actions(timeout=LOOK_EVERY)
         finally:
             while self._futures:
                 _, future = self._futures.popitem()
@@ -159,13 +157,6 @@ class InProcessWorkers(DrivenWorkers):
             self._cluster.check_connection()
             message = "The Dask cluster has dropped a task, or run it outside this process."
             self._reports.append(Halted(key, Abort(Outage(message))))
-
-    def _wait(self) -> None:
-        with suppress(Empty):
-            action = self._actions.get(timeout=LOOK_EVERY)
-            while True:
-                action()
-                action = self._actions.get_nowait()
 
     def _count_threads(self) -> None:
         """Follow the cluster's size, which also shows whether its scheduler is still there."""

@@ -110,18 +110,18 @@ class MapPlugin(WorkerPlugin):  # type: ignore[misc]
     def teardown(self, worker: Any) -> None:
         self.is_gone = True
         if self._invocation:
-            classes.reset(_find_class)  # a class holds its module's globals
+            classes.reset(_find_class)  # A remembered class would keep its module's globals alive.
             if self.map_setup.buffers:
-                worker.loop.add_callback(gc.collect)  # a function and its globals are a circle
+                worker.loop.add_callback(gc.collect)  # A function and its globals form a cycle.
 
     def unpack(self) -> Invocation:
+        """Load the map's function if that has not been done, and return its invocation."""
         with self._lock:
             if self._invocation is None:
                 _prepare_process()
                 map_setup = self.map_setup
-                (_, storage, stand_ins, _), self.code = copies.load(
-                    map_setup.pickled, map_setup.buffers
-                )
+                shared, self.code = copies.load(map_setup.pickled, map_setup.buffers)
+                _, storage, stand_ins, _ = shared
                 deadline = time.monotonic() + map_setup.deadline - time.time()
                 runner = map_setup.invocation.runner.with_stand_ins(stand_ins)
                 self._invocation = replace(
@@ -133,9 +133,9 @@ class MapPlugin(WorkerPlugin):  # type: ignore[misc]
         """Return the class of this name, if the parent would find it when it reads a result."""
         if name.partition(":")[0] not in self.map_setup.modules or "<locals>" in name:
             return None
-        own = _class_among(self.code, name)
+        shipped = _class_among(self.code, name)
         with suppress(ImportError, AttributeError, ValueError):
-            return own or _class_among(_running.get().code, name) or pkgutil.resolve_name(name)
+            return shipped or _class_among(_running.get().code, name) or pkgutil.resolve_name(name)
         return None
 
 
@@ -148,7 +148,8 @@ class SchedulerWatch(SchedulerPlugin):  # type: ignore[misc]
         self._topic = topic
 
     def update_graph(self, scheduler: Any, *, keys: Any, **_: Any) -> None:
-        for key in keys:  # or Dask would run it again by itself, and fail its neighbours with it
+        # Dask would otherwise rerun a lost task by itself, and fail its neighbours with it.
+        for key in keys:
             if str(key).startswith(self.name) and key in scheduler.tasks:
                 internals.forbid_rerun(scheduler, key)
 
@@ -163,18 +164,21 @@ _clearing: set[Any] = set()
 
 
 async def clear(name: str, topic: str, dask_scheduler: Any) -> None:
-    with suppress(ValueError):  # it is gone already
+    """Remove a map's plugins and events from the cluster. This runs on the scheduler."""
+    with suppress(ValueError):  # The plugin may be gone already.
         dask_scheduler.remove_plugin(name)
-    with suppress(ValueError, OSError):  # that, or a worker has died
+    with suppress(ValueError, OSError):  # So may this one, or a worker may have died.
         await dask_scheduler.unregister_worker_plugin(None, name)
     internals.forget_events(dask_scheduler, topic)
 
 
 def this_process() -> str:
+    """Return a text that tells this process from every other, on any machine."""
     return f"{_TOKEN.hex()} {os.getpid()}"
 
 
 def introduce(dask_worker: Any) -> tuple[str, int]:
+    """Return which process a worker is, and how many threads it has."""
     return this_process(), dask_worker.state.nthreads
 
 
@@ -183,6 +187,7 @@ Fault = tuple[str, str | None]
 
 
 async def try_to_unpack(name: str, dask_worker: Any) -> Fault | Literal["absent"] | None:
+    """Load a map's function on a worker. Return None, a fault, or "absent" if it has not come."""
     if name not in dask_worker.plugins:
         return "absent"
     try:
@@ -195,6 +200,7 @@ async def try_to_unpack(name: str, dask_worker: Any) -> Fault | Literal["absent"
 
 
 def withdraw(name: str, batch: str, stops_running: bool, dask_worker: Any) -> None:
+    """Have a worker decline a batch's queued tasks and, with `stops_running`, stop the others."""
     if plugin := dask_worker.plugins.get(name):
         plugin.withdrawn[batch] = stops_running or plugin.withdrawn.get(batch, False)
 
@@ -210,7 +216,7 @@ def answer(name: str, batch: str, key: int, turn: Turn, dask_worker: Any) -> Non
 
 
 class _Running(Detached):
-    """One task's journal, and its supervisor."""
+    """The journal and the supervisor of one running task."""
 
     can_kill = False
     left_blobs: LeftBlobs | None = None
@@ -236,15 +242,16 @@ class _Running(Detached):
         self.tell(messages.ItemEnded(index, verdict))
 
     def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn:
-        awaited = self.plugin.turns[self._order.batch, key] = SimpleQueue()
+        awaited: SimpleQueue[Turn] = SimpleQueue()
+        self.plugin.turns[self._order.batch, key] = awaited
         self.tell(messages.AskTurn(limiter, key, attempts))
         while True:
-            self.check()  # the parent may be gone
+            self.check()  # The parent may be gone.
             with suppress(Empty):
                 return awaited.get(timeout=1)
 
     def tell(self, news: messages.ItemEnded | messages.AskTurn | logs.SentRecord | Carried) -> bool:
-        """Send news to the parent. Once this returns, it would outlive this process."""
+        """Send a message to the parent. Once this returns, it would outlive this process."""
         if self.plugin.is_gone:
             return False
         order = self._order
@@ -259,7 +266,7 @@ _running: ContextVar[_Running] = ContextVar("running")
 
 
 def run(name: str, order: bytes) -> bytes:
-    """The function of every Dask task."""
+    """Run one order of the map whose plugin has this name. Every Dask task calls this."""
     return copy_context().run(_run, get_worker(), name, Order.read(order)).write()
 
 
@@ -289,7 +296,8 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
     if not isinstance(report, Halted):
         written = {place: data for place, data in blobs.items() if place not in order.blobs}
         return Reply(report, running.posted, written)
-    if isinstance(report.signal, SystemExit | KeyboardInterrupt):  # it would end a worker process
+    if isinstance(report.signal, SystemExit | KeyboardInterrupt):
+        # On `Processes` this would end the worker, so here too it counts as a death.
         return Reply(Died(task.key, f"it raised {report.signal!r}", "", {}), [], {})
     return Reply(messages.Raised.of(report.signal), [], {})
 
@@ -312,7 +320,7 @@ def _find_class(name: str) -> type | None:
 def _prepare_process() -> None:
     """Route our tasks' logs and class look-ups. Nothing changes for the worker's other tasks."""
     classes.reset(_find_class)
-    classes.note_imports(0)  # what this process has, the parent need not have
+    classes.note_imports(0)  # The parent may lack the modules that this process has loaded.
     logs.forward_records_of_tasks(_find_logging_parent)
 
 

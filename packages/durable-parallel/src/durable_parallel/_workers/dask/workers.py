@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from queue import Empty
 from typing import Any, cast
 
 from distributed import KilledWorker
@@ -33,9 +32,9 @@ from durable_parallel._workers.dask.cluster import (
 from durable_parallel._workers.dask.driving import DrivenWorkers
 from durable_parallel._workers.dask.shipping import DaskPacker
 
-_FETCH_WITHIN = 0.05
+_FETCH_DELAY_SECONDS = 0.05  # A finished task waits this long for others to be fetched with.
 _WITHDRAWING_SECONDS = 2.0
-_LOSSES_IN_COMPANY = 2
+_LOSSES_BEFORE_ISOLATION = 2  # A task that has been lost this often runs alone from then on.
 
 
 class DaskWorkers(DrivenWorkers):
@@ -63,9 +62,13 @@ class DaskWorkers(DrivenWorkers):
         self._sent_body = packer.shipping.dumps(body)
         self._batch = os.urandom(8).hex()
         self._unsent: dict[int, bytes] = {}
+        """The orders that have not been submitted yet, by the keys of their tasks."""
         self._suspects: dict[int, bytes] = {}
+        """The orders that wait to run alone."""
         self._futures: dict[int, Any] = {}
+        """Dask's future of each submitted task."""
         self._done: dict[int, Any] = {}
+        """The futures that have finished, and whose replies have not been asked for yet."""
         self._losses: Counter[int] = Counter()
         self._verdicts: dict[int, dict[int, Verdict]] = {}
         self._finished_items: dict[int, dict[int, Cell]] = {}
@@ -75,12 +78,12 @@ class DaskWorkers(DrivenWorkers):
         self._is_counting = False
         self._fetch_at = 0.0
         self._count_at = time.monotonic() + COUNT_EVERY
-        listeners[self._batch] = lambda *news: self._actions.put(partial(self._hear, *news))
+        listeners[self._batch] = self._queue_message
 
     def has_room(self) -> bool:
         if self._suspects or self._is_alone:
             return False
-        threads = self._cluster.threads or 1  # a cluster may start workers once it has tasks
+        threads = self._cluster.threads or 1  # A cluster may start workers once it has tasks.
         room = TASKS_PER_THREAD * threads - len(self._futures) - len(self._unsent)
         # A submission costs the scheduler far more than each task in it does.
         if self._unsent:
@@ -97,7 +100,7 @@ class DaskWorkers(DrivenWorkers):
         order = remote.Order(
             self._batch, self._sent_body, messages.Start(task, packed, self._pace, None), blobs
         )
-        if self._losses[task.key] >= _LOSSES_IN_COMPANY:
+        if self._losses[task.key] >= _LOSSES_BEFORE_ISOLATION:
             self._suspects[task.key] = order.write()
         else:
             self._unsent[task.key] = order.write()
@@ -108,14 +111,16 @@ class DaskWorkers(DrivenWorkers):
     def cancel(self, key: int) -> None:
         for held in (self._unsent, self._suspects, self._done):
             held.pop(key, None)
-        if future := self._futures.pop(key, None):
+        future = self._futures.pop(key, None)
+        if future:
             future.release()
             self._has_abandoned = True
 
     def _submit_and_wait(self) -> None:
         self._submit()
         self._wait()
-        if failure := self._journal.failure:
+        failure = self._journal.failure
+        if failure:
             raise failure
 
     def close(self, at_once: bool) -> None:
@@ -153,18 +158,18 @@ class DaskWorkers(DrivenWorkers):
     def _wait(self) -> None:
         """Wait until there is something to report, or a while has passed."""
         give_up = time.monotonic() + LOOK_EVERY
-        while not self._reports and (left := give_up - time.monotonic()) > 0:
-            with suppress(Empty):
-                self._actions.get(timeout=_FETCH_WITHIN if self._done else left)()
-                while True:
-                    self._actions.get_nowait()()
+        while not self._reports:
+            seconds_left = give_up - time.monotonic()
+            if seconds_left <= 0:
+                break
+            self._run_actions(timeout=_FETCH_DELAY_SECONDS if self._done else seconds_left)
             self._fetch()
         self._cluster.check_connection()
         if not self._is_counting and time.monotonic() > self._count_at:
-            self._is_counting = True  # it also shows whether the scheduler is still there
-            self._call(self._cluster.client.nthreads, self._counted, PATIENCE)
+            self._is_counting = True  # This also shows whether the scheduler is still there.
+            self._call(self._cluster.client.nthreads, self._note_thread_counts, PATIENCE)
 
-    def _counted(self, threads: dict[str, int]) -> None:
+    def _note_thread_counts(self, threads: dict[str, int]) -> None:
         self._cluster.threads = sum(threads.values())
         self._is_counting = False
         self._count_at = time.monotonic() + COUNT_EVERY
@@ -172,7 +177,7 @@ class DaskWorkers(DrivenWorkers):
     def _take_done(self, key: int, future: Any) -> None:
         if self._futures.get(key) is future:
             if not self._done:
-                self._fetch_at = time.monotonic() + _FETCH_WITHIN
+                self._fetch_at = time.monotonic() + _FETCH_DELAY_SECONDS
             self._done[key] = future
 
     def _fetch(self) -> None:
@@ -186,6 +191,7 @@ class DaskWorkers(DrivenWorkers):
             self._call(lambda: asyncio.shield(self._gather(futures)), partial(self._take, done))
 
     async def _gather(self, futures: list[Any]) -> list[Any]:
+        """Return each future's reply or, if Dask has lost its task, the exception that says why."""
         with suppress(Exception):
             if all(future.status == "finished" for future in futures):
                 return list(await self._cluster.client.gather(futures))
@@ -207,6 +213,7 @@ class DaskWorkers(DrivenWorkers):
                 self._reports.append(self._report_of(key, reply))
 
     def _report_of(self, key: int, reply: bytes | BaseException) -> Report:
+        """Store what a task's reply holds, and return the report for the scheduler."""
         verdicts = self._verdicts.pop(key, {})
         self._finished_items.pop(key, None)
         if isinstance(reply, KilledWorker):
@@ -230,21 +237,25 @@ class DaskWorkers(DrivenWorkers):
             self._journal.post(*posted)
         return cast(Report, report)
 
-    def _hear(self, key: int, worker: str, pickled: bytes) -> None:
-        news = pickle.loads(pickled)
-        if isinstance(news, logs.SentRecord):
-            logs.handle_forwarded(news)
-        elif isinstance(news, messages.AskTurn):
+    def _queue_message(self, key: int, worker: str, pickled: bytes) -> None:
+        self._actions.put(partial(self._handle_message, key, worker, pickled))
+
+    def _handle_message(self, key: int, worker: str, pickled: bytes) -> None:
+        """Act on what a running task has sent: a log record, a request, blobs or an item's end."""
+        message = pickle.loads(pickled)
+        if isinstance(message, logs.SentRecord):
+            logs.handle_forwarded(message)
+        elif isinstance(message, messages.AskTurn):
             cluster = self._cluster
-            turn = ask_turn(*news)
+            turn = ask_turn(*message)
             run = partial(cluster.client.run, workers=[worker], on_error="ignore")
             self._call(lambda: run(remote.answer, cluster.name, self._batch, key, turn))
-        elif isinstance(news, dict):
-            self._stores.store(news)
+        elif isinstance(message, dict):
+            self._stores.store(message)
         else:
-            self._verdicts.setdefault(key, {})[news.item] = news.verdict
+            self._verdicts.setdefault(key, {})[message.item] = message.verdict
             if key in self._finished_items:
-                self._finished_items[key][news.item] = news.verdict
+                self._finished_items[key][message.item] = message.verdict
 
     def _call(
         self,
@@ -264,5 +275,5 @@ class DaskWorkers(DrivenWorkers):
 
         answer = self._cluster.start(call, seconds)
         self._calls.append(answer)
-        # A callback that held `answer` would form a circle, and keep large replies in memory.
+        # A callback that held `answer` would form a cycle, and keep large replies in memory.
         answer.add_done_callback(lambda done: self._actions.put(partial(answered, done)))
