@@ -20,15 +20,21 @@ def is_on_lambda() -> bool:
 
 
 def usable_cores() -> int:
-    seen = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = min([float(seen or 1), *_recent_quotas(CGROUPS, int(time.monotonic()))])
+    """Return how many cores this process can keep busy, given its quotas and Lambda's limits."""
+    if hasattr(os, "sched_getaffinity"):
+        visible = len(os.sched_getaffinity(0))
+    else:
+        visible = os.cpu_count() or 1
+    cores = min([float(visible), *_recent_quotas(CGROUPS, int(time.monotonic()))])
     # Lambda shows a small function more cores than it gives it time on.
-    if megabytes := os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE"):
+    megabytes = os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE")
+    if megabytes:
         cores = min(cores, int(megabytes) / _MEGABYTES_PER_CORE)
-    return max(1, math.ceil(cores / _runtimes()))
+    return max(1, math.ceil(cores / _runtime_count()))
 
 
 def working_directory() -> str | None:
+    """Return the current directory, or None if it has been deleted."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -36,43 +42,50 @@ def working_directory() -> str | None:
 
 
 def peak_memory(pid: int) -> int | None:
-    """In bytes, or None if the system does not say."""
-    return _kilobytes(f"{PROC}/{pid}/status", "VmHWM:")
+    """Return the most bytes that a process has used, or None if the system does not say."""
+    return _bytes_field(f"{PROC}/{pid}/status", "VmHWM:")
 
 
 def read_umask() -> int | None:
-    """os.umask can read it only by changing it, which other threads would notice."""
-    found = _field(f"{PROC}/self/status", "Umask:")
-    return None if found is None else int(found, 8)
+    """Return this process's umask, or None if the system does not say.
+
+    `os.umask` can read it only by changing it, which other threads would notice.
+    """
+    text = _field(f"{PROC}/self/status", "Umask:")
+    return None if text is None else int(text, 8)
 
 
 def free_memory(workers: Iterable[int]) -> int:
-    """The bytes that this process and its `workers` could still take. Unknown counts as none."""
-    free = min([_kilobytes(f"{PROC}/meminfo", "MemAvailable:") or 0, *_free_in_cgroups()])
-    free //= _runtimes()
-    if megabytes := os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE"):
+    """Return how many more bytes this process and its workers could use, or 0 if unknown."""
+    free = min([_bytes_field(f"{PROC}/meminfo", "MemAvailable:") or 0, *_free_in_cgroups()])
+    free //= _runtime_count()
+    megabytes = os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE")
+    if megabytes:
         used = sum(peak_memory(pid) or 0 for pid in (os.getpid(), *workers))
-        free = min(free, int(megabytes) * MIB // _runtimes() - used)
+        free = min(free, int(megabytes) * MIB // _runtime_count() - used)
     return free
 
 
-def _runtimes() -> int:
-    """Lambda Managed Instances run this many Python runtimes side by side."""
+def _runtime_count() -> int:
+    """Return how many Python runtimes share this machine, as on Lambda Managed Instances."""
     return max(1, int(os.environ.get("AWS_LAMBDA_MAX_CONCURRENCY") or 1))
 
 
 @lru_cache(1)
 def _recent_quotas(root: str, second: int) -> list[float]:
-    """Reading them takes longer than the rest of a small map's start."""
+    """Return the CPU quotas. The arguments only make the cache expire, once a second.
+
+    Reading the quotas takes longer than the rest of a small map's start.
+    """
     return list(_cpu_quotas())
 
 
 def _cpu_quotas() -> Iterator[float]:
     for folder in _cgroup_folders("cpu"):
         text = _read(f"{folder}/cpu.max")
-        if not text:  # version 1
+        if not text:  # Version 1 of cgroups has two files.
             text = _read(f"{folder}/cpu.cfs_quota_us") + " " + _read(f"{folder}/cpu.cfs_period_us")
-        with suppress(ValueError):  # no file, or "max"
+        with suppress(ValueError):  # There is no such file, or it says "max".
             quota, period = map(int, text.split())
             if quota > 0:
                 yield quota / period
@@ -86,7 +99,7 @@ def _free_in_cgroups() -> Iterator[int]:
 
 
 def _cgroup_folders(controller: str) -> Iterator[str]:
-    """This process's control group and those above it, since each may set a limit."""
+    """Yield the folders of this process's control group and its parents. Any may set a limit."""
     for line in _read(f"{PROC}/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -96,9 +109,10 @@ def _cgroup_folders(controller: str) -> Iterator[str]:
                 yield "/".join([root, *parts[:depth]])
 
 
-def _kilobytes(file: str, label: str) -> int | None:
-    found = _field(file, label)
-    return None if found is None else int(found) * KIB
+def _bytes_field(file: str, label: str) -> int | None:
+    """Return, in bytes, a field that a file of /proc gives in kilobytes."""
+    text = _field(file, label)
+    return None if text is None else int(text) * KIB
 
 
 def _field(file: str, label: str) -> str | None:

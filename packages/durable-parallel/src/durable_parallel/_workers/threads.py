@@ -33,6 +33,7 @@ class ThreadWorkers:
         self._advancing = threading.Lock()
         self._tasks: SimpleQueue[tuple[Gate, Task, Any] | None] = SimpleQueue()
         self._for_caller: SimpleQueue[Report | BaseException | None] = SimpleQueue()
+        """What `drive` must pass to the scheduler, or raise. None means that the batch is done."""
 
     def has_room(self) -> bool:
         return len(self._running) < self._count
@@ -58,11 +59,11 @@ class ThreadWorkers:
 
     def drive(self, advance: Advance) -> None:
         self._advance = advance
-        self._hand_in()
-        while (news := take_next(self._for_caller)) is not None:
-            if isinstance(news, BaseException):
-                raise news
-            self._hand_in(news)
+        self._advance_scheduler()
+        while (message := take_next(self._for_caller)) is not None:
+            if isinstance(message, BaseException):
+                raise message
+            self._advance_scheduler(message)
 
     def close(self, at_once: bool) -> None:
         with self._advancing:
@@ -74,7 +75,8 @@ class ThreadWorkers:
             for thread in self._threads:
                 thread.join()
 
-    def _hand_in(self, *reports: Report, ended: int | None = None) -> None:
+    def _advance_scheduler(self, *reports: Report, ended: int | None = None) -> None:
+        """Pass reports to the scheduler. `ended` is the key of a task that this thread ran."""
         with self._advancing:
             if self._is_over:
                 return
@@ -89,8 +91,9 @@ class ThreadWorkers:
             self._is_over = True
 
     def _serve(self) -> None:
+        """Run tasks until `close` sends None. This is the body of each thread."""
         while job := self._tasks.get():
             gate, task, item = job
             variables = self._variables.copy()
             report = variables.run(run_task, self._invocation, gate, self._body, task, item)
-            self._hand_in(report, ended=task.key)
+            self._advance_scheduler(report, ended=task.key)

@@ -14,6 +14,7 @@ _SECONDS_BETWEEN_WAKES = 1.0
 
 
 def take_next(queue: SimpleQueue[T]) -> T:
+    """Wait for the next item of a queue, and return it."""
     while True:
         try:
             return queue.get(timeout=_SECONDS_BETWEEN_WAKES)
@@ -22,5 +23,6 @@ def take_next(queue: SimpleQueue[T]) -> T:
 
 
 def wait_until_set(event: threading.Event) -> None:
+    """Wait until an event is set."""
     while not event.wait(_SECONDS_BETWEEN_WAKES):
         continue

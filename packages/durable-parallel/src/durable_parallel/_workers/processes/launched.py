@@ -35,7 +35,10 @@ class LaunchedWorker:
             launcher_code = self._launcher.poll()  # First, so that we see all that it wrote.
             numbers = self._reported_numbers()
             if launcher_code is not None:  # If it died early, it stands in for the worker.
-                numbers += [self._launcher.pid, launcher_code][len(numbers) :]
+                if len(numbers) == 0:
+                    numbers.append(self._launcher.pid)
+                if len(numbers) == 1:
+                    numbers.append(launcher_code)
             if len(numbers) > 0:
                 self._pid = numbers[0]
             if len(numbers) > 1:

@@ -16,6 +16,8 @@ _BOTH = selectors.EVENT_READ | selectors.EVENT_WRITE
 
 
 class Loop:
+    """Sends to and reads from worker processes, and runs actions for other threads."""
+
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._actions: deque[Callable[[], object]] = deque()
@@ -37,7 +39,7 @@ class Loop:
         self.wake()
 
     def wake(self) -> None:
-        with suppress(OSError):  # it has been woken already, or is closed
+        with suppress(OSError):  # The loop has been woken already, or is closed.
             self._waker.send(b"!")
 
     def send(self, process: Process, data: bytes, files: Sequence[BinaryIO] = ()) -> None:
@@ -56,11 +58,12 @@ class Loop:
             if events & selectors.EVENT_READ:
                 readable.append(key.data)
         while self._actions:
-            self._actions.popleft()()
+            action = self._actions.popleft()
+            action()
         return readable
 
     def read(self, process: Process, reads: int = 1) -> Iterator[ToParent]:
-        """The messages that have arrived. Raises EOFError after the last of all."""
+        """Yield the messages that have arrived. Raise `EOFError` after the worker's last one."""
         for _ in range(reads):
             try:
                 data = process.socket.recv(READ_SIZE)
@@ -83,7 +86,8 @@ class Loop:
             while unsent:
                 data, files = unsent[0]
                 if files:
-                    sent = socket.send_fds(process.socket, [data], [f.fileno() for f in files])
+                    descriptors = [file.fileno() for file in files]
+                    sent = socket.send_fds(process.socket, [data], descriptors)
                 else:
                     sent = process.socket.send(data)
                 if sent < len(data):
@@ -92,7 +96,7 @@ class Loop:
                     unsent.popleft()
         except BlockingIOError:
             pass
-        except ConnectionError:  # reading will find it dead
+        except ConnectionError:  # The next read will find that the worker is dead.
             unsent.clear()
         if unsent and process not in self._writing:
             self._writing.add(process)

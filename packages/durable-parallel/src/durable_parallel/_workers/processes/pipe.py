@@ -27,19 +27,20 @@ from durable_parallel._wire.messages import Follow, Question, Release, Setup, St
 
 Order = Setup | Follow | Start | Release
 
-_MOST_DESCRIPTORS = 253  # in one message, on Linux
+_MOST_DESCRIPTORS = 253  # Linux passes no more than this in one message.
 
 
 class Parent:
-    """No thread listens. Whoever waits for a message reads, for the others too.
+    """A worker's connection to its parent.
 
+    Usually no thread listens on it. Whichever thread waits for a message reads, for the others too.
     So a task finds its process as a plain loop would: with one thread, and safe to fork.
     """
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._received = bytearray()
-        self._sending = threading.RLock()  # a signal handler or a finalizer may log
+        self._sending = threading.RLock()  # A signal handler or a finalizer may log mid-send.
         self._unsent: deque[bytes] = deque()
         self._changed = threading.Condition()
         self._is_reading = False
@@ -48,15 +49,16 @@ class Parent:
         self._numbers = itertools.count()
         self._awaited: dict[int, Callable[[Any], None]] = {}
         self._unattended: set[int] = set()
+        """The numbers of the questions for whose answers no thread is waiting."""
         self._orders: deque[Order] = deque()
         self._descriptors: deque[int] = deque()
 
     def tell(self, message: messages.ToParent) -> bool:
-        """Returns whether the parent is still there."""
+        """Send a message, and return whether the parent is still there."""
         data = framing.frame(message)
         with self._sending:
             self._unsent.append(data)
-            if len(self._unsent) > 1:  # we have interrupted a send, which will go on with this
+            if len(self._unsent) > 1:  # We have interrupted a send, which will send this too.
                 return True
             try:
                 while self._unsent:
@@ -69,6 +71,7 @@ class Parent:
         return True
 
     def ask(self, question: Question) -> Any:
+        """Send a question, and wait for its answer. Raise `Abort` if the parent has gone."""
         answers: list[Any] = []
         self._send_question(question, answers.append)
         self._read_until(lambda: bool(answers))
@@ -77,6 +80,7 @@ class Parent:
         return answers[0]
 
     def ask_then(self, question: Question, then: Callable[[Any], None]) -> None:
+        """Send a question without waiting. `then` gets the answer, on any thread."""
         with self._changed:
             self._unattended.add(self._send_question(question, then))
             if not self._has_listener:
@@ -84,19 +88,19 @@ class Parent:
                 self._has_listener = True
 
     def next_order(self, idle_seconds: float | None) -> Order | None:
-        """None if the parent has no more use for us."""
-        with self._changed:  # the last task's watches will never be answered
+        """Wait for the next order. Return None if the parent has gone, or after `idle_seconds`."""
+        with self._changed:  # The last task's watches will never be answered.
             self._awaited.clear()
             self._unattended.clear()
         self._read_until(lambda: bool(self._orders), idle_seconds)
         return self._orders.popleft() if self._orders else None
 
     def take_descriptors(self, count: int) -> list[int]:
-        """Those that came with an order. They arrive in the same sequence as the orders do."""
+        """Return the descriptors that came with an order. They arrive in the orders' sequence."""
         return [self._descriptors.popleft() for _ in range(count)]
 
     def disown(self) -> None:
-        """In a forked child, which must neither speak nor keep the socket open."""
+        """Close the socket in a forked child, which must neither use it nor keep it open."""
         self._connection.close()
 
     def _send_question(self, question: Question, then: Callable[[Any], None]) -> int:
@@ -115,11 +119,15 @@ class Parent:
     def _read_until(self, is_done: Callable[[], bool], seconds: float | None = None) -> None:
         with self._changed:
             while not (is_done() or self._is_gone):
-                has_news = self._changed.wait(seconds) if self._is_reading else self._read(seconds)
-                if not has_news:
+                if self._is_reading:
+                    is_in_time = self._changed.wait(seconds)
+                else:
+                    is_in_time = self._read(seconds)
+                if not is_in_time:
                     return
 
     def _read(self, seconds: float | None) -> bool:
+        """Read once, without the lock, and deliver what came. Return False on a timeout."""
         self._is_reading = True
         self._changed.release()
         try:
@@ -148,8 +156,9 @@ class Parent:
 class PipeJournal:
     """The journal of one task. It holds no history, and asks for records by id."""
 
-    is_in_worker, is_stopping = True, False
-    may_block_posts = True  # the socket may be full
+    is_in_worker = True
+    is_stopping = False
+    may_block_posts = True  # The socket may be full.
 
     def __init__(self, parent: Parent, start: Start) -> None:
         self.failure: BaseException | None = None
@@ -157,7 +166,7 @@ class PipeJournal:
         self._parent = parent
         self._start = start
         self._written: set[str] = set()
-        self._has_inbox = False  # whose later callbacks the parent writes
+        self._has_inbox = False  # The parent writes an inbox's later callbacks.
 
     def get(self, id: str) -> Record | None:
         may_exist = id[:ID_STEM] in self._written or self._has_inbox or id == CANCEL_REQUEST_ID
@@ -175,7 +184,8 @@ class PipeJournal:
         return int(self._parent.ask(messages.Count()))
 
     def check(self) -> None:
-        if signal := self.failure or self._start.refusal:
+        signal = self.failure or self._start.refusal
+        if signal:
             raise signal
 
     def post(self, *updates: Update) -> None:
@@ -222,6 +232,8 @@ class PipeJournal:
 
 
 class PipeSupervisor:
+    """A task's `Supervisor` and `Watchdog` in a worker process. The parent does the work."""
+
     can_kill = True
 
     def __init__(
@@ -244,4 +256,5 @@ class PipeSupervisor:
         self._parent.tell(messages.ItemEnded(index, verdict))
 
     def ask_turn(self, limiter: str, key: int, attempts: int) -> Turn:
-        return self._parent.ask(messages.AskTurn(limiter, key, attempts))  # type: ignore[no-any-return]
+        turn: Turn = self._parent.ask(messages.AskTurn(limiter, key, attempts))
+        return turn

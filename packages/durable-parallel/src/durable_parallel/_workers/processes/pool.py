@@ -27,48 +27,62 @@ from durable_parallel._values.launcher import Launcher
 from durable_parallel._workers.machine import free_memory, peak_memory, usable_cores
 from durable_parallel._workers.processes.process import Launch, Process, inheritance, plan_launch
 
-_ADD_ABOVE = 0.1  # the share of their time that workers spend on waiting
+# Spares are added and dropped by the share of their time that workers spend waiting for storage.
+_ADD_ABOVE = 0.1
 _DROP_BELOW = 0.05
-_EVIDENCE_WAITED = 0.1  # seconds
+# That share is judged once workers have waited, or have run, for this many seconds.
+_EVIDENCE_WAITED = 0.1
 _EVIDENCE_TOTAL = 2.0
-_MOST_FOR_A_CORE = 4
-_ENOUGH_AT_WORK = 1.4  # workers for each core that are not waiting; another would only queue
-_MEMORY_MARGIN = 4  # times the largest worker, for each one that is added
+_MAX_WORKERS_PER_CORE = 4
+# With this many workers for each core that are not waiting, another would only queue for a core.
+_ENOUGH_BUSY_PER_CORE = 1.4
+# Each spare needs this many times the largest worker's memory to be free.
+_MEMORY_MARGIN = 4
 
 
 class Spares:
-    """A worker idles while its step is being stored. With no given count, spares use that time."""
+    """Decides how many workers a batch with no given count should have.
+
+    A worker idles while its step is being stored. Spare workers, beyond one for each core, use that
+    time.
+    """
 
     def __init__(self, cores: int) -> None:
-        self.wanted = self._cores = cores
-        self._total = self._waited = 0.0
+        self.wanted = cores
+        self._cores = cores
+        self._total = 0.0
+        self._waited = 0.0
 
     def note_task(self, seconds: float, seconds_storing: float) -> bool:
-        """Returns whether there is enough to `judge` by."""
+        """Note a task's times, and return whether there is now enough evidence to `judge` by."""
         self._total += seconds
         self._waited += seconds_storing
         return self._waited >= _EVIDENCE_WAITED or self._total >= _EVIDENCE_TOTAL
 
     def judge(self, workers: Sequence[int]) -> None:
-        """`workers` are the process ids of those at work."""
+        """Set `wanted` from the evidence so far. `workers` are the ids of the batch's processes."""
         share = self._waited / self._total
-        self._total = self._waited = 0.0
+        self._total = 0.0
+        self._waited = 0.0
         if share < _DROP_BELOW:
             self.wanted = self._cores
         elif share > _ADD_ABOVE and len(workers) >= self.wanted:
-            more = min(math.ceil(self.wanted * share), _MOST_FOR_A_CORE * self._cores - self.wanted)
-            if more and len(workers) * (1 - share) < _ENOUGH_AT_WORK * self._cores:
+            more = min(
+                math.ceil(self.wanted * share), _MAX_WORKERS_PER_CORE * self._cores - self.wanted
+            )
+            if more and len(workers) * (1 - share) < _ENOUGH_BUSY_PER_CORE * self._cores:
                 self.wanted += min(more, _room_for(workers))
 
 
 def _room_for(workers: Sequence[int]) -> int:
+    """Return how many more workers like these would safely fit in memory."""
     largest = max(peak_memory(pid) or 0 for pid in workers)
     if not largest:
         return 0
     return max(0, free_memory(workers) // (_MEMORY_MARGIN * largest))
 
 
-EXIT_SECONDS = 5.0  # for a worker's exit hooks
+EXIT_SECONDS = 5.0  # A worker gets this long to run its exit hooks.
 MAX_WARM_GROUPS = 4
 MAX_GUESSED_WORKERS = 4
 
@@ -79,10 +93,12 @@ class Borrower:
 
     limit: int
     wake: Callable[[], None]
-    """Called, on any thread, when it may be this one's turn."""
+    """Called, on any thread, when it may be this batch's turn for a permit."""
 
 
 class Pool:
+    """Lends worker processes to batches, and keeps the idle ones warm."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._all: set[Process] = set()
@@ -95,7 +111,7 @@ class Pool:
         self._guessed_inheritance: object = None
 
     def reserve(self, borrower: Borrower) -> bool:
-        """Take a permit, or else join the queue."""
+        """Take a permit and return True, or else join the queue and return False."""
         with self._lock:
             self._borrowers.add(borrower)
             if borrower not in self._queue:
@@ -114,18 +130,19 @@ class Pool:
                 self._wake_next()
 
     def leave(self, borrower: Borrower) -> None:
+        """Forget a batch that has ended."""
         self.stop_waiting(borrower)
         with self._lock:
             self._borrowers.discard(borrower)
 
     def has_others_waiting(self, borrower: Borrower) -> bool:
-        if not self._queue:  # it is asked after every item
+        if not self._queue:  # This is asked after every item, so we avoid the lock if we can.
             return False
         with self._lock:
-            return any(each is not borrower for each in self._queue)
+            return any(waiting is not borrower for waiting in self._queue)
 
     def borrow(self, launch: Launch, max_items: float) -> Process:
-        """A process for a permit that is reserved."""
+        """Return a matching idle process, or start a new one. The caller must hold a permit."""
         with self._lock:
             for process in reversed(self._idle.copy()):
                 if process.launch.code_version != launch.code_version or not process.is_alive():
@@ -135,11 +152,12 @@ class Pool:
                     self._idle.remove(process)
                     return process
             self._make_room(launch)
-            self._all.add(process := Process(launch))
+            process = Process(launch)
+            self._all.add(process)
             return process
 
     def warm_up(self, workers: int, tasks: int, purpose: str, launcher: Launcher | None) -> None:
-        """If there is none yet, start those that a batch is about to ask for."""
+        """Start the processes that a batch is about to ask for, if the pool has none yet."""
         if self._all and not self._guessed:
             return
         launch = plan_launch(workers, purpose, launcher)
@@ -183,11 +201,12 @@ class Pool:
             self._idle.append(process)
 
     def retire(self, process: Process) -> None:
-        """Let it exit cleanly, and do not wait for that."""
+        """Ask a process to exit cleanly, and do not wait for that."""
         with self._lock:
             self._retire(process)
 
     def discard(self, process: Process, patience: float = 0) -> None:
+        """Kill a process, unless it exits within `patience` seconds, and forget it."""
         if patience > 0:
             process.await_exit(patience)
         process.kill()
@@ -197,11 +216,12 @@ class Pool:
             process.close()
 
     def shut_down(self) -> None:
-        """Idle workers get time to run their exit hooks. Busy ones are killed."""
+        """End all workers. Idle ones get time to run their exit hooks, and busy ones are killed."""
         with self._lock:
             self._leaving.update(self._idle)
             self._idle.clear()
-            leaving, busy = set(self._leaving), self._all - self._leaving
+            leaving = set(self._leaving)
+            busy = self._all - self._leaving
         for process in leaving:
             process.ask_to_exit()
         for process in busy:
@@ -211,7 +231,7 @@ class Pool:
             self.discard(process, give_up - time.monotonic())
 
     def forget(self) -> None:
-        """In a forked child: its copies of the lifelines would keep the workers alive."""
+        """Drop all workers in a forked child, whose copies of their pipes would keep them alive."""
         for process in self._all:
             process.close()
         Pool.__init__(self)
@@ -246,7 +266,7 @@ class Pool:
             self._retire(process)
 
     def _limit(self) -> int:
-        return max((each.limit for each in self._borrowers), default=1)
+        return max((borrower.limit for borrower in self._borrowers), default=1)
 
     def _wake_next(self) -> None:
         if self._queue and self._permits_taken < self._limit():

@@ -15,7 +15,10 @@ from durable_parallel._workers.processes.pipe import Parent
 
 
 class _ForwardedFile(io.FileIO):
-    """It keeps the stream's descriptor, for native code and for the programs that items start."""
+    """A file whose writes go to the parent.
+
+    It keeps the stream's descriptor, for native code and for the programs that items start.
+    """
 
     def __init__(self, parent: Parent, stream_name: str, descriptor: int) -> None:
         super().__init__(descriptor, "w", closefd=False)

@@ -1,7 +1,7 @@
 """One worker process: what is fixed when it starts, and the parent's end of it.
 
-A warm one serves only a batch that would start its like. This module and the pool import little, so
-that workers can start while the parent loads the rest.
+A warm worker serves only a batch that would have started it with the same `Launch`. This module and
+the pool import little, so that workers can start while the parent loads the rest.
 """
 
 import os
@@ -54,6 +54,8 @@ THREAD_VARIABLES = (
 
 
 class Launch(NamedTuple):
+    """Everything about a worker that is fixed when it starts."""
+
     options: list[str]
     path: list[str]
     thread_variables: dict[str, str]
@@ -71,6 +73,7 @@ class Launch(NamedTuple):
 
 
 def plan_launch(workers: int, purpose: str, launcher: Launcher | None = None) -> Launch:
+    """Return how to start each of so many workers, given this process's present state."""
     variables = _thread_variables(workers)
     if launcher is not None and launcher.native_threads is not None:
         variables = dict.fromkeys(THREAD_VARIABLES, str(launcher.native_threads))
@@ -106,7 +109,12 @@ def inheritance() -> object:
 
 
 def _options() -> list[str]:
-    options = [flag for name, flag in _FLAGS.items() for _ in range(getattr(sys.flags, name))]
+    """Return the command-line options that give a worker this interpreter's flags."""
+    options = []
+    for name, flag in _FLAGS.items():
+        level = getattr(sys.flags, name)
+        for _ in range(level):  # Some flags are repeated, as in -O -O.
+            options.append(flag)
     options += [f"-W{option}" for option in sys.warnoptions]
     for name, value in internals.interpreter_x_options().items():
         options.append(f"-X{name}" if value is True else f"-X{name}={value}")
@@ -121,7 +129,10 @@ def _path() -> list[str]:
 
 
 def _thread_variables(workers: int) -> dict[str, str]:
-    """Native libraries start a thread for each core, and so would every worker."""
+    """Return the variables that share the cores among the workers' native libraries.
+
+    Each library would otherwise start a thread for every core, in every worker.
+    """
     share = str(max(1, usable_cores() // workers))
     variables = dict.fromkeys(THREAD_VARIABLES, share)
     if "OMP_NUM_THREADS" in os.environ:
@@ -131,12 +142,12 @@ def _thread_variables(workers: int) -> dict[str, str]:
 
 
 def _outputs() -> list[tuple[int, int]]:
-    found = []
+    files = []
     for descriptor in (1, 2):
         with suppress(OSError):
             status = os.fstat(descriptor)
-            found.append((status.st_dev, status.st_ino))
-    return found
+            files.append((status.st_dev, status.st_ino))
+    return files
 
 
 class _LoadedCode:
@@ -145,15 +156,18 @@ class _LoadedCode:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._seen: dict[str, tuple[object, int]] = {}
+        """By module name, its spec and the time of its last edit, which is 0 for a library."""
         self._version = time.time_ns()
         self._note({})
 
     def version(self) -> int:
+        """Return a number that changes whenever a loaded module is edited or reloaded."""
         with self._lock:
             modules = sys.modules.copy()
-            if is_as_before := self._are_as_before(modules):
+            is_as_before = self._are_as_before(modules)
+            if is_as_before:
                 modules = self._editable
-            changes = [self._has_changed(name, each) for name, each in modules.items()]
+            changes = [self._has_changed(name, module) for name, module in modules.items()]
             if any(changes):
                 self._version = time.time_ns()
             if not is_as_before:
@@ -162,15 +176,23 @@ class _LoadedCode:
 
     def _note(self, modules: dict[str, ModuleType]) -> None:
         self._modules = list(modules.values())
-        real = (each for each in self._modules if issubclass(type(each), ModuleType))
-        self._members = [object.__getattribute__(each, "__dict__") for each in real]
-        self._specs = [each.get("__spec__") for each in self._members]
+        self._members = [
+            object.__getattribute__(module, "__dict__")
+            for module in self._modules
+            if issubclass(type(module), ModuleType)
+        ]
+        self._specs = [members.get("__spec__") for members in self._members]
         self._editable = {
-            k: modules[k] for k, seen in self._seen.items() if seen[1] and k in modules
+            name: modules[name]
+            for name, (_, edited) in self._seen.items()
+            if edited and name in modules
         }
 
     def _are_as_before(self, modules: dict[str, ModuleType]) -> bool:
-        """With large libraries there are thousands, so this stays in C."""
+        """Return whether no module has been imported, replaced or reloaded since `_note`.
+
+        Large libraries bring thousands of modules, so these loops are written to run in C.
+        """
         specs = map(dict.get, self._members, repeat("__spec__"))
         return (
             len(modules) == len(self._modules)
@@ -181,20 +203,21 @@ class _LoadedCode:
     def _has_changed(self, name: str, module: object) -> bool:
         if name == "__main__" or not issubclass(type(module), ModuleType):
             return False
-        attributes = object.__getattribute__(module, "__dict__")  # so a lazy module stays unloaded
-        spec = attributes.get("__spec__")  # a reload makes a new one
+        # An ordinary attribute access would load a lazy module.
+        attributes = object.__getattribute__(module, "__dict__")
+        spec = attributes.get("__spec__")  # A reload makes a new one.
         before = self._seen.get(name)
         if before and before[0] is spec and not before[1]:
             return False
         edited = _time_of_edit(name, attributes.get("__file__"))
         self._seen[name] = spec, edited
-        if before is None:  # a worker may have imported it before we did
+        if before is None:  # A worker may have imported it before we did.
             return edited > self._version
         return before[0] is not spec or before[1] != edited
 
 
 def _time_of_edit(name: str, file: object) -> int:
-    """Zero for installed modules, which are too many to look at for each batch."""
+    """Return when a module's file was edited, or 0 for a library, of which there are too many."""
     if isinstance(file, str) and is_users_own(name):
         with suppress(OSError):
             return os.stat(file).st_mtime_ns
@@ -209,7 +232,7 @@ os.register_at_fork(after_in_child=_code.__init__)  # type: ignore[misc]
 # multiprocessing's spawn would run an unguarded __main__ again.
 _BOOT = (
     "import gc, sys; sys.path[:] = sys.argv[4:];"
-    "gc.disable();"  # imports make no garbage, and the first batch brings the parent's setting
+    "gc.disable();"  # Imports make no garbage, and the first batch brings the parent's setting.
     "worker = __import__('durable_parallel._workers.processes.worker', fromlist=['main']);"
     "{setup};"
     "globals().pop('worker').main({forwards_printing})"
@@ -219,11 +242,15 @@ _OWN_FRAMES = ("/durable_core/", "/durable_parallel/", '"<string>"')
 
 
 class Death(NamedTuple):
+    """Why a worker process ended, and its stack if it crashed."""
+
     cause: str
     stack: str
 
 
 class Process:
+    """Starts one worker process, and holds the parent's ends of its socket and its pipes."""
+
     def __init__(self, launch: Launch) -> None:
         for check in worker_process_checks:
             check()
@@ -254,7 +281,7 @@ class Process:
                 env=os.environ | launch.thread_variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
-                start_new_session=True,  # so that Ctrl-C reaches the parent alone
+                start_new_session=True,  # Ctrl-C then reaches the parent alone.
             )
             self._worker = LaunchedWorker(popen, report) if launcher.command else popen
             self._descriptors = ours.pop_all()
@@ -267,7 +294,7 @@ class Process:
         self.batch: object = None
         """The batch that it was last set up for."""
         self.variables_sent = 0
-        """How many of that batch's it has been told of."""
+        """How many of that batch's module variables it has been told of."""
         self.items_run = 0
         self._killing = threading.Lock()
         self._death: Death | None = None
@@ -285,11 +312,12 @@ class Process:
 
     def await_exit(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds
-        while self.is_alive() and time.monotonic() < give_up:  # Popen's own pauses grow to 50 ms
+        # `Popen.wait` would notice the exit late, since its pauses grow to 50 ms.
+        while self.is_alive() and time.monotonic() < give_up:
             time.sleep(0.001)
 
     def kill(self) -> Death:
-        """End it and its own children, if it has not ended. What it sent can still be read."""
+        """Kill the process and its children, and say how it ended. Its messages stay readable."""
         with self._killing:
             if self._death is None:
                 with suppress(ProcessLookupError, PermissionError):
@@ -301,15 +329,18 @@ class Process:
         self._descriptors.close()
 
     def _read_stack(self) -> str:
-        """What faulthandler wrote, if native code crashed."""
+        """Return the stack that faulthandler wrote if native code crashed, without our frames."""
         try:
             lines = os.read(self._crash_report, _REPORT_BYTES).decode(errors="replace").splitlines()
         except BlockingIOError:
             return ""
-        return "\n".join(line for line in lines if not any(own in line for own in _OWN_FRAMES))
+        return "\n".join(line for line in lines if not any(mark in line for mark in _OWN_FRAMES))
 
 
 def _describe(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
-    return next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    try:
+        return signal.Signals(-code).name
+    except ValueError:
+        return f"signal {-code}"

@@ -21,10 +21,12 @@ from durable_parallel._workers.machine import read_umask, working_directory
 from durable_parallel._workers.scikit_learn import follow_sklearn_config, read_sklearn_config
 
 _LIMITS = sorted({value for name, value in vars(resource).items() if name.startswith("RLIMIT_")})
-_NUMPYS_OWN = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}, None
+_NUMPY_DEFAULTS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}, None
 
 
 class _Setting(NamedTuple):
+    """How to read and write one setting. Both functions are given the imported `module`."""
+
     module: str
     """If the parent has not imported it, it cannot have changed the setting."""
     read: Callable[[Any], Any]
@@ -32,21 +34,22 @@ class _Setting(NamedTuple):
 
 
 def read_surroundings(variables: dict[str, str]) -> Surroundings:
-    """`variables` are added to the environment."""
-    found = {
+    """Return this process's settings, with `variables` added to the environment."""
+    values = {
         name: setting.read(sys.modules[setting.module])
         for name, setting in _SETTINGS.items()
         if setting.module in sys.modules
     }
-    found["environment"] |= variables
-    if "numpy" in found and found["numpy"] == _NUMPYS_OWN:
-        del found["numpy"]  # or every worker would import it
-    return found
+    values["environment"] |= variables
+    if "numpy" in values and values["numpy"] == _NUMPY_DEFAULTS:
+        del values["numpy"]  # Otherwise every worker would import numpy.
+    return values
 
 
 def follow(surroundings: Surroundings) -> None:
+    """Give this worker the settings that `read_surroundings` has read in the parent."""
     if "numpy" in sys.modules:
-        surroundings = {"numpy": _NUMPYS_OWN} | surroundings
+        surroundings = {"numpy": _NUMPY_DEFAULTS} | surroundings
     for name, value in surroundings.items():
         setting = _SETTINGS[name]
         setting.write(importlib.import_module(setting.module), value)
@@ -57,7 +60,7 @@ def _enter_directory(_: ModuleType, directory: str | None) -> None:
         if directory:
             os.chdir(directory)
             return
-    # The parent's is gone. Relative paths must fail here too, and not lead somewhere else.
+    # The parent's directory is gone. Relative paths must fail here too, and not lead elsewhere.
     import tempfile
 
     with tempfile.TemporaryDirectory() as doomed:
@@ -65,11 +68,12 @@ def _enter_directory(_: ModuleType, directory: str | None) -> None:
 
 
 def _set_environment(_: ModuleType, variables: dict[str, str]) -> None:
-    if (own := dict(os.environ)) == variables:
+    current = dict(os.environ)
+    if current == variables:
         return
-    for name in own.keys() - variables.keys():
+    for name in current.keys() - variables.keys():
         del os.environ[name]
-    os.environ.update(variables.items() - own.items())
+    os.environ.update(variables.items() - current.items())
     time.tzset()
 
 
@@ -77,9 +81,14 @@ def _set_arguments(_: ModuleType, arguments: list[str]) -> None:
     sys.argv[:] = arguments  # The list stays the same object, since the cache may be watching it.
 
 
+def _set_umask(_: ModuleType, umask: int | None) -> None:
+    if umask is not None:
+        os.umask(umask)
+
+
 def _set_limits(_: ModuleType, limits: list[tuple[int, int]]) -> None:
     for kind, limit in zip(_LIMITS, limits, strict=True):
-        with suppress(ValueError, OSError):  # a hard limit that an item has lowered stays so
+        with suppress(ValueError, OSError):  # An item may have lowered a hard limit for good.
             resource.setrlimit(kind, limit)
 
 
@@ -104,31 +113,36 @@ def _full_name(category: type) -> str:
 
 
 def _read_filters(_: ModuleType) -> list[tuple[Any, ...]]:
-    filters = internals.warning_filters()
-    return [
-        (action, message, _full_name(category), module, line)
-        for action, message, given, module, line in filters
-        for category in (given if isinstance(given, tuple) else (given,))
-    ]
+    """Return the warning filters, each with the name of one category in place of its class."""
+    filters = []
+    for action, message, categories, module, line in internals.warning_filters():
+        if not isinstance(categories, tuple):
+            categories = (categories,)
+        for category in categories:
+            filters.append((action, message, _full_name(category), module, line))
+    return filters
 
 
 def _set_filters(_: ModuleType, filters: list[tuple[Any, ...]]) -> None:
     warnings.resetwarnings()
-    warnings.filters.extend(  # type: ignore[attr-defined]
-        (*each[:2], _ByName(each[2], (Warning,), {}), *each[3:]) for each in filters
-    )
+    installed: Any = warnings.filters  # It is a list, though its stub says otherwise.
+    for action, message, category_name, module, line in filters:
+        category = _ByName(category_name, (Warning,), {})
+        installed.append((action, message, category, module, line))
 
 
 def _read_numpy(numpy: Any) -> tuple[dict[str, str], bytes | None]:
     modes = numpy.geterr()
     is_called = not {"call", "log"}.isdisjoint(modes.values())
-    return modes, dumps_by_value(numpy.geterrcall()) if is_called else None
+    if not is_called:
+        return modes, None
+    return modes, dumps_by_value(numpy.geterrcall())
 
 
 def _set_numpy(numpy: Any, setting: tuple[dict[str, str], bytes | None]) -> None:
     modes, call = setting
     numpy.seterr(**modes)
-    numpy.seterrcall(call and pickle.loads(call))
+    numpy.seterrcall(pickle.loads(call) if call else None)
 
 
 def _attribute(module: str, name: str) -> _Setting:
@@ -142,7 +156,7 @@ def _accessors(module: str, getter: str, setter: str) -> _Setting:
 _SETTINGS = {
     "environment": _Setting("os", lambda _: dict(os.environ), _set_environment),
     "directory": _Setting("os", lambda _: working_directory(), _enter_directory),
-    "umask": _Setting("os", lambda _: read_umask(), lambda _, v: v is None or os.umask(v)),
+    "umask": _Setting("os", lambda _: read_umask(), _set_umask),
     "limits": _Setting("resource", lambda _: list(map(resource.getrlimit, _LIMITS)), _set_limits),
     "arguments": _Setting("sys", lambda _: list(sys.argv), _set_arguments),
     "bytecode": _attribute("sys", "dont_write_bytecode"),

@@ -49,13 +49,13 @@ def die_with_parent(lifeline: int) -> None:
     """Have this process and its children killed when the parent's end of the pipe closes."""
     try:
         _have_kernel_kill(lifeline)
-    except (AttributeError, OSError):  # not Linux, or a sandbox
+    except (AttributeError, OSError):  # This is not Linux, or it is a sandbox.
         threading.Thread(
             target=_kill_at_end, args=(lifeline,), name="durable-lifeline", daemon=True
         ).start()
     else:
         with suppress(BlockingIOError):
-            _kill_at_end(lifeline)  # it may have closed before the signal was set up
+            _kill_at_end(lifeline)  # The pipe may have closed before the signal was set up.
 
 
 def _have_kernel_kill(lifeline: int) -> None:
@@ -85,6 +85,7 @@ class Worker:
         self._follows_queue = False
 
     def serve(self) -> None:
+        """Carry out orders until the parent closes the socket, or we have been idle too long."""
         idle_seconds = None
         while order := self._parent.next_order(idle_seconds):
             if isinstance(order, messages.Setup):
@@ -94,7 +95,7 @@ class Worker:
                 self._unfollowed += order.variables
             elif isinstance(order, messages.Release):
                 self._release()
-                gc.collect()  # a function and its globals are a circle
+                gc.collect()  # A function and its globals form a cycle.
             elif self._must_skip(order):
                 self._follows_queue = False
                 _close(self._parent.take_descriptors(order.item.file_count))
@@ -133,6 +134,7 @@ class Worker:
         return pickle.loads(pickled) if pickled else None
 
     def _run(self, start: messages.Start) -> messages.Finished:
+        """Load a task's function and item, run it, and return the message that reports it."""
         task = start.task
         journal = PipeJournal(self._parent, start)
         gate = Gate(journal)
@@ -156,12 +158,13 @@ class Worker:
             invocation = self._invocation
             if start.pace.has_progressed:
                 pace_of(invocation).note_progress(start.pace.longest)
-            began = time.monotonic()  # imports say nothing of the items
+            began = time.monotonic()  # The time of imports says nothing of the items.
             supervisor = PipeSupervisor(self._parent, task.killed_attempts, left_blobs)
             report = copy_context().run(run_task, invocation, gate, body, task, item, supervisor)
         _close(files)
         gate.shut(Abandoned())
         _flush()
+        # A thread that a timeout or a cancellation left running could disturb the next task.
         is_spoiled = threading.active_count() > 1 and any(
             thread.name in _ABANDONED_THREADS for thread in threading.enumerate()
         )
@@ -200,24 +203,26 @@ class Worker:
 
     @contextmanager
     def _importing(self) -> Iterator[None]:
+        """Wrap code that may import modules, and afterwards restore the parent's settings."""
         modules = len(sys.modules)
         try:
-            with warnings.catch_warnings(action="ignore"):  # the parent has imported the same
+            with warnings.catch_warnings(action="ignore"):  # The parent has shown them already.
                 yield
         finally:
             Loading.is_first_copy = True
-        if len(sys.modules) != modules:  # an import may set what the parent has changed since
+        if len(sys.modules) != modules:  # An import may set what the parent has changed since.
             follow(self._setup.surroundings)
 
 
 def _portable(
     report: Ended | Ran | Suspended | Halted,
 ) -> Ended | Ran | Suspended | messages.Raised:
+    """Return a report in a form that can be sent to the parent."""
     if not isinstance(report, Halted):
         return report
     signal = report.signal
     if isinstance(signal, SystemExit | KeyboardInterrupt):
-        exit_at_once(signal)  # the item ends its own process, not the parent
+        exit_at_once(signal)  # The item ends its own process, and not the parent.
     return messages.Raised.of(signal)
 
 
@@ -245,14 +250,17 @@ def _forward_warnings(parent: Parent) -> None:
 
 
 def main(forwards_printing: bool) -> None:
-    connection, lifeline, crash_report = descriptors = list(map(int, sys.argv[1:4]))
+    """Serve the parent over the descriptors that the command line names."""
+    descriptors = list(map(int, sys.argv[1:4]))
+    connection, lifeline, crash_report = descriptors
     die_with_parent(lifeline)
     ThisProcess.is_worker = True
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(crash_report, all_threads=False)
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # whole lines, so that workers do not garble them
+        if isinstance(stream, io.TextIOWrapper):
+            # We write whole lines, so that workers do not garble each other's output.
             stream.reconfigure(line_buffering=True, write_through=False)
     # select takes only low numbers, and the one that we inherit may be high.
     parent = Parent(socket.socket(fileno=os.dup(connection)))
@@ -264,5 +272,5 @@ def main(forwards_printing: bool) -> None:
         forward_printing(parent)
     logs.forward_records(parent.tell)
     _forward_warnings(parent)
-    gc.freeze()  # no collection, nor the exit, need look at what is loaded so far
+    gc.freeze()  # Neither a collection nor the exit need look at what is loaded so far.
     Worker(parent).serve()

@@ -1,4 +1,12 @@
-"""The parent's side of a batch on processes: it starts tasks, serves them, and sees them end."""
+"""The parent's side of a batch on processes: it starts tasks, serves them, and sees them end.
+
+    Scheduler --start--> ProcessWorkers --Setup, Start, Answer--> a worker (worker.py)
+        ^-----reports-------'   |   ^------Finished, Ask, Post-------'
+                                '--borrow, take_back--> the pool (pool.py)
+
+One thread drives all of this, through the selector loop in loop.py. Other threads, such as the
+journal's, hand their work to it with `Loop.soon`.
+"""
 
 import math
 import sys
@@ -50,10 +58,14 @@ from durable_parallel._workers.processes.queueing import MAX_ORDER_BYTES, Queued
 from durable_parallel._workers.processes.surroundings import read_surroundings
 
 IDLE_SECONDS = 300.0
-_CHECK_EVERY = 0.1  # a dead worker's socket stays open if a child of its own holds it
-_GRACE = 0.25
-_TURN = 0.25  # how long a batch keeps a worker that another wants, since changing over costs
-_READS_TO_EMPTY = 256  # more than a socket holds, but an end if its writer never pauses
+# We must look for dead workers, since a socket stays open if the worker's own child holds it.
+_LIVENESS_CHECK_SECONDS = 0.1
+# When a batch closes, a busy worker gets this long to stop before it is killed.
+_GRACE_SECONDS = 0.25
+# A batch keeps a worker this long though another batch wants it, since changing over takes time.
+_MIN_LEASE_SECONDS = 0.25
+# This many reads take more than a socket holds, but still end if its writer never pauses.
+_READS_TO_EMPTY = 256
 
 
 @dataclass(eq=False)
@@ -68,7 +80,9 @@ class _Lease:
     """Whether that task was queued, so that the worker may yet skip it."""
     queue: TaskQueue = field(default_factory=TaskQueue)
     clock: messages.ClockSet | None = None
+    """When the running attempt times out, if it has a timeout."""
     verdicts: dict[int, Verdict] = field(default_factory=dict)
+    """How the items of its task have ended so far, in case the process is lost."""
     finished_items: dict[int, Cell] | None = None
     """The `finished_items` of its task."""
     is_spoiled: bool = False
@@ -109,14 +123,14 @@ class ProcessWorkers(QueueingWorkers):
         self._leases: dict[Process, _Lease] = {}
         self._free: list[_Lease] = []
         self._reports: list[Report] = []
-        self._reports_in_hand: list[Report] = []
+        self._reports_being_handled: list[Report] = []
         self._queueing: _Lease | None = None
         """The lease whose queue is being filled."""
         self._loop = Loop()
         self._borrower = Borrower(max(cores, self._count), self._loop.wake)
         self._has_permit = False
         self._wants_permit = False
-        self._check_at = time.monotonic() + _CHECK_EVERY
+        self._check_at = time.monotonic() + _LIVENESS_CHECK_SECONDS
 
     def overlap_syncs(self) -> None:
         self._setup = self._setup._replace(leaves_blobs=True)
@@ -170,13 +184,14 @@ class ProcessWorkers(QueueingWorkers):
             self._queueing.queue.withdraw()  # The worker has not heard of these.
         self._poll(0)
         while any(lease.queue.tasks for lease in self._leases.values()):
-            self._poll(_CHECK_EVERY)
+            self._poll(_LIVENESS_CHECK_SECONDS)
         for thread in self._syncs:
             thread.join()
         self._poll(0)
-        return [*self._reports_in_hand, *self._reports]
+        return [*self._reports_being_handled, *self._reports]
 
     def _refusal(self) -> BaseException | None:
+        """Return the signal that a task must raise if it starts anything new, or None."""
         try:
             self._journal.check()
         except (Suspend, Abandoned) as signal:
@@ -186,10 +201,10 @@ class ProcessWorkers(QueueingWorkers):
     def _send_order(self, lease: _Lease, start: messages.Start, files: Sequence[BinaryIO]) -> None:
         process = lease.process
         process.items_run += start.task.size
-        unheard = self._packer.pickling.variables.found[process.variables_sent :]
-        if unheard:
-            process.variables_sent += len(unheard)
-            self._loop.send(process, framing.frame(messages.Follow(unheard)))
+        new_variables = self._packer.pickling.variables.found[process.variables_sent :]
+        if new_variables:
+            process.variables_sent += len(new_variables)
+            self._loop.send(process, framing.frame(messages.Follow(new_variables)))
         order = framing.frame(start)
         if files or len(order) > MAX_ORDER_BYTES:
             lease.queue.close()
@@ -200,6 +215,7 @@ class ProcessWorkers(QueueingWorkers):
         self._loop.send(process, order, files)
 
     def _send_queued(self) -> None:
+        """Send the orders that have been gathered for a worker's queue, in one write."""
         lease = self._queueing
         self._queueing = None
         if lease is not None and lease.queue.unsent:
@@ -215,7 +231,7 @@ class ProcessWorkers(QueueingWorkers):
             if lease.key != key:
                 continue
             if lease.finished_items is None:
-                self._let_go(lease)
+                self._release(lease)
             else:
                 self._end(lease)  # This also reads of the last items that it has finished.
 
@@ -224,41 +240,44 @@ class ProcessWorkers(QueueingWorkers):
 
     def drive(self, advance: Advance) -> None:
         while True:
-            self._reports_in_hand = self._reports
+            self._reports_being_handled = self._reports
             self._reports = []
             was_waiting = self._wants_permit
             self._wants_permit = False
-            if advance(self._reports_in_hand):
+            if advance(self._reports_being_handled):
                 return
             self._send_queued()
             if was_waiting and not self._wants_permit:
                 pool.stop_waiting(self._borrower)
             while self._free and not self._syncs:
-                self._let_go(self._free.pop())
-            self._poll(_CHECK_EVERY)
-            if failure := self._journal.failure:
+                self._release(self._free.pop())
+            self._poll(_LIVENESS_CHECK_SECONDS)
+            failure = self._journal.failure
+            if failure:
                 raise failure
 
     def close(self, at_once: bool) -> None:
         pool.leave(self._borrower)
         try:
             # After an abort, a worker that stops soon stays warm. The rest are killed.
-            give_up = time.monotonic() + (0 if at_once else _GRACE)
+            give_up = time.monotonic() + (0 if at_once else _GRACE_SECONDS)
             while len(self._leases) > len(self._free) and time.monotonic() < give_up:
                 self._poll(give_up - time.monotonic())
         finally:
             if self._has_permit:
                 pool.free_permit()
             for lease in list(self._leases.values()):
-                self._let_go(lease)
+                self._release(lease)
             self._loop.close()
             for thread in self._syncs:
                 thread.join()
 
     def _borrow(self) -> _Lease:
+        """Borrow a process from the pool, and set it up for this batch if need be."""
         process = pool.borrow(self._launch, self._max_items)
         self._has_permit = False
-        lease = self._leases[process] = _Lease(process)
+        lease = _Lease(process)
+        self._leases[process] = lease
         self._loop.add(process)
         if process.batch is not self._batch:
             process.batch = self._batch
@@ -267,7 +286,8 @@ class ProcessWorkers(QueueingWorkers):
             self._setup = self._setup._replace(is_first=False)
         return lease
 
-    def _let_go(self, lease: _Lease) -> None:
+    def _release(self, lease: _Lease) -> None:
+        """Give a process back to the pool, which kills it if it is still busy."""
         process = lease.process
         del self._leases[process]
         if self._body_files and lease.key is None:
@@ -285,6 +305,7 @@ class ProcessWorkers(QueueingWorkers):
             pool.free_permit()
 
     def _poll(self, seconds: float) -> None:
+        """Wait up to `seconds` for messages, then act on expired queues, timeouts and deaths."""
         timed = [lease for lease in self._leases.values() if lease.clock]
         for lease in timed:
             seconds = min(seconds, _time_left(lease))
@@ -299,15 +320,17 @@ class ProcessWorkers(QueueingWorkers):
                 self._reports += lease.queue.withdraw()
         for lease in timed:
             if _time_left(lease) <= 0:
-                self._read(lease, _READS_TO_EMPTY)  # it may have ended while we were busy
+                self._read(lease, _READS_TO_EMPTY)  # It may have ended while we were busy.
             if _time_left(lease) <= 0:
                 self._end(lease, lease.clock)
         if time.monotonic() >= self._check_at:
-            self._check_at = time.monotonic() + _CHECK_EVERY
-            for lease in [each for each in self._leases.values() if not each.process.is_alive()]:
+            self._check_at = time.monotonic() + _LIVENESS_CHECK_SECONDS
+            dead = [lease for lease in self._leases.values() if not lease.process.is_alive()]
+            for lease in dead:
                 self._end(lease)
 
     def _read(self, lease: _Lease, reads: int = 1) -> None:
+        """Act on what a worker has sent, and free or release it if it has no task left."""
         try:
             for message in self._loop.read(lease.process, reads):
                 self._serve(lease, message)
@@ -321,7 +344,7 @@ class ProcessWorkers(QueueingWorkers):
             if self._may_keep(lease):
                 self._free.append(lease)
             else:
-                self._let_go(lease)
+                self._release(lease)
 
     def _decline(self, lease: _Lease) -> None:
         """Report that the worker will begin neither its task nor those that are queued."""
@@ -331,11 +354,12 @@ class ProcessWorkers(QueueingWorkers):
         lease.key = None
 
     def _may_keep(self, lease: _Lease) -> bool:
+        """Return whether this batch may give the worker another task."""
         if lease.is_spoiled or lease.process.items_run >= self._max_items:
             return False
         if len(self._leases) > self._count:
             return False
-        has_had_turn = time.monotonic() > lease.since + _TURN
+        has_had_turn = time.monotonic() > lease.since + _MIN_LEASE_SECONDS
         return not (has_had_turn and pool.has_others_waiting(self._borrower))
 
     def _end(self, lease: _Lease, expired: messages.ClockSet | None = None) -> None:
@@ -357,14 +381,15 @@ class ProcessWorkers(QueueingWorkers):
         lease.is_spoiled = True
         if lease in self._free:
             self._free.remove(lease)
-        self._let_go(lease)
+        self._release(lease)
 
     def _serve(self, lease: _Lease, message: messages.ToParent) -> None:
+        """Act on one message from a worker."""
         match message:
             case messages.Finished():
                 self._finish(lease, message)
             case messages.Ask(number, question):
-                self._consider(question, partial(self._answer, lease, number))
+                self._answer_question(question, partial(self._answer, lease, number))
             case messages.Post(updates) if not self._journal.failure:
                 self._journal.post(*updates)
             case messages.ClockSet():
@@ -388,6 +413,7 @@ class ProcessWorkers(QueueingWorkers):
                 lease.is_leaving = True
 
     def _finish(self, lease: _Lease, finished: messages.Finished) -> None:
+        """Report a worker's finished task, and move on to the next in its queue."""
         assert lease.key is not None
         report: Report
         if isinstance(finished.report, messages.Raised):
@@ -416,7 +442,8 @@ class ProcessWorkers(QueueingWorkers):
         spares = self._spares
         if spares and spares.note_task(finished.seconds, finished.seconds_storing):
             spares.judge([process.pid for process in self._leases])
-            self._count = self._borrower.limit = spares.wanted
+            self._count = spares.wanted
+            self._borrower.limit = spares.wanted
 
     def _sync(self, blobs: LeftBlobs, report: Report) -> None:
         """Report a task once its blobs are safe. This runs on a thread of its own."""
@@ -434,7 +461,8 @@ class ProcessWorkers(QueueingWorkers):
         self._syncs.discard(thread)
         self._reports.append(report)
 
-    def _consider(self, question: messages.Question, answer: "partial[None]") -> None:
+    def _answer_question(self, question: messages.Question, answer: "partial[None]") -> None:
+        """Call `answer` with the reply to a worker's question, now or once that is known."""
         journal = self._journal
         soon = self._loop.soon
         match question:
@@ -452,9 +480,9 @@ class ProcessWorkers(QueueingWorkers):
             case messages.Count():
                 answer(journal.count())
             case messages.FindClass(name):
-                found = classes.find(name)
-                is_lacking = found is None or classes.is_imported_late(found)
-                answer(None if is_lacking else self._packer.pickling.try_dumps(found))
+                cls = classes.find(name)
+                is_lacking = cls is None or classes.is_imported_late(cls)
+                answer(None if is_lacking else self._packer.pickling.try_dumps(cls))
             case messages.AskVariable(variable, route):
                 pickling = self._packer.pickling
                 answer(pickling.variables.describe(variable, route, pickling.dumps_variable))
@@ -465,4 +493,7 @@ class ProcessWorkers(QueueingWorkers):
 
 
 def _time_left(lease: _Lease) -> float:
-    return lease.clock.ends - time.monotonic() if lease.clock else math.inf
+    """Return the seconds until the worker's running attempt times out."""
+    if lease.clock is None:
+        return math.inf
+    return lease.clock.ends - time.monotonic()
