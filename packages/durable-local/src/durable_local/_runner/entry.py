@@ -11,12 +11,12 @@ from typing import Any
 from durable_core.extend.operations import Extensions, collection_paused
 from durable_local._service.defaults import DEFAULT_STORE
 
-_EMPTY: Any = {}
+_EMPTY_EVENT: Any = {}
 
 
 def run(
     handler: Callable[[Any, Any], Any],
-    event: Any = _EMPTY,
+    event: Any = _EMPTY_EVENT,
     *,
     name: str | None = None,
     store: str | os.PathLike[str] = DEFAULT_STORE,
@@ -25,16 +25,31 @@ def run(
     retry: bool = False,
     keep: bool = False,
 ) -> Any:
-    """Run a handler as `durable run` does, and return its result, or raise its error.
+    """Run a handler from a script or a notebook, as `durable run` does, and return its result.
 
-    Progress goes to stderr. With a `name`, calling it again goes on where the run was, and gives
-    the stored result once it has ended. Waits and retry delays of up to 15 minutes take their
-    time, and a longer one raises `RunnerError`, unless it is told to `skip_waits`.
+    Progress goes to stderr. Waits and retry delays of up to 15 minutes take their real time. If the
+    handler fails, its error is raised as a `DurableError`.
 
-    If the code or the data has changed since, it raises `RunnerError`. `fresh` removes the old run
-    first. `retry` goes on with today's code: it resumes an unfinished run, or retries a failed one.
-    That is refused if an unnamed step that succeeded has been edited, unless `keep` says that the
-    stored steps are still the right ones.
+    Args:
+        handler: A function that takes `(event, ctx)`. It need not be decorated with `@durable`.
+        event: The handler's input, which must be plain JSON. By default it is `{}`.
+        name: The run's name. Calling `run` again with that name continues the run, or gives the
+            stored result if it has ended. By default each call starts a new run.
+        store: The path of the SQLite store, which is created if it does not exist.
+        skip_waits: Skip all waits and retry delays, however long they are.
+        fresh: First remove any run that has this name.
+        retry: Go on with your current code, even if that has changed. This resumes an unfinished
+            run, or retries a failed one.
+        keep: Accept the stored steps as the right ones, even if unnamed ones have been edited.
+
+    Returns:
+        The handler's result, decoded from plain JSON.
+
+    Raises:
+        RunnerError: The run has come to a longer wait, or needs a callback. Or it is refused: it is
+            running already, it began with another input or with other code or data, or an unnamed
+            step that succeeded has been edited.
+        StoreError: The store cannot be read or written.
     """
     with ExitStack() as stack:
         # Any other run may have nothing left to compute, and only the store can tell.

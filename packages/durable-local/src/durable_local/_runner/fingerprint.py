@@ -19,56 +19,103 @@ _UNPREDICTED = "unpredicted"
 
 
 class Fingerprint:
-    """Kept in the run's log: the handler before and after it ran, each map's function, and the
-    code that ran although those did not lead to it.
+    """Describes the code and the data of a job, and compares them with what its run began with.
+
+    A description is a set of named *parts*, such as a function or a global variable. The run's log
+    keeps several descriptions, under these keys:
+
+        "before"        the handler, as it was when the job began to drive the run
+        "after"         the handler, as it was when the job stopped
+        a map's id      the function of that map
+        "unpredicted"   the code that ran although none of the others led to it
+
+    Say that the handler appends to a global list. Then "before" has `[]` and "after" has `[1]`. A
+    later job may find either value and go on. If it finds `[2]`, it reports a change.
+
+    Args:
+        service: The run's service.
+        handler: The job's handler.
+        others: The other handlers that the job was given.
     """
 
     def __init__(self, service: LocalService, handler: Handler, others: Iterable[Handler]) -> None:
-        self._service, self._handler, self._others = service, handler, list(others)
+        self._service = service
+        self._handler = handler
+        self._other_handlers = list(others)
         self._buffers: Buffers = {}
-        self._noted: set[tuple[int, str]] = set()
+        self._noted_maps: set[tuple[int, str]] = set()
         """The maps that have been stored, by the number of their link and their id."""
-        self._kind = RunDescription
-        self._own = self._describe()
+        self._description_class = RunDescription
+        self._description = self._describe()
         self._unpredicted: UnpredictedCode | None = None
         self._lock = threading.RLock()
         self.has_started = False
+        """Whether the stored "before" stands, because this job has checked it or stored it."""
 
-    def check(self, name: str, ways_on: str) -> None:
+    def check(self, name: str, remedies: str) -> None:
         """Raise `RunnerError`, and change nothing, if the run began with other code or data."""
-        stored, root = self._service.fingerprints, self._service.root
-        if "before" not in stored:  # it is new, of format 1, or a test's
+        stored = self._service.fingerprints
+        if "before" not in stored:  # The run is new, of format 1, or a test's.
             return
-        if kind_of(stored["before"]) is not self._kind:  # A run keeps the kind that it began with.
-            self._kind = kind_of(stored["before"])
-            self._own = self._describe()
-        after = stored.get("after", {})
-        changed = self._changed_parts(self._own)
+        # A run keeps the kind of description that it began with.
+        if kind_of(stored["before"]) is not self._description_class:
+            self._description_class = kind_of(stored["before"])
+            self._description = self._describe()
+
+        changed = self._changed_parts(self._description)
         changed += changed_since(stored.get(_UNPREDICTED, {}))
-        own_doing = {e for e, text in after.items() if stored["before"].get(e) != text}
-        what = f"{self._own.shorten(changed)} changed"
-
-        def compare(id: str, path: str, fn: Any) -> None:
-            nonlocal what
-            if id in stored and not changed:
-                now = self._kind(fn, self._buffers)
-                names = [e for e in now.names_changed(stored[id]) if e not in own_doing]
-                changed.extend(e for e in names if now.parts.get(e) not in {*after.values()})
-                what = f"in {path}, {now.shorten(changed)} changed"
-
-        has_succeeded = root.status == RunStatus.SUCCEEDED
-        has_maps = bool(stored.keys() - {"before", "after", _UNPREDICTED})
-        is_own_history = root.function == self._service.first_function
-        if not changed and is_own_history and (has_succeeded or has_maps):
-            # This import is late, since a new run has nothing to replay.
-            from durable_local._runner.replay import find_difference
-
-            difference = find_difference(root, self._handler, self._service.log.blobs, compare)
-            if difference and has_succeeded and not changed:
-                changed, what = [difference], difference.rstrip(".")
+        change: str | None
         if changed:
-            raise RunnerError(f"The run {name!r} began with other code or data: {what}. {ways_on}")
-        self.has_started = True  # what it began with stays
+            change = f"{self._description.shorten(changed)} changed"
+        else:
+            change = self._find_change_by_replay()
+        if change is not None:
+            raise RunnerError(
+                f"The run {name!r} began with other code or data: {change}. {remedies}"
+            )
+        self.has_started = True
+
+    def _find_change_by_replay(self) -> str | None:
+        """Replay the handler, and describe the first map whose function has changed, if any.
+
+        For a run that has succeeded, any difference from its history counts too.
+        """
+        service = self._service
+        stored = service.fingerprints
+        has_succeeded = service.root.status == RunStatus.SUCCEEDED
+        has_maps = bool(stored.keys() - {"before", "after", _UNPREDICTED})
+        is_handlers_history = service.root.function == service.first_function
+        if not is_handlers_history or not (has_succeeded or has_maps):
+            return None
+
+        # This import is late, since a new run has nothing to replay.
+        from durable_local._runner.replay import find_difference
+
+        after = stored.get("after", {})
+        changed_by_run = {
+            name for name, text in after.items() if stored["before"].get(name) != text
+        }
+        texts_after = set(after.values())
+        changes: list[str] = []
+
+        def compare_map(id: str, path: str, fn: Any) -> None:
+            if id not in stored or changes:
+                return
+            description = self._description_class(fn, self._buffers)
+            names = [
+                name
+                for name in description.names_changed(stored[id])
+                if name not in changed_by_run and description.parts.get(name) not in texts_after
+            ]
+            if names:
+                changes.append(f"in {path}, {description.shorten(names)} changed")
+
+        difference = find_difference(service.root, self._handler, service.log.blobs, compare_map)
+        if changes:
+            return changes[0]
+        if difference and has_succeeded:
+            return difference.rstrip(".")
+        return None
 
     def find_changes(self) -> Changes:
         """Return what has changed since a job last drove the run."""
@@ -77,35 +124,37 @@ class Fingerprint:
             return Changes(anything=False)
         if "before" not in stored:
             return Changes(anything=True)
-        own = self._own
-        if kind_of(stored["before"]) is not self._kind:
-            own = self._describe(kind_of(stored["before"]))
-        changed = self._changed_parts(own)
-        has_code_changed = any(map(own.is_code, changed))
+        description = self._description
+        if kind_of(stored["before"]) is not self._description_class:
+            description = self._describe(kind_of(stored["before"]))
+        changed = self._changed_parts(description)
+        has_code_changed = any(map(description.is_code, changed))
         if changed_since(stored.get(_UNPREDICTED, {})):
             has_code_changed = True
         return Changes(anything=has_code_changed or bool(changed), code=has_code_changed)
 
-    def _changed_parts(self, own: RunDescription) -> list[str]:
+    def _changed_parts(self, description: RunDescription) -> list[str]:
+        """Return the names of the handler's parts that differ from what the run began with."""
         before = self._service.fingerprints["before"]
         # What the run itself has changed, such as a list that it appends to, is no edit.
         after = self._service.fingerprints.get("after", {})
         return [
             name
-            for name in own.names_changed(before)
-            if own.parts.get(name) != after.get(name, "")
-            and _ANYWHERE not in (own.parts.get(name), before.get(name))
+            for name in description.names_changed(before)
+            if description.parts.get(name) != after.get(name, "")
+            and _ANYWHERE not in (description.parts.get(name), before.get(name))
         ]
 
     def note_start(self) -> None:
+        """Store the handler's description in place of all earlier ones, unless that is settled."""
         if not self.has_started:
             self.has_started = True
-            self._store("before", self._own.parts, replaces_all=True)
+            self._store("before", self._description.parts, replaces_all=True)
 
     def begin_watching(self) -> None:
         """Watch which code runs, until `stop_watching`."""
         if self._unpredicted is None:
-            self._unpredicted = UnpredictedCode(self._own.codes)
+            self._unpredicted = UnpredictedCode(self._description.codes)
 
     def stop_watching(self) -> None:
         if self._unpredicted is not None:
@@ -117,14 +166,16 @@ class Fingerprint:
             self._store_unpredicted()
 
     def note_end(self) -> None:
+        """Store the handler's description as the run has left it."""
         self._store_unpredicted()
         self._store("after", self._describe().parts)
 
     def note_map(self, id: str, path: str, fn: Any) -> None:
+        """Store the description of a map's function, the first time that this job reaches it."""
         key = self._service.link_number, id
-        if key not in self._noted:
-            self._noted.add(key)
-            description = self._kind(fn, self._buffers)
+        if key not in self._noted_maps:
+            self._noted_maps.add(key)
+            description = self._description_class(fn, self._buffers)
             if self._unpredicted is not None:
                 self._unpredicted.prediction.add(description.codes)
             self._store(id, description.parts)
@@ -137,17 +188,20 @@ class Fingerprint:
             with self._lock:
                 self._store(_UNPREDICTED, parts | self._service.fingerprints.get(_UNPREDICTED, {}))
 
-    def _describe(self, kind: type[RunDescription] | None = None) -> RunDescription:
-        kind = kind or self._kind
-        handler = self._handler
-        workflow = handler.__wrapped__ if isinstance(handler, DurableHandler) else handler  # type: ignore[attr-defined]
-        own = kind(workflow, self._buffers)
-        own.parts |= dict.fromkeys(own.placements, _ANYWHERE)  # a run may move between workers
-        for number, other in enumerate(self._others):
-            invoked = kind(other, self._buffers)
-            own.parts[f"the function {number + 1} that it invokes"] = invoked.digest
-            own.codes += invoked.codes
-        return own
+    def _describe(self, description_class: type[RunDescription] | None = None) -> RunDescription:
+        """Describe the handler as it is now, with one part for each of the other handlers."""
+        description_class = description_class or self._description_class
+        function = self._handler
+        if isinstance(function, DurableHandler):
+            function = function.__wrapped__  # type: ignore[attr-defined]
+        description = description_class(function, self._buffers)
+        # A run may move from one kind of workers to another.
+        description.parts |= dict.fromkeys(description.placements, _ANYWHERE)
+        for number, handler in enumerate(self._other_handlers, start=1):
+            invoked = description_class(handler, self._buffers)
+            description.parts[f"the function {number} that it invokes"] = invoked.digest
+            description.codes += invoked.codes
+        return description
 
     def _store(self, key: str, parts: Parts, replaces_all: bool = False) -> None:
         service = self._service

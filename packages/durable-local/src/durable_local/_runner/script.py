@@ -13,6 +13,7 @@ from durable_local._runs.hints import advise_retry, command, describe_wait
 from durable_local._runs.run import Run
 from durable_local._service.defaults import DEFAULT_STORE
 from durable_local._service.execution import RunStatus
+from durable_local._service.log import Log
 from durable_local._service.run_log import RunLog
 from durable_local._service.service import LocalService
 from durable_local._service.store import Store
@@ -33,60 +34,89 @@ def run_job(
 ) -> Any:
     """Do the work of `durable_local.run`, which explains the arguments."""
     job = Job(handler if is_durable(handler) else durable(handler), store, skip_waits=skip_waits)
-    current = job.begin(event, name, fresh)
-    if not retry or current.status == RunStatus.SUCCEEDED:
-        job.check_unchanged(current.name, "pass fresh=True", "pass retry=True")
-    has_failed = current.status not in (RunStatus.RUNNING, RunStatus.SUCCEEDED)
-    where = os.fspath(store)
-    if target := _target_of(handler):
-        Source(target, {}, os.getcwd()).remember(store, current.name)
+    run = job.begin(event, name, fresh)
+    if not retry or run.status == RunStatus.SUCCEEDED:
+        job.check_unchanged(run.name, "pass fresh=True", "pass retry=True")
+    has_failed = run.status not in (RunStatus.RUNNING, RunStatus.SUCCEEDED)
+    store_path = os.fspath(store)
+    target = _target_of(handler)
+    if target:
+        Source(target, {}, os.getcwd()).remember(store, run.name)
     move = Run.retry if retry and has_failed else Run.resume
     try:
-        job.carry_on(current, partial(move, keep=keep))
+        job.carry_on(run, partial(move, keep=keep))
     except KeyboardInterrupt as interrupt:
-        job.say(f"\nInterrupted. To go on, call run again with name={current.name!r}.")
+        job.say(f"\nInterrupted. To go on, call run again with name={run.name!r}.")
         raise without_traceback(interrupt) from None
     except StoreError as fault:
-        fault.add_note(f"Then call run again with name={current.name!r}.")
+        fault.add_note(f"Then call run again with name={run.name!r}.")
         raise fault.with_traceback(None) from None
-    job.say_what_became_of_spawned(where)
-    if current.status == RunStatus.RUNNING and (wait := describe_wait(job.service)):
-        raise RunnerError(
-            f"{wait} Call run again then with name={current.name!r}, or now with skip_waits=True."
-        )
-    if current.status == RunStatus.RUNNING:
-        raise RunnerError(
-            f"The run is waiting for a callback. {command(where, 'show', current.name)} says how "
-            f"to answer it. Then call run again with name={current.name!r}."
-        )
-    if (error := current.error) is not None:
-        job.say(advise_retry(where, job.service.root))
+    job.say_what_became_of_spawned(store_path)
+    if run.status == RunStatus.RUNNING:
+        raise RunnerError(_why_unfinished(job.service, run.name, store_path))
+    error = run.error
+    if error is not None:
+        job.say(advise_retry(store_path, job.service.root))
         raise error
-    return current.result
+    return run.result
+
+
+def _why_unfinished(service: LocalService, name: str, store_path: str) -> str:
+    """Return what a run is waiting for, and how to continue it."""
+    wait = describe_wait(service)
+    if wait:
+        return f"{wait} Call run again then with name={name!r}, or now with skip_waits=True."
+    return (
+        f"The run is waiting for a callback. {command(store_path, 'show', name)} says how "
+        f"to answer it. Then call run again with name={name!r}."
+    )
 
 
 def load(name: str, path: str, *, store: str | os.PathLike[str] = DEFAULT_STORE) -> Any:
-    """The stored value of the operation at `path`, decoded. That of a map is its `BatchResult`.
+    """Return the stored result of one operation of a run, without running anything.
 
-    It loads pickles too, so use it only on a store that you trust.
+    This loads pickles too, so use it only on a store that you trust.
+
+    Args:
+        name: The name of the run, or of an earlier execution of a chain, such as `plan--0`.
+        path: The operation's path, such as `count[17]/parse`, or its name.
+        store: The path of the SQLite store.
+
+    Returns:
+        The decoded result. For a map, that is its `BatchResult`.
+
+    Raises:
+        RunnerError: There is no such run, or the operation has not ended, or its result was too
+            large to store.
+        LookupError: The run has no such operation.
+        DurableError: The operation has failed, and this is its error.
     """
-    opened = Store(store) if os.path.exists(store) else None
-    link = None if opened is None else opened.find_link(name)
-    if opened is not None and link is not None:
-        log = RunLog(opened, link.run)
-        return load_value(LocalService(log.read_link(link) if link.ends else log).root, path)
-    if opened is None or opened.find(name) is None:
+    log = _find_log(Store(store), name) if os.path.exists(store) else None
+    if log is None:
         raise RunnerError(f"There is no run named {name!r} in {os.fspath(store)}.")
-    return load_value(LocalService(opened.log_of(name)).root, path)
+    return load_value(LocalService(log).root, path)
+
+
+def _find_log(store: Store, name: str) -> Log | None:
+    """Return the log of the run, or of the execution in a chain, that has this name."""
+    link = store.find_link(name)
+    if link is not None:
+        log = RunLog(store, link.run)
+        return log.read_link(link) if link.ends else log
+    row = store.find(name)
+    if row is None:
+        return None
+    return RunLog(store, row)
 
 
 def _target_of(handler: Handler) -> str | None:
-    """None for a script's own handler, since loading a script would run it."""
-    module, name = getattr(handler, "__module__", "__main__"), getattr(handler, "__name__", "")
-    members = getattr(sys.modules.get(module), "__dict__", {})
-    is_found = members.get(name) is handler and is_durable(handler) and members.get("__file__")
-    return (
-        f"{os.path.abspath(members['__file__'])}:{name}"
-        if is_found and module != "__main__"
-        else None
-    )
+    """Return `FILE:NAME`, by which the command line can load a handler, or None if it cannot."""
+    module_name = getattr(handler, "__module__", "__main__")
+    if module_name == "__main__":  # To load a script would run it.
+        return None
+    name = getattr(handler, "__name__", "")
+    members = getattr(sys.modules.get(module_name), "__dict__", {})
+    file = members.get("__file__")
+    if members.get(name) is not handler or not is_durable(handler) or not file:
+        return None
+    return f"{os.path.abspath(file)}:{name}"
