@@ -6,7 +6,6 @@ from typing import NamedTuple
 from durable_core.extend.hosts import Kinds, Record, typed_name, unseal
 from durable_core.extend.inboxes import is_inbox_closed
 from durable_local._service.execution import Execution
-from durable_local._service.unreceived import find_unreceived
 
 
 class Message(NamedTuple):
@@ -46,4 +45,7 @@ def awaited_inboxes(execution: Execution) -> list[str]:
 
 def never_received(root: Execution) -> list[Message]:
     """Return the messages that wait in a run, with the names and texts that their senders gave."""
+    # This is imported late, since a job imports this module only to draw its progress.
+    from durable_local._service.unreceived import find_unreceived
+
     return [Message(typed_name(name) or "", unseal(text)) for name, text in find_unreceived(root)]

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from durable_core import Progress
 from durable_core.extend.hosts import Kinds, Outcomes, Record, short_id
-from durable_local._service.cancelling import cancel_notices_in
 from durable_local._service.execution import Execution
 from durable_local._service.service import LocalService
 from durable_local._views.deadlines import describe_deadline, describe_heartbeat
@@ -106,6 +105,9 @@ class Outline:
         self._interrupted_ids: set[str] = set()
         """The `short_id` of each operation whose wait a cancellation has ended."""
         if execution.is_asked_to_cancel:
+            # This is imported late, since most runs are never cancelled.
+            from durable_local._service.cancelling import cancel_notices_in
+
             for record in list(execution.operations.values()):
                 self._interrupted_ids.update(
                     entry.partition(":")[2] for entry in cancel_notices_in(record)
