@@ -260,11 +260,11 @@ def _run(handler: Handler, scope: Scope, journal: DirectJournal) -> Any:
         except ContinueAsNew as raised:
             signal = raised
 
-    from durable_core._operations.continuing import after_unwinding, hand_over
+    from durable_core._operations.continuing import after_unwinding, start_successor
 
     if scope.continuation is not None:
         signal = after_unwinding(scope, scope.continuation)
-    return _Continued(hand_over(invocation, journal, signal))
+    return _Continued(start_successor(invocation, journal, signal))
 
 
 def _call(handler: Handler, invocation: Invocation, ctx: Context) -> Any:

@@ -34,6 +34,7 @@ _BOOKKEEPING = frozenset(
 
 
 def take_class_apart(cls: type, survey: Survey) -> Pieces:
+    """Return a class's tag and the parts to survey. A library's class has only a tag."""
     tag = f"class {cls.__module__}:{cls.__qualname__}"
     if not is_users_own(cls.__module__):
         survey.note_library(cls.__module__)

@@ -38,11 +38,13 @@ Reader = Callable[[Any], Reading | None]
 
 
 def can_be_closed(value: object) -> bool:
+    """Return whether an object's class has a `close` or an `aclose` method."""
     cls = type(value)
     return callable(getattr(cls, "close", None)) or callable(getattr(cls, "aclose", None))
 
 
 def can_be_pickled(value: object) -> bool:
+    """Return whether an object can be pickled. The pickle itself is thrown away."""
     import pickle
 
     nowhere = SimpleNamespace(write=len)

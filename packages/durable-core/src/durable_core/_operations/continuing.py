@@ -130,11 +130,12 @@ def _default_function(invocation: Invocation) -> str:
 
 
 def _is_version(function: str) -> bool:
+    """Return whether a function's name or ARN ends in a version number, and not in an alias."""
     _, colon, qualifier = function.rpartition(":")
     return bool(colon) and qualifier.isdecimal()
 
 
-def _next_place(invocation: Invocation) -> tuple[str, int]:
+def _successor_name_parts(invocation: Invocation) -> tuple[str, int]:
     """Return the first name of this execution's chain, and the number of its successor."""
     succession = invocation.succession
     if succession is None:
@@ -143,7 +144,8 @@ def _next_place(invocation: Invocation) -> tuple[str, int]:
 
 
 def _check_successor_name(invocation: Invocation) -> None:
-    first_name, number = _next_place(invocation)
+    """Raise `LimitError` if the successor's name would be too long for Lambda."""
+    first_name, number = _successor_name_parts(invocation)
     name = name_in_chain(first_name, number)
     # A local run may have a name that Lambda would have refused in the first place.
     if is_valid_run_name(first_name) and not is_valid_run_name(name):
@@ -153,7 +155,9 @@ def _check_successor_name(invocation: Invocation) -> None:
         )
 
 
-def hand_over(invocation: Invocation, journal: DirectJournal, signal: ContinueAsNew | None) -> str:
+def start_successor(
+    invocation: Invocation, journal: DirectJournal, signal: ContinueAsNew | None
+) -> str:
     """Do the stages that are not stored yet, and return the successor's name.
 
     `signal` is None if an earlier invocation has closed this execution.
@@ -169,20 +173,24 @@ def hand_over(invocation: Invocation, journal: DirectJournal, signal: ContinueAs
     if outcome is None:
         outcome = start_run(successor, _describe_successor(successor, journal), {})
     if outcome.error is not None:
-        raise _blaming_closing(successor, StepError.as_raised(outcome.error, _PATH))
+        raise _attribute_to_closing(successor, StepError.as_raised(outcome.error, _PATH))
     if journal.inboxes is not None:
         journal.commit(*records_of_passing_on(journal.inboxes, SUCCESSOR_ID))
     name: str = json.loads(outcome.text)
     return name
 
 
-def _blaming_closing(successor: StepSlot, error: Exception) -> Exception:
-    """Return an error after which a retry opens the execution again, and runs today's handler."""
-    closing = StepSlot(successor.routine, hidden_identity(Kinds.CLOSING, CLOSING_ID))
-    return closing.blame(error)
+def _attribute_to_closing(successor: StepSlot, error: Exception) -> Exception:
+    """Note on `error` that it came from the `Closing` step, and return it.
+
+    A retry then takes that step out, which opens the execution again and runs today's handler.
+    """
+    closing_step = StepSlot(successor.routine, hidden_identity(Kinds.CLOSING, CLOSING_ID))
+    return closing_step.blame(error)
 
 
 def _close(successor: StepSlot, signal: ContinueAsNew) -> None:
+    """Store the `Closing` step, which holds the payload and closes every inbox."""
     routine = successor.routine
     whole_text = PLAIN.dumps(signal.closing)
     text = successor.put_text(whole_text)
@@ -198,6 +206,7 @@ def _close(successor: StepSlot, signal: ContinueAsNew) -> None:
 
 
 def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
+    """Return the run to start. It is built from stored records, so a crash cannot change it."""
     routine = successor.routine
     invocation = routine.invocation
     closing_record = journal.get(CLOSING_ID)
@@ -206,7 +215,7 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
     if "blob" in closing:
         closing = json.loads(successor.get_text(closing["blob"]))
 
-    first_name, number = _next_place(invocation)
+    first_name, number = _successor_name_parts(invocation)
     succession = Succession(
         first_name=first_name,
         number=number,
@@ -214,7 +223,7 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
         function=closing["function"],
         state=latest_state(journal.history.values()),
         message_ids=_recent_message_ids(invocation, journal),
-        is_cancelled=closing["is_cancellable"] and _carries_cancellation(routine),
+        is_cancelled=closing["is_cancellable"] and _decide_cancellation(routine),
     )
     contents = {"input": closing["input"], "messages": {}}
     if journal.inboxes is not None:
@@ -223,7 +232,7 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
     text = PLAIN.dumps({SUCCESSOR_KEY: succession._asdict(), **contents})
     if size_in_bytes(text) > INVOKE_BYTES:
         if invocation.storage.blobs is None:
-            raise _blaming_closing(successor, _too_large(text))
+            raise _attribute_to_closing(successor, _too_large(text))
         blob = successor.put_text(PLAIN.dumps(contents))
         text = PLAIN.dumps({SUCCESSOR_KEY: succession._asdict(), "blob": blob})
     return NewRun(
@@ -235,8 +244,8 @@ def _describe_successor(successor: StepSlot, journal: DirectJournal) -> NewRun:
     )
 
 
-def _carries_cancellation(routine: Routine) -> bool:
-    """Return whether the successor begins as cancelled. The first answer is stored, and stands."""
+def _decide_cancellation(routine: Routine) -> bool:
+    """Decide whether the successor begins as cancelled. The first decision is stored and kept."""
     decision = routine.journal.get(_DECISION_ID)
     if decision is not None:
         return decision.result == "true"
@@ -250,6 +259,7 @@ def _carries_cancellation(routine: Routine) -> bool:
 
 
 def _recent_message_ids(invocation: Invocation, journal: DirectJournal) -> list[str]:
+    """Return the latest message ids of the chain, by which the successor drops duplicates."""
     message_ids = []
     if invocation.succession is not None:
         message_ids += invocation.succession.message_ids
