@@ -160,6 +160,25 @@ def test_a_plugin_may_register_what_cannot_be_pickled(tmp_path):
     assert output == "[[False, False, ['kind']]]"
 
 
+def test_the_plugins_of_a_weak_registry_are_found_at_any_depth_of_the_stack(tmp_path):
+    write(tmp_path / "core.py", "import weakref\nKINDS = weakref.WeakValueDictionary()")
+    write(tmp_path / "kinds.py", "import core\nclass Kind: pass\ncore.KINDS['kind'] = Kind")
+    script = """
+        import core, kinds
+        from durable_core.extend.fingerprints import Variable
+        from durable_parallel._wire.variables import Variables
+
+        def plugins_at(depth):
+            if depth:
+                return plugins_at(depth - 1)
+            variable = Variable("core", "", "KINDS")
+            return Variables(bool).describe(variable, (), lambda value: (None, False)).modules
+
+        print([plugins_at(depth) for depth in range(40)])
+    """
+    assert output_of(tmp_path, script) == str([["kinds"]] * 40)
+
+
 def test_a_registration_that_cannot_reach_a_worker_is_refused_by_name(tmp_path):
     write(tmp_path / "labels.py", LABELS)
     script = """

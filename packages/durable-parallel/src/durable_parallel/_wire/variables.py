@@ -103,6 +103,9 @@ class Variables:
         If the value is a registry, these are the plugins that have filled it.
         """
         names = set()
+        # A weak dictionary refers weakly to itself, so each target is read only once.
+        targets = {id(value): value}
+        unread = [value]
 
         def note(part: Any) -> str | None:
             if type(part) is FunctionType:
@@ -110,11 +113,16 @@ class Variables:
             elif issubclass(type(part), type):
                 names.add(part.__module__)
             elif issubclass(type(part), weakref.ref):
-                return fingerprint(part(), survey)
+                target = part()
+                if id(target) not in targets:
+                    targets[id(target)] = target
+                    unread.append(target)
+                return "weak reference"
             return fingerprint_of_native(part)
 
         survey = Survey(Policy(stand_in=note), self.survey.buffers)
-        fingerprint(value, survey)
+        while unread:
+            fingerprint(unread.pop(), survey)
         loaded = [name for name in list(sys.modules) if name in names]
         return [name for name in loaded if is_users_own(name) and self._is_imported(name)]
 
