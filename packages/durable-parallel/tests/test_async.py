@@ -12,6 +12,7 @@ import pytest
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, Poll, StepTimeoutError, replay_safe
 from durable_local import Faults, LocalRunner
+from durable_local._service.connection import Connection
 from durable_parallel._asyncio import blocked
 from durable_runtime import durable
 from support import NEVER, PATIENCE, answer_all, error_of, result_of, run, throw
@@ -146,20 +147,37 @@ def test_a_task_that_is_started_only_when_cold_shifts_no_id():
     assert result_of(body) == ["ann", "bob"]
 
 
-def test_a_thousand_async_steps_share_calls_and_need_no_threads():
+def test_a_thousand_async_steps_share_calls_and_need_no_threads(monkeypatch):
     everyone = asyncio.Barrier(1000)
+    loops = []
+    thread_counts = []
+    real_checkpoint = Connection.checkpoint
+
+    async def until_idle(loop):
+        while loop._ready:  # noqa: SLF001 (asyncio has no public way to ask)
+            await asyncio.sleep(0)
+
+    def slow_checkpoint(connection, arn, token, updates):
+        # A service that outruns the loop gets a call for every few steps, so this one waits for it.
+        if any(update["Type"] == "STEP" for update in updates) and not thread_counts:
+            asyncio.run_coroutine_threadsafe(until_idle(loops[-1]), loops[-1]).result(PATIENCE)
+        return real_checkpoint(connection, arn, token, updates)
+
+    monkeypatch.setattr(Connection, "checkpoint", slow_checkpoint)
 
     async def meet():
         await everyone.wait()
         return threading.active_count()
 
     async def body(ctx):
+        loops.append(asyncio.get_running_loop())
         before = threading.active_count()
-        return max(await asyncio.gather(*(ctx.step(meet) for _ in range(1000)))) - before
+        thread_counts.extend(await asyncio.gather(*(ctx.step(meet) for _ in range(1000))))
+        return max(thread_counts) - before
 
     finished = run(body)
     assert finished.result <= 0
-    assert finished.checkpoint_calls <= 20
+    assert finished.checkpoint_calls <= 12
 
 
 def needs_the_loop(loop):
