@@ -43,6 +43,7 @@ from durable_core.extend.operations import (
     find_late_start,
 )
 from durable_parallel._asyncio.markers import Markers
+from durable_parallel._journal.gate import SharedJournal
 
 
 class LateEvent(Protocol):
@@ -143,9 +144,10 @@ class LateStarts:
             else:
                 self._expect_overtaker(event, start)
 
-    def note_parked(self, operation: object, awaited_ids: Iterable[str]) -> None:
+    def note_parked(
+        self, operation: object, awaited_ids: Iterable[str], journal: SharedJournal
+    ) -> None:
         """Keep the late starts that an operation awaits, until `note_unparked` is called."""
-        journal = self._routine.journal
         for id in awaited_ids:
             record = journal.get(id)
             start = find_late_start(journal, record)

@@ -193,7 +193,10 @@ class OperationFuture(TimedOperation):
         if self.state in _WAITING_FOR_SERVICE:
             self.dispatcher.late_starts.note_unparked(self)
         elif state in _WAITING_FOR_SERVICE and self.suspension is not None:
-            self.dispatcher.late_starts.note_parked(self, self.suspension.awaits)
+            # In a worker process, a read through the gate would pause the fiber between two states,
+            # where nothing can wake it or stop it.
+            journal = self.dispatcher.journal.shared
+            self.dispatcher.late_starts.note_parked(self, self.suspension.awaits, journal)
         self.state = state
         if state is not State.RUNNING:
             self.dispatcher.wake()
@@ -208,6 +211,10 @@ class OperationFuture(TimedOperation):
         """Pause the fiber, from inside it, as HELD or PARKED until `unpause` is called."""
         fiber = self._fiber
         assert fiber is not None
+        # It may have been stopped while it was reading the history. Nothing would wake it then.
+        is_stopped = self.stop is not Stop.NONE and not self.is_finishing_undo
+        if is_stopped and (self.stop is Stop.DROPPED or state is State.PARKED):
+            return
         self._move_to(state)
         fiber.wakeup = self.get_loop().create_future()
         fiber.wait(fiber.wakeup)
