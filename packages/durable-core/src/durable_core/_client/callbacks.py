@@ -22,7 +22,15 @@ class AnswerableCallback(ABC):
     name: str | None
 
     def succeed(self, result: str | bytes | None = None) -> None:
-        """Answer with text, which the handler gets as it is, or with nothing."""
+        """Answer the callback with a result.
+
+        Args:
+            result: Text, which the handler gets as it is. Bytes are decoded as UTF-8.
+
+        Raises:
+            TypeError: The result is not text.
+            ValueError: The result is too large.
+        """
         text = result.decode() if isinstance(result, bytes) else result
         if text is not None and not isinstance(text, str):
             raise TypeError("A callback's result is text. Pass json.dumps(value) for a structure.")
@@ -31,7 +39,16 @@ class AnswerableCallback(ABC):
         self._send_success(text)
 
     def fail(self, error_type: str = "CallbackFailed", message: str = "") -> None:
-        """Answer with an error, which the handler gets as a `CallbackFailedError`."""
+        """Answer the callback with an error, which the handler gets as a `CallbackFailedError`.
+
+        Args:
+            error_type: The `error_type` of that error.
+            message: The `message` of that error.
+
+        Raises:
+            TypeError: An argument is not text.
+            ValueError: The error is too large.
+        """
         if not isinstance(error_type, str) or not isinstance(message, str):
             raise TypeError("A callback's error type and message are text. Pass str(error).")
         if len(f"{error_type}{message}".encode()) > ERROR_BYTES:

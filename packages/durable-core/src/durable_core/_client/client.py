@@ -59,8 +59,11 @@ class RunHandle:
     def wait(self, timeout: Duration | None = None) -> Self:
         """Return this run once it has ended, whether or not it has succeeded.
 
-        Raises `TimeoutError` if it is still running after `timeout`, which is a number of seconds
-        or a timedelta. The run itself goes on.
+        Args:
+            timeout: How long to wait, as a number of seconds or a timedelta. None has no limit.
+
+        Raises:
+            TimeoutError: The run is still running after `timeout`. The run itself goes on.
         """
         seconds = float("inf") if timeout is None else in_seconds(timeout)
         deadline = time.monotonic() + seconds
@@ -75,18 +78,31 @@ class RunHandle:
         return self
 
     def send(self, inbox: str, text: str, *, id: str | None = None) -> None:
-        """Send `text` to the inbox with that name, and return once the message is accepted.
+        """Send a message to one of the run's inboxes, and return once it is accepted.
 
-        If this inbox has already been sent a message with the same `id`, this one is dropped, so
-        the call is safe to repeat. Otherwise it raises `RunEndedError` if the run has ended.
+        Args:
+            inbox: The inbox's name.
+            text: The message. Pass `json.dumps(value)` for a structure.
+            id: Makes the call safe to repeat. If this inbox has already been sent a message with
+                the same id, this one is dropped, even if the run has ended since.
+
+        Raises:
+            RunEndedError: The run has ended.
+            TypeError: The inbox's name or the message is not text.
+            ValueError: The message is too large.
         """
         message = seal_message(inbox, text, id)
         self._backend.send(message.inbox, message.text)
 
     def callback(self, name: str) -> AnswerableCallback:
-        """Return the open callback with this name, path or id, so that it can be answered.
+        """Return one of the run's open callbacks, so that it can be answered.
 
-        Raises `RunEndedError` if the run has ended, and `LookupError` if no such callback is open.
+        Args:
+            name: The callback's name, path or id.
+
+        Raises:
+            RunEndedError: The run has ended.
+            LookupError: No such callback is open.
         """
         if not isinstance(name, str):
             raise TypeError(f"A callback's name must be text, not {name!r}.")
@@ -109,7 +125,11 @@ class RunHandle:
         self._backend.cancel()
 
     def stop(self) -> None:
-        """End the run as STOPPED, with no undo step. Raises `RunEndedError` if it has ended."""
+        """End the run as STOPPED, without running any undo step.
+
+        Raises:
+            RunEndedError: The run has ended.
+        """
         self._backend.stop()
 
     def __repr__(self) -> str:
@@ -141,7 +161,14 @@ class BaseClient(ABC):  # noqa: B024
         return RunHandle(self._backend.start(name, payload))
 
     def get(self, name: str) -> RunHandle:
-        """Return the run with this name, or raise `RunNotFoundError`. It never creates a run."""
+        """Return an existing run. This never creates one.
+
+        Args:
+            name: The run's name.
+
+        Raises:
+            RunNotFoundError: There is no run with this name.
+        """
         if not isinstance(name, str):
             raise TypeError(f"A run's name must be text, not {name!r}.")
         return RunHandle(self._backend.find(name))

@@ -355,7 +355,8 @@ def _shape_and_members(container: Any) -> tuple[str, list[object]]:
         size = dict.__len__(container)
         if size * 2 <= _BLOCK_SIZE:
             keys = list(dict.keys(container))
-            if described_keys := _describe_uniform(keys):
+            described_keys = _describe_uniform(keys)
+            if described_keys:
                 return described_keys, list(dict.values(container))
         # Each key stands beside its value, so that a new entry changes only the last block.
         entries = dict.copy(container)
