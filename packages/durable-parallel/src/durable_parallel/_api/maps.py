@@ -57,6 +57,8 @@ X = TypeVar("X")
 
 
 class _Options(TypedDict, Generic[T], total=False):
+    """The keyword options that all three functions share, stated once for their overloads."""
+
     name: str | None
     max_concurrency: int | None
     completion: Completion

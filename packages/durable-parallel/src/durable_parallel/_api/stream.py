@@ -52,6 +52,8 @@ _MOST_AUTO_ITEMS = 2**16
 
 
 class _Options(TypedDict, Generic[T], total=False):
+    """The keyword options of `imap`, stated once for its overloads."""
+
     name: str | None
     workers: Settings
     window: int | None

@@ -146,6 +146,11 @@ class AsyncContext(BaseAsyncContext):
 
         The calling task unwinds, and then the handler. Other tasks are cancelled. Their running
         steps are stored, and undoing that has begun is finished, but no other block is undone.
+
+        Args:
+            payload: The next execution's input, which is sent as plain JSON.
+            function: The function and alias to go on in. By default it is the alias by which this
+                execution was started.
         """
         from durable_parallel._asyncio.continuing import raise_signal
 

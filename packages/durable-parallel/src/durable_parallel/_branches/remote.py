@@ -93,7 +93,8 @@ class PartBranch(Branch):
     def advance(self, routine: Routine) -> Closing:
         """Start the part and suspend, or return how it has ended."""
         slot, attempt = self._last_attempt(routine)
-        if slot.record and (delay := self._delay_after(slot.record, attempt)):
+        delay = self._delay_after(slot.record, attempt) if slot.record else None
+        if delay:
             wait = Slot.claim(routine, self._identity_of(Kinds.PART_DELAY, "delay", attempt))
             if wait.record is None:
                 raise _start(wait, wait.starting("internal", WaitOptions={"WaitSeconds": delay}))

@@ -112,7 +112,8 @@ class Flow:
     """
 
     def __init__(self) -> None:
-        self._graph = self.__durable__ = Graph()
+        self._graph = Graph()
+        self.__durable__ = self._graph
 
     @overload
     def node(

@@ -63,6 +63,8 @@ Ends = dict[str, Outcome | None]
 
 
 class _Options(TypedDict, total=False):
+    """The keyword options of `flow`, stated once for its overloads."""
+
     outputs: Required[Iterable[Node[Any] | Output]]
     name: str | None
     workers: Threads | Processes

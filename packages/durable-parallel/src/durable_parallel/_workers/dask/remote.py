@@ -201,7 +201,8 @@ async def try_to_unpack(name: str, dask_worker: Any) -> Fault | Literal["absent"
 
 def withdraw(name: str, batch: str, stops_running: bool, dask_worker: Any) -> None:
     """Have a worker decline a batch's queued tasks and, with `stops_running`, stop the others."""
-    if plugin := dask_worker.plugins.get(name):
+    plugin = dask_worker.plugins.get(name)
+    if plugin:
         plugin.withdrawn[batch] = stops_running or plugin.withdrawn.get(batch, False)
 
 

@@ -33,6 +33,8 @@ _MAX_QUEUED = 32
 
 
 class QueuedTask(NamedTuple):
+    """A task that waits in a worker's socket."""
+
     key: int
     opening: Sequence[Update]
     """The updates to post once its turn has come."""
