@@ -13,6 +13,7 @@ import durable_parallel as dp
 from durable_core import StepError
 from durable_core._history.ids import operation_id
 from durable_local import Faults
+from durable_parallel._api import stream
 from durable_parallel._wire import buffers
 from support import NEVER, error_of, mapped, result_of, run
 
@@ -149,3 +150,19 @@ def test_spent_windows_are_freed_without_a_garbage_collection(workers):
         gc.enable()
     assert len(counts) >= 40
     assert max(counts) <= 12
+
+
+@pytest.mark.parametrize(("seconds", "largest"), [(0.001, 1024), (10, 128)])
+def test_windows_on_processes_grow_only_if_they_are_quick(monkeypatch, seconds, largest):
+    clock = itertools.count(step=seconds)
+    monkeypatch.setattr(stream, "real_monotonic", lambda: next(clock))
+
+    def body(ctx):
+        items = itertools.count()
+        results = dp.imap(ctx, abs, items, workers=dp.Processes(2))
+        first_results = list(itertools.islice(results, 129))
+        return first_results[-1], next(items)
+
+    last_result, items_read = result_of(body)
+    assert last_result == 128
+    assert items_read == 128 + largest

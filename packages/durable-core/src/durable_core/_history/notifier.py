@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from durable_core._basics.errors import DurableError
 from durable_core._history.ids import Kinds
 from durable_core._history.records import Facts, Record, Update, moment
-from durable_core.service import FINISHED, ErrorObject, Operation
+from durable_core.service import FINISHED, ErrorObject, Operation, OperationUpdate
 
 if TYPE_CHECKING:
     from durable_core._history.observers import Observer
@@ -32,6 +32,10 @@ class Notifier:
                 if method and getattr(method, "__func__", None) is not getattr(Observer, event):
                     self._listeners.setdefault(event, []).append(method)
         self._follows_operations = any(name.startswith("operation") for name in self._listeners)
+        # A job's own observers have no use for each of a large map's successes, which cost time.
+        self._may_skip_successes = all(
+            getattr(observer, "_may_miss_inner_successes", False) is True for observer in observers
+        )
 
     def wants(self, event: str) -> bool:
         """Return whether any observer has a method for this event."""
@@ -66,17 +70,23 @@ class Notifier:
             return
         after = ChainMap(changed, before)
         self._facts.update({update.wire["Id"]: update.facts for update in updates})
+        wants_starts = self.wants("operation_started")
+        last_skipped = None
         for update in updates:
             wire = update.wire
-            if wire["Id"] not in after:
+            if wire["Id"] not in changed and wire["Id"] not in before:
                 continue
             match wire["Action"]:
-                case "START" if wire["Id"] not in before:
+                case "START" if wants_starts and wire["Id"] not in before:
                     self._report("operation_started", wire["Id"], after, "STARTED")
                 case "RETRY":
                     self._report("operation_retried", wire["Id"], after, error=wire.get("Error"))
+                case "SUCCEED" if self._may_skip_successes and _is_inner_step(wire, changed):
+                    last_skipped = wire["Id"]
                 case "SUCCEED" | "FAIL" if wire["Type"] != "EXECUTION":
                     self._report("operation_ended", wire["Id"], after)
+        if last_skipped is not None:  # The observers still hear that results have been stored.
+            self._report("operation_ended", last_skipped, after)
         for id, operation in changed.items():
             was_open = id not in before or before[id]["Status"] not in FINISHED
             if was_open and operation["Status"] in FINISHED and _ends_outside(operation):
@@ -90,11 +100,11 @@ class Notifier:
         status: str | None = None,
         error: ErrorObject | None = None,
     ) -> None:
-        if not self.wants(event) or history[id].get("SubType") in Kinds.HIDDEN:
+        operation = history[id]
+        if not self.wants(event) or operation.get("SubType") in Kinds.HIDDEN:
             return
         from durable_core._history.observers import OperationInfo
 
-        operation = history[id]
         record = Record(operation)
         if not (record.facts or id in self._facts):
             # An earlier invocation started it on AWS, which keeps no facts.
@@ -120,6 +130,15 @@ class Notifier:
             error=DurableError.as_raised(error, facts["Path"]) if error else None,
         )
         self.tell(event, info)
+
+
+def _is_inner_step(wire: OperationUpdate, changed: dict[str, Operation]) -> bool:
+    """Return whether this is a plain step inside a context. A chunk is not: its items may fail."""
+    if wire["Type"] != "STEP" or not wire.get("ParentId") or wire["Id"] not in changed:
+        return False
+    if wire.get("SubType") in Kinds.HIDDEN:
+        return False
+    return Record(changed[wire["Id"]]).facts.get("Role") != "chunk"
 
 
 def _ends_outside(operation: Operation) -> bool:

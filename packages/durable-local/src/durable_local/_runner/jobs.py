@@ -99,6 +99,9 @@ class Job(LocalRunner):
         skip_waits: Whether to skip waits and retry delays, as a test does.
     """
 
+    _may_miss_inner_successes = True
+    """Of the steps that succeed inside contexts, it need hear of only one in each checkpoint."""
+
     def __init__(
         self,
         handler: Handler,

@@ -206,7 +206,7 @@ def check_batch(execution: Execution, batch: list[Update], has_quotas: bool = Tr
             raise Refused(f"{facts.get('Path', update['Id'])}: {error}.") from None
         staged[update["Id"]] = {**update, "Status": status}
     # An update that is too large for any batch goes alone, or with its own START.
-    if len(staged) > 1 and len(json.dumps(updates)) > limits.CALL_BYTES:
+    if has_quotas and len(staged) > 1 and len(json.dumps(updates)) > limits.CALL_BYTES:
         raise Refused(f"a call may carry {limits.CALL_BYTES:,} bytes.")
 
 

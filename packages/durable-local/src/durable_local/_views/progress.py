@@ -64,6 +64,9 @@ class _Repeats:
 class ProgressDisplay(Observer):
     """An observer that shows a run's batches, waits and failures on stderr."""
 
+    _may_miss_inner_successes = True
+    """Of the steps that succeed inside contexts, it need hear of only one in each checkpoint."""
+
     def __init__(self) -> None:
         self.look_up: Callable[[OperationInfo], list[DurableError]] = lambda chunk: []
         """Finds the failed items of a chunk, whose own record has succeeded."""

@@ -22,6 +22,7 @@ from durable_core.extend.operations import (
     Routine,
     Scope,
     StepPlan,
+    real_monotonic,
     require_callable,
     scope_of,
 )
@@ -35,7 +36,13 @@ from durable_parallel._batch.spec import (
     refuse_sets,
 )
 from durable_parallel._rates import limiter_for
-from durable_parallel._values.settings import DEFAULT_WORKERS, Settings, check_count, check_settings
+from durable_parallel._values.settings import (
+    DEFAULT_WORKERS,
+    Processes,
+    Settings,
+    check_count,
+    check_settings,
+)
 
 if TYPE_CHECKING:  # These import asyncio, which plain code has no use for.
     from durable_parallel._asyncio.context import AsyncContext
@@ -49,6 +56,11 @@ STEPS_IN_A_WINDOW = 128  # This is part of the stored format: running executions
 # With batch_size="auto", a window grows until it takes this long, or has this many items.
 _AUTO_SECONDS = 1.0
 _MOST_AUTO_ITEMS = 2**16
+
+# Setting worker processes up for a window costs as much as dozens of quick steps do. So there a
+# window also grows until it takes this long, or is this many times the default size.
+_QUICK_SECONDS = 0.25
+_MAX_QUICK_GROWTH = 8
 
 
 class _Options(TypedDict, Generic[T], total=False):
@@ -132,7 +144,7 @@ def imap(
         name: The name of the stream in the history.
         workers: Where the items run: `Threads`, `Processes` or `Dask`.
         window: How many items are read and run together. By default the first window has 128
-            times `batch_size` items, and later ones grow with the number of workers.
+            times `batch_size` items, and later ones grow with the workers' number and speed.
         retry: Decides whether an attempt that raised or timed out is followed by another. By
             default an item gets six attempts.
         timeout: How long one attempt at one item may take, in seconds or as a `timedelta`.
@@ -207,6 +219,8 @@ class _Stream:
         self._window_size = min(window or self._default_size, plan.layout.most_items + 1)
         self._window_count = 0
         self._items_read = 0
+        self._window_began = 0.0
+        """When we began to read the latest window's items, on the monotonic clock."""
         self._batch: Batch
         self._window_id = ""
         self._values: list[Any] | None = None
@@ -232,6 +246,7 @@ class _Stream:
         if self._taken == self._count:
             if self._was_cancelled:
                 raise Cancelled  # Going on would skip the items of the window that was cut short.
+            self._window_began = real_monotonic()
             values = self._read_items()
             if not values:
                 self._end(routine)
@@ -315,6 +330,11 @@ class _Stream:
         if self._plan.batch_size == "auto":
             in_time = self._plan.sizer.items_in(_AUTO_SECONDS * workers)
             size = max(size, min(in_time, 16 * self._window_size, _MOST_AUTO_ITEMS))
+        elif isinstance(self._workers, Processes):
+            # Reading, sending and storing count too, so a window of large values stays small.
+            seconds = max(real_monotonic() - self._window_began, 1e-6)
+            in_time = int(self._window_size * _QUICK_SECONDS / seconds)
+            size = max(size, min(in_time, _MAX_QUICK_GROWTH * self._default_size))
         size = min(size, self._plan.layout.most_items // 8)
         if self._is_fixed or size <= self._default_size:
             return 0
