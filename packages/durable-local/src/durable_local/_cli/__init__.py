@@ -79,6 +79,9 @@ class _Commands(click.Group):
 def main() -> None:
     """Run durable functions on this machine or on AWS, look at their runs, and build their zips.
 
-    run, resume, retry and advance exit with 0 if the run succeeded, 1 if it failed and 3 if it is
-    waiting. Bad usage exits with 2.
+    A run is a handler's work on one input. Most commands take the run's NAME. For a command's
+    options, add --help after it.
+
+    The commands run, resume, retry and advance exit with 0 if the run succeeded, 1 if it failed,
+    and 3 if it is waiting. Any command exits with 2 if it cannot do its work.
     """

@@ -17,16 +17,41 @@ _MAX_PATHS_NAMED = 100
 
 @click.command()
 @click.argument("target", metavar="FILE.py|MODULE[:HANDLER]")
-@click.option("--with", "extra", multiple=True, metavar="REQUIREMENT", help="Another library.")
-@click.option("--include", multiple=True, metavar="PATH", help="Another file or folder.")
-@click.option("--arch", type=click.Choice(["arm64", "x86_64"]), default="arm64", show_default=True)
-@click.option("--output", default="dist/function.zip", show_default=True, metavar="FILE")
+@click.option(
+    "--with",
+    "extra",
+    multiple=True,
+    metavar="REQUIREMENT",
+    help="Add a library to the zip. May be repeated.",
+)
+@click.option(
+    "--include",
+    multiple=True,
+    metavar="PATH",
+    help="Add a file or a folder to the zip. May be repeated.",
+)
+@click.option(
+    "--arch",
+    type=click.Choice(["arm64", "x86_64"]),
+    default="arm64",
+    show_default=True,
+    help="The architecture of the Lambda function.",
+)
+@click.option(
+    "--output",
+    default="dist/function.zip",
+    show_default=True,
+    metavar="FILE",
+    help="Where to write the zip.",
+)
 def build(
     target: str, extra: tuple[str, ...], include: tuple[str, ...], arch: str, output: str
 ) -> None:
-    """Build a zip for Lambda: the handler's package, and its project's libraries as uv locks them.
+    """Build a zip for Lambda.
 
-    It holds bytecode, so run this with the version of Python that the function will have.
+    The zip holds the handler's file or package, and the project's libraries in the versions that
+    uv.lock gives. It also holds bytecode, so run this command with the version of Python that the
+    function will use.
     """
     # These are imported here so that the other commands start no slower.
     from durable_local._zip.archive import build_zip

@@ -37,8 +37,8 @@ def cache() -> None:
 def list_functions(wants_json: bool, store: str) -> None:
     """List the cached results by function.
 
-    AGE is that of the newest result. TIME SAVED is how long the results took to compute, which
-    every run that reuses them saves.
+    AGE is the age of the function's newest result. TIME SAVED is how long its results took to
+    compute, which is what you save each time that you reuse them.
     """
     upkeep = existing_cache(store)
     usages = upkeep.usage() if upkeep else []
@@ -54,7 +54,10 @@ def list_functions(wants_json: bool, store: str) -> None:
 @click.argument("function")
 @store_option
 def remove_function(function: str, store: str) -> None:
-    """Remove a function's cached results. Name it as train, or in full as models:train."""
+    """Remove a function's cached results.
+
+    FUNCTION is a short name, such as train, or a full one, such as models:train.
+    """
     upkeep = existing_cache(store)
     groups = upkeep.groups() if upkeep else []
     names = _names_matching(function, {group.function for group in groups})

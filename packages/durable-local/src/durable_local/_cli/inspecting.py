@@ -37,7 +37,9 @@ _UNLISTED_FIELDS = ("execution_arn", "payload", "facts", "_execution")
 @click.argument("name")
 @click.argument("path", required=False)
 @click.option("--all", "unfold", is_flag=True, help="Show every item of a large map.")
-@click.option("--timeline", metavar="FILE.html", help="Also write a picture of what ran when.")
+@click.option(
+    "--timeline", metavar="FILE.html", help="Also write a web page that shows what ran when."
+)
 @json_option
 @store_option
 @aws_option
@@ -50,10 +52,12 @@ def show(
     store: str,
     aws: str | None,
 ) -> None:
-    """Draw a run's operations, or print the result or traceback of the one at PATH.
+    """Show a run's operations, or the result of one.
 
-    The PATH of a part of a map on Lambdas, such as 'count[0-29]', draws that part. NAME may also
-    be a file that durable history --json or the AWS command line has written.
+    With a PATH, such as 'count[17]/parse', print that operation's result or traceback. If the PATH
+    is a part of a map on Lambdas, such as 'count[0-29]', show the operations of that part.
+
+    NAME may also be a history file, written by durable history --json or by the AWS command line.
     """
     place = place_of(store, aws)
     # A saved history and an earlier execution of a chain can only be looked at, and never go on.
@@ -84,7 +88,10 @@ def show(
 @store_option
 @aws_option
 def history(name: str, wants_json: bool, store: str, aws: str | None) -> None:
-    """Print a run's events. With --json they are in the service's shape, for durable replay."""
+    """Print a run's events.
+
+    With --json, they are in the format that Lambda uses, which durable replay can read.
+    """
     place = place_of(store, aws)
     run = find_earlier_execution(place, name) or look_at(place, name)
     execution = run.__durable__.read()

@@ -35,10 +35,16 @@ _BLOCKED = "BLOCKED"
 @click.option(
     "--status",
     type=click.Choice([*(status.value for status in RunStatus), _BLOCKED], case_sensitive=False),
-    help="Only runs with this status. A run that waits or is blocked counts as running.",
+    help="List only the runs with this status. A waiting or blocked run counts as running.",
 )
-@click.option("--since", metavar="DURATION", help="Only runs that started within this time, as 2d.")
-@click.option("--limit", type=click.IntRange(min=1), metavar="N", help="Only the newest N runs.")
+@click.option(
+    "--since",
+    metavar="DURATION",
+    help="List only the runs that started within this time, such as 2d.",
+)
+@click.option(
+    "--limit", type=click.IntRange(min=1), metavar="N", help="List only the newest N runs."
+)
 @json_option
 @store_option
 @aws_option
@@ -50,7 +56,7 @@ def list_runs(
     store: str,
     aws: str | None,
 ) -> None:
-    """List the runs."""
+    """List the runs, with the newest last."""
     earliest = 0.0
     if since is not None:
         earliest = max(0.0, time.time() - read_duration(since))

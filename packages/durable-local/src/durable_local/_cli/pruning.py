@@ -36,12 +36,17 @@ def rm(name: str, store: str) -> None:
 
 
 @click.command()
-@click.option("--older-than", metavar="DURATION", help="Only those that ended so long ago, as 30d.")
-@click.option("--cache", is_flag=True, help="Remove cached results, in place of runs.")
+@click.option(
+    "--older-than",
+    metavar="DURATION",
+    help="Remove only what ended or was computed at least this long ago, such as 30d.",
+)
+@click.option("--cache", is_flag=True, help="Remove cached results instead of runs.")
 @click.option(
     "--max-size",
     metavar="SIZE",
-    help="With --cache: remove the least recently used until the rest fit, as 10GB.",
+    help="With --cache, remove the least recently used results until the rest fit in this size, "
+    "such as 10GB.",
 )
 @store_option
 def prune(older_than: str | None, cache: bool, max_size: str | None, store: str) -> None:

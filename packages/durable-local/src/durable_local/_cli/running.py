@@ -115,24 +115,34 @@ def run_on_aws(function: str, event: Any, name: str | None, detach: bool) -> NoR
 
 
 skip_option = click.option(
-    "--skip-waits", is_flag=True, help="Skip waits and retry delays, instead of sitting them out."
+    "--skip-waits",
+    is_flag=True,
+    help="Move the run's clock past each wait and retry delay, so that they take no real time.",
 )
 
 keep_option = click.option(
-    "--keep", is_flag=True, help="The stored steps are still the right ones, though edited."
+    "--keep",
+    is_flag=True,
+    help="Use the stored results of steps that you have edited, instead of refusing to continue.",
 )
 
 
 @click.command()
 @click.argument("target", metavar="FILE.py[:HANDLER]", required=False)
-@click.option("--input", "text", default="{}", metavar="JSON|@FILE", help="The event.")
-@click.option("--name", help="The run's name. A known one continues that run.")
+@click.option(
+    "--input",
+    "text",
+    default="{}",
+    metavar="JSON|@FILE",
+    help="The handler's event, as JSON or as @ and the path of a JSON file. The default is {}.",
+)
+@click.option("--name", help="The run's name. If a run already has this name, it is continued.")
 @click.option(
     "--function",
     "functions",
     multiple=True,
     metavar="NAME=FILE.py[:HANDLER]",
-    help="A function that the handler invokes or spawns.",
+    help="Provide a function that the handler invokes, spawns or continues as. May be repeated.",
 )
 @click.option(
     "--invocation-timeout",
@@ -140,14 +150,22 @@ keep_option = click.option(
     default=INVOCATION_SECONDS,
     show_default=True,
     metavar="SECONDS",
-    help="The longest that one invocation may take.",
+    help="How long one invocation may take.",
 )
-@click.option("--fresh", is_flag=True, help="Remove the run of that name first.")
-@click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
+@click.option("--fresh", is_flag=True, help="Remove the run that has this --name, and start again.")
+@click.option(
+    "--strict", is_flag=True, help="Enforce Lambda's limits on sizes, times and operations."
+)
 @skip_option
 @store_option
-@click.option("--aws", metavar="FUNCTION:QUALIFIER", help="Start a deployed function instead.")
-@click.option("--detach", is_flag=True, help="With --aws: print the run's name, and do not wait.")
+@click.option(
+    "--aws",
+    metavar="FUNCTION:QUALIFIER",
+    help="Run a deployed function, such as orders:live, instead of a file.",
+)
+@click.option(
+    "--detach", is_flag=True, help="With --aws, print the run's name and do not wait for it."
+)
 def run(
     target: str | None,
     text: str,
@@ -161,7 +179,10 @@ def run(
     aws: str | None,
     detach: bool,
 ) -> None:
-    """Run a handler, and print its result."""
+    """Run a handler, and print its result.
+
+    HANDLER is the name of a function in FILE.py. The default is "handler".
+    """
     if text.startswith("@"):
         event = read_json_file(text.removeprefix("@"))
     else:
@@ -197,15 +218,30 @@ def _read_functions(arguments: tuple[str, ...]) -> dict[str, str]:
 @skip_option
 @store_option
 def resume(name: str, keep: bool, skip_waits: bool, store: str) -> None:
-    """Continue a run, with the handler and the input that it had."""
+    """Continue a run that is waiting or was interrupted.
+
+    The run keeps the handler, the input and the working directory that it started with.
+    """
     _continue(name, store, partial(Run.resume, keep=keep), skip_waits)
 
 
 @click.command()
 @click.argument("name")
-@click.option("--from", "path", metavar="PATH", help="Start from this operation instead.")
-@click.option("--repeat", is_flag=True, help="Allow steps that succeeded to run again.")
-@click.option("--failed", is_flag=True, help="Also the failures that the handler put up with.")
+@click.option(
+    "--from",
+    "path",
+    metavar="PATH",
+    help="Run this operation again, even if it succeeded, and every step that may have used its "
+    "result. With --failed, run only the failures inside it again.",
+)
+@click.option(
+    "--repeat",
+    is_flag=True,
+    help="Also repeat the steps that succeeded, but may have seen a failure that runs again.",
+)
+@click.option(
+    "--failed", is_flag=True, help="Also retry the failures that the handler caught or tolerated."
+)
 @keep_option
 @skip_option
 @store_option
@@ -218,7 +254,11 @@ def retry(
     skip_waits: bool,
     store: str,
 ) -> None:
-    """Run again what made a run fail, with today's code, and then go on."""
+    """Continue a failed run with your current code.
+
+    The operations that made it fail run again. With no options, no step that succeeded is repeated,
+    unless it is pure. If one would have to be, the command refuses and names the option to add.
+    """
     opened = open_run(store, name)
     service = opened.service
     if opened.row.function is not None and service.root.status == RunStatus.RUNNING:
@@ -259,7 +299,10 @@ def retry(
 @click.argument("duration")
 @store_option
 def advance(name: str, duration: str, store: str) -> None:
-    """Move a run's clock by a DURATION such as 90s, 1h30m or 3d, and continue it."""
+    """Move a run's clock forward, and continue the run.
+
+    Write DURATION like 90s, 1h30m or 3d. The waits and timeouts within that time end in order.
+    """
     seconds = read_duration(duration)
     _continue(name, store, lambda run: run.advance(seconds).resume(), skip_waits=False)
 
@@ -267,9 +310,17 @@ def advance(name: str, duration: str, store: str) -> None:
 @click.command()
 @click.argument("history", metavar="HISTORY.json")
 @click.argument("target", metavar="FILE.py[:HANDLER]")
-@click.option("--store", metavar="PATH", help="Where a local run's large values are.")
+@click.option(
+    "--store",
+    metavar="PATH",
+    help="The store that holds the run's large values, if the run is local.",
+)
 def replay(history: str, target: str, store: str | None) -> None:
-    """Check today's code against a saved history. No step runs."""
+    """Check your current code against a saved history.
+
+    No step runs. The command exits with 0 if the code makes the operations that the history holds,
+    and with 1 if it does not. To save a history, use durable history NAME --json.
+    """
     execution = read_history(read_json_file(history))
     blobs = _find_blobs(store or DEFAULT_STORE, execution.name)
     with stdout_to_stderr():

@@ -29,13 +29,16 @@ _MAX_LINE_LENGTH = 2000
     default=8,
     show_default=True,
     metavar="N",
-    help="The most runs to drive at once. Each takes a process.",
+    help="How many runs may execute at once. Each uses a worker process.",
 )
-@click.option("--strict", is_flag=True, help="Enforce Lambda's limits on size and time.")
+@click.option(
+    "--strict", is_flag=True, help="Enforce Lambda's limits on sizes, times and operations."
+)
 def serve(targets: tuple[str, ...], store: str, concurrency: int, strict: bool) -> None:
-    """Drive the runs that clients start, in real time, until SIGTERM or Ctrl-C.
+    """Execute the runs that your application starts.
 
-    A function's NAME defaults to the stem of its file.
+    Each argument is a function to serve. Its NAME is the one that you give to durable_local.Client,
+    and defaults to the file's name without .py. The server runs until SIGTERM or Ctrl-C.
     """
     # These are imported here so that the other commands start no slower.
     from durable_local._server.supervisor import Supervisor

@@ -21,10 +21,16 @@ _DURATION_PART = r"\s*(\d+(?:\.\d+)?)\s*([smhdw]|$)"
 _SIZE = r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i)?)?b?"
 
 store_option = click.option(
-    "--store", default=DEFAULT_STORE, show_default=True, metavar="PATH", help="The SQLite store."
+    "--store",
+    default=DEFAULT_STORE,
+    show_default=True,
+    metavar="PATH",
+    help="The SQLite file that holds the local runs. Cached results are kept beside it.",
 )
 aws_option = click.option(
-    "--aws", metavar="FUNCTION[:QUALIFIER]", help="A function on AWS, in place of the store."
+    "--aws",
+    metavar="FUNCTION[:QUALIFIER]",
+    help="Use the runs of this function on AWS, instead of the local store.",
 )
 json_option = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 

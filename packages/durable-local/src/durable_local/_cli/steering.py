@@ -12,8 +12,16 @@ from durable_local._runs.local import LocalSource
 @click.argument("action", type=click.Choice(["succeed", "fail", "heartbeat"]))
 @click.argument("name")
 @click.argument("callback_name", metavar="CALLBACK")
-@click.option("--result", metavar="TEXT", help="The answer or, for fail, the error's message.")
-@click.option("--error-type", default="CallbackFailed", metavar="TYPE", help="For fail.")
+@click.option(
+    "--result", metavar="TEXT", help="The answer. With fail, this is the error's message."
+)
+@click.option(
+    "--error-type",
+    default="CallbackFailed",
+    metavar="TYPE",
+    show_default=True,
+    help="With fail, the name of the error.",
+)
 @store_option
 @aws_option
 def callback(
@@ -25,7 +33,11 @@ def callback(
     store: str,
     aws: str | None,
 ) -> None:
-    """Answer a run's CALLBACK, given by its name, path or id."""
+    """Answer a callback of a run.
+
+    CALLBACK is the callback's name, path or id. Use succeed to send an answer, fail to report an
+    error, and heartbeat to say that the answer is still being worked on.
+    """
     place = place_of(store, aws)
     run = look_at(place, name)
     try:
@@ -50,7 +62,7 @@ def callback(
 @store_option
 @aws_option
 def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
-    """Send a message to a run's INBOX."""
+    """Send a message to an inbox of a run."""
     place = place_of(store, aws)
     run = look_at(place, name)
     try:
@@ -67,7 +79,10 @@ def send(name: str, inbox: str, text: str, store: str, aws: str | None) -> None:
 @store_option
 @aws_option
 def cancel(name: str, store: str, aws: str | None) -> None:
-    """Ask a run to wind up, with its undo steps."""
+    """Ask a run to undo its work and end.
+
+    Its handler must be declared with @durable(cancellable=True).
+    """
     place = place_of(store, aws)
     run = look_at(place, name)
     run.cancel()
@@ -81,7 +96,7 @@ def cancel(name: str, store: str, aws: str | None) -> None:
 @store_option
 @aws_option
 def stop(name: str, store: str, aws: str | None) -> None:
-    """End a run for good."""
+    """End a run at once, without undoing its work."""
     place = place_of(store, aws)
     run = look_at(place, name)
     source = run.__durable__
