@@ -172,7 +172,7 @@ def test_the_plugins_of_a_weak_registry_are_found_at_any_depth_of_the_stack(tmp_
             if depth:
                 return plugins_at(depth - 1)
             variable = Variable("core", "", "KINDS")
-            return Variables(bool).describe(variable, (), lambda value: (None, False)).modules
+            return Variables(bool).describe(variable, (), lambda _: (None, False, False)).modules
 
         print([plugins_at(depth) for depth in range(40)])
     """

@@ -36,6 +36,7 @@ from durable_core._inspect.hashing import elements_of, hash_of, package_of
 from durable_core._inspect.names import find_by_name
 from durable_core._inspect.origin import is_users_own
 from durable_core._inspect.survey import Fact, Facts, Policy, Survey, Variable
+from durable_core._inspect.weak import added_attributes_of, is_weak, strong_copy_of
 
 DEFAULT_POLICY = Policy()
 
@@ -242,6 +243,8 @@ def _take_object_apart(value: Any, survey: Survey) -> Pieces:
     resolved = resolve_lazy(value)
     if resolved is not value:
         return "lazy", [resolved]
+    if is_weak(value):
+        return _take_weak_apart(value, survey)
 
     wrapped = wrapped_by(value)
     if wrapped is not None:
@@ -257,6 +260,15 @@ def _take_object_apart(value: Any, survey: Survey) -> Pieces:
     if stays_in_its_process(value):
         return _take_handle_apart(value)
     return _take_state_apart(value)
+
+
+def _take_weak_apart(value: Any, survey: Survey) -> Pieces:
+    """A weak container or reference counts by the targets that are alive."""
+    if survey.policy.is_cautious:
+        survey.note(Fact.NEW_RULE)
+    if isinstance(value, weakref.ref):
+        return "weak reference", [value()]
+    return "weak", (type(value), strong_copy_of(value), added_attributes_of(value))
 
 
 def _take_state_apart(value: Any) -> Pieces:

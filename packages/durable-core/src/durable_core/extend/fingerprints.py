@@ -24,9 +24,17 @@ from durable_core._inspect.functions import (
 )
 from durable_core._inspect.named_in_text import globals_named_in
 from durable_core._inspect.survey import Fact, Facts, Policy, Survey, Variable
+from durable_core._inspect.weak import (
+    HELD_TARGETS,
+    added_attributes_of,
+    is_weak,
+    strong_copy_of,
+    weak_base_of,
+)
 
 __all__ = [
     "CACHED_FUNCTION",
+    "HELD_TARGETS",
     "LAZY_IMPORT",
     "METHODS",
     "Fact",
@@ -34,6 +42,7 @@ __all__ = [
     "Policy",
     "Survey",
     "Variable",
+    "added_attributes_of",
     "bound_arguments",
     "closure_of",
     "defaults_of",
@@ -47,7 +56,10 @@ __all__ = [
     "import_if_own",
     "imported_by",
     "is_dispatcher",
+    "is_weak",
     "read_code",
     "read_variables",
     "resolve_lazy",
+    "strong_copy_of",
+    "weak_base_of",
 ]

@@ -4,7 +4,7 @@ For each variable whose fingerprint differs, the first of these that works is ta
 
 1. Import the modules whose code the parent's value holds. A registry is then filled as it was in
    the parent, even with functions that could never be pickled.
-2. Replace the value with a copy of the parent's.
+2. Replace the value with a copy of the parent's, unless it holds a weak container.
 3. Do all this for each of its parts. A client or a cache among them stays the worker's own.
 
 Say `labels.label` is a `singledispatch` function, for which `plugin` has registered `int`, and the
@@ -21,18 +21,23 @@ from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from durable_core.extend.fingerprints import Variable
+from durable_core.extend.fingerprints import Variable, weak_base_of
 from durable_core.extend.operations import class_name, is_users_own
 from durable_parallel._wire.caches import contents_of, stale_caches
 from durable_parallel._wire.generators import generator_of
 from durable_parallel._wire.messages import Route, Unfollowable, VariableReply
 from durable_parallel._wire.parts import (
     MISSING,
+    EntryName,
     Registration,
+    WeakEntry,
     dispatcher_of,
     fingerprint_of,
+    is_ordered_by_insertion,
     parts_of,
+    put_in_order,
     set_variable,
+    strong_fingerprint_of,
     value_of,
     writer_of_part,
 )
@@ -44,6 +49,8 @@ _Write = Callable[[Any], None]
 
 
 class _Change(NamedTuple):
+    """One write and how to undo it. It also keeps alive what is written to a weak container."""
+
     write: _Write
     before: Any
     after: Any
@@ -187,25 +194,75 @@ class Follower:
         copy = MISSING
         if reply.pickled is not None:
             copy = pickle.loads(reply.pickled)
-        if copy is not MISSING and copy is not own:
+        has_copy = copy is not MISSING and copy is not own
+        if has_copy and not (is_same_type and _is_changed_in_place(own, reply)):
             plan.changes.append(_Change(write, own, copy))
             if reply.has_copied_code:
                 # A copied function has copies of its globals, which the fingerprint leaves out.
                 plan.is_reusable = False
         elif reply.is_mock or (copy is MISSING and _is_replaced(own, reply)):
             raise _refusal(plan.variable, route, reply)
+        elif is_same_type and type(own) is WeakEntry:
+            self._compare_weak_entry(plan, route, own, reply, write)
         elif is_same_type and len(route) < _MAX_DEPTH:
             self._compare_parts(plan, route, own, reply)
 
+    def _compare_weak_entry(
+        self, plan: _Plan, route: Route, own: WeakEntry, reply: VariableReply, write: _Write
+    ) -> None:
+        """Follow the value of an entry that cannot be sent whole, under the worker's own key."""
+
+        def write_value(value: Any) -> None:
+            write(WeakEntry(own.key, value))
+
+        index = WeakEntry._fields.index("value")
+        wanted = reply.part_fingerprints[index]
+        self._compare(plan, (*route, index), wanted, lambda: own.value, write_value)
+
     def _compare_parts(self, plan: _Plan, route: Route, own: Any, reply: VariableReply) -> None:
         own_parts = parts_of(own)
-        # The last part goes first, since removing an element of a list moves those after it.
-        for key, part in reversed(own_parts.items()):
-            if key not in reply.part_fingerprints:
-                plan.changes.append(_Change(writer_of_part(own, key, part), part, MISSING))
+        start = len(plan.changes)
+        unsent_types = set()
         for key, wanted in reply.part_fingerprints.items():
+            change_count = len(plan.changes)
             read = partial(own_parts.get, key, MISSING)
             self._compare(plan, (*route, key), wanted, read, writer_of_part(own, key, read()))
+            is_unsent = key not in own_parts and len(plan.changes) == change_count
+            if is_unsent and type(key) is EntryName:
+                unsent_types.add(key.key_type)
+
+        removals = []
+        # The last part goes first, since removing an element of a list moves those after it.
+        for key, part in reversed(own_parts.items()):
+            # A client has another name once its state has changed, and the worker keeps its own.
+            is_kept = type(key) is EntryName and key.key_type in unsent_types
+            if key not in reply.part_fingerprints and not is_kept:
+                removals.append(_Change(writer_of_part(own, key, part), part, MISSING))
+        plan.changes[start:start] = removals
+
+        if is_ordered_by_insertion(own):
+            wanted_order = list(reply.part_fingerprints)
+            shared = [key for key in own_parts if key in reply.part_fingerprints]
+            if shared != wanted_order[: len(shared)]:
+                reorder = partial(put_in_order, own)
+                plan.changes.append(_Change(reorder, list(own_parts), wanted_order))
+
+
+def _is_changed_in_place(own: Any, reply: VariableReply) -> bool:
+    """Return whether to follow a value's parts, although there is a copy of the whole.
+
+    A weak container's targets belong to other variables, and are mostly looked up by identity. A
+    copy would not know the worker's own objects.
+    """
+    if not reply.has_weak_references or isinstance(own, tuple | frozenset | type):
+        return False
+    if isinstance(own, FunctionType):
+        return _differs_only_weakly(own, reply)  # Its code is not among its parts.
+    return bool(reply.part_fingerprints) or weak_base_of(own) is not None
+
+
+def _differs_only_weakly(own: Any, reply: VariableReply) -> bool:
+    return strong_fingerprint_of(own) == reply.strong_fingerprint
 
 
 def _refusal(variable: Variable, route: Route, reply: VariableReply) -> Unfollowable:
@@ -213,6 +270,11 @@ def _refusal(variable: Variable, route: Route, reply: VariableReply) -> Unfollow
         return Unfollowable(
             f"the function that {variable} has for {route[-1]} cannot be sent to a worker process. "
             "Register it at the top of an importable module, or use Threads()."
+        )
+    if reply.is_required:
+        return Unfollowable(
+            f"{variable} holds a class or a function of the script that cannot be sent to a worker "
+            "process. Define and register it in an importable module, or use Threads()."
         )
     return Unfollowable(
         f"{variable} has been replaced by a {reply.type_name} that cannot be sent to a worker "
@@ -234,11 +296,11 @@ def _is_replaced(own: Any, reply: VariableReply) -> bool:
     This is asked when the parent's value cannot be pickled. If the worker's is None or empty, the
     parent has probably only made a client since the import, and the worker can make its own.
     """
-    if reply.type_name == Registration.__qualname__:
+    if reply.type_name == Registration.__qualname__ or reply.is_required:
         return True
     if dispatcher_of(own) is not None:
         # Every registry has an entry for `object`, which is the function that was decorated.
         return class_name(object) not in reply.part_fingerprints
     if isinstance(own, FunctionType | type | ModuleType):
-        return True
+        return not _differs_only_weakly(own, reply)  # It may only have filled a weak cache.
     return type(own) in _PLAIN_DATA and bool(own) and not reply.part_fingerprints

@@ -82,6 +82,12 @@ class VariableReply(NamedTuple):
     """Whether the pickle holds one of the user's functions by value."""
     cache_fingerprint: str | None = None
     """For a `functools.cache` helper whose entries can be pickled, the fingerprint of those."""
+    has_weak_references: bool = False
+    """Whether the pickle holds a weak container or reference."""
+    strong_fingerprint: str | None = None
+    """Beside the parts' fingerprints, the value's own without what it holds weakly."""
+    is_required: bool = False
+    """Whether it is a script's code in a registry, of which a worker cannot make its own."""
 
 
 class Unfollowable(Exception):

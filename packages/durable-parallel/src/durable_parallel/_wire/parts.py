@@ -6,18 +6,24 @@ These parts have nothing to do with the parts of a map on `Lambdas`.
 """
 
 import functools
-from collections import Counter
+from collections import ChainMap, Counter, UserDict, UserList, deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from durable_core.extend.fingerprints import (
     Policy,
+    added_attributes_of,
     fingerprint,
     fingerprint_variable,
     is_dispatcher,
+    is_weak,
     resolve_lazy,
+    strong_copy_of,
+    weak_base_of,
 )
 from durable_core.extend.operations import class_name, is_users_own
 from durable_parallel._wire import internals
@@ -25,6 +31,10 @@ from durable_parallel._wire.messages import Unfollowable
 
 MISSING: Any = object()
 """Stands for the value of a variable or a part that does not exist."""
+
+_SETS = (set, frozenset, WeakSet)
+_DICTIONARIES = (dict, WeakKeyDictionary, WeakValueDictionary)
+_READ_BY_ATTRIBUTES = (SimpleNamespace, ChainMap, UserDict, UserList)
 
 
 class Registration(NamedTuple):
@@ -41,12 +51,24 @@ class Entry(NamedTuple):
     value: Any
 
 
+class WeakEntry(Entry):
+    """An `Entry` of a weak dictionary, whose key is often a client that only has notes attached."""
+
+
 class EntryName(NamedTuple):
-    """Names an `Entry` in both processes, although a copy of its key may not equal the key."""
+    """Names an `Entry` or a set's member in both processes, although a copy may not equal it."""
 
     key_fingerprint: str
     number: int
     """Tells apart the keys that have the same fingerprint."""
+    key_type: str
+
+
+@dataclass(frozen=True)
+class AttributeName:
+    """Names an attribute of a container, and never equals one of the container's keys."""
+
+    name: str
 
 
 def fingerprint_of(value: Any) -> str:
@@ -67,6 +89,17 @@ def fingerprint_of_native(value: Any) -> str | None:
 
 
 POLICY = Policy(stand_in=fingerprint_of_native)
+
+
+def strong_fingerprint_of(value: Any) -> str:
+    """Return a fingerprint that leaves out whatever a value holds only weakly."""
+
+    def stand_in(part: Any) -> str | None:
+        if is_weak(part):
+            return "weak"
+        return fingerprint_of_native(part)
+
+    return fingerprint_variable(value, Policy(stand_in=stand_in))
 
 
 def value_of(owner: Any, name: str) -> Any:
@@ -99,27 +132,50 @@ def parts_of(value: Any) -> dict[Any, Any]:
         return _parts_of_dict(value)
     if isinstance(value, list | tuple) and type(value) is not Registration:
         return dict(enumerate(value))
+    if isinstance(value, set | frozenset | deque) or weak_base_of(value):
+        return _parts_of_collection(value)
     dispatcher = dispatcher_of(value)
     if dispatcher is not None:
         return _registrations(dispatcher)
     if isinstance(value, FunctionType):
         return _parts_of_function(value)
-    if isinstance(value, SimpleNamespace) or is_users_own(type(value).__module__):
+    if isinstance(value, _READ_BY_ATTRIBUTES) or is_users_own(type(value).__module__):
         return dict(getattr(value, "__dict__", {}))
     return {}
 
 
-def _parts_of_dict(entries: dict[Any, Any]) -> dict[Any, Any]:
+def _parts_of_collection(collection: Any) -> dict[Any, Any]:
+    """Return the contents and the attributes of a set, a deque or a weak container."""
+    parts: dict[Any, Any]
+    if isinstance(collection, deque):
+        parts = dict(enumerate(collection))
+    elif isinstance(collection, _SETS):
+        counts: Counter[str] = Counter()
+        parts = {_name_of(member, counts): member for member in list(collection)}
+    else:
+        parts = _parts_of_dict(strong_copy_of(collection), WeakEntry)
+    for name, attribute in added_attributes_of(collection).items():
+        parts[AttributeName(name)] = attribute
+    return parts
+
+
+def _parts_of_dict(entries: dict[Any, Any], entry_class: type[Entry] = Entry) -> dict[Any, Any]:
     parts: dict[Any, Any] = {}
     counts: Counter[str] = Counter()
     for key, value in list(entries.items()):
         if _is_plain_key(key):
             parts[key] = value
         else:
-            text = fingerprint_of(key)
-            parts[EntryName(text, counts[text])] = Entry(key, value)
-            counts[text] += 1
+            parts[_name_of(key, counts)] = entry_class(key, value)
     return parts
+
+
+def _name_of(key: object, counts: Counter[str]) -> EntryName:
+    """Name a key or a member. `counts` says how often each fingerprint has been met so far."""
+    text = fingerprint_of(key)
+    name = EntryName(text, counts[text], type(key).__qualname__)
+    counts[text] += 1
+    return name
 
 
 def _is_plain_key(key: object) -> bool:
@@ -161,9 +217,19 @@ def set_variable(owner: Any, name: str, value: Any) -> None:
 
 def writer_of_part(owner: Any, key: Any, own_part: Any) -> Callable[[Any], None]:
     """Return a function that sets one part. `own_part` is its value now, or `MISSING`."""
-    if type(key) is not EntryName:
+    if type(key) is AttributeName:
+        return functools.partial(_set_entry, vars(owner), key.name)
+    if type(key) is not EntryName or isinstance(owner, frozenset):
         return functools.partial(_set_part, owner, key)
     held = own_part
+
+    def write_member(member: Any) -> None:
+        nonlocal held
+        if held is not MISSING:
+            owner.discard(held)
+        if member is not MISSING:
+            owner.add(member)
+        held = member
 
     def write_entry(entry: Any) -> None:
         # An entry that exists keeps the worker's own key, which other variables may hold too.
@@ -175,7 +241,21 @@ def writer_of_part(owner: Any, key: Any, own_part: Any) -> Callable[[Any], None]
         else:
             _set_entry(owner, held.key, entry.value)
 
-    return write_entry
+    return write_member if isinstance(owner, _SETS) else write_entry
+
+
+def is_ordered_by_insertion(value: object) -> bool:
+    """Return whether a value is a dictionary, to which `put_in_order` applies."""
+    return isinstance(value, _DICTIONARIES)
+
+
+def put_in_order(entries: Any, part_keys: list[Any]) -> None:
+    """Put a dictionary's entries in the order of `part_keys`, which are keys from `parts_of`."""
+    parts = parts_of(entries)
+    for part_key in part_keys:
+        if part_key in parts and type(part_key) is not AttributeName:
+            key = parts[part_key].key if type(part_key) is EntryName else part_key
+            _set_entry(entries, key, entries.pop(key))
 
 
 def _set_part(owner: Any, key: Any, value: Any) -> None:
@@ -186,30 +266,39 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
             dispatcher.register(*value)
     elif isinstance(owner, FunctionType):
         _set_part_of_function(owner, key, value)
-    elif isinstance(owner, list):
-        if value is MISSING:
-            del owner[key : key + 1]
-        elif key > len(owner):
-            raise Unfollowable(
-                "A global list has gained what cannot be sent to a worker process, ahead of other "
-                "elements. Keep the client in a variable of its own, or use Threads()."
-            )
-        else:
-            owner[key : key + 1] = [value]
+    elif isinstance(owner, list | deque):
+        _set_element(owner, key, value)
     elif isinstance(owner, Entry):
         raise Unfollowable(
             "A global dictionary has changed under a key that cannot be sent to a worker process. "
             "Use a plain key, or use Threads()."
         )
-    elif isinstance(owner, tuple):
+    elif isinstance(owner, tuple | frozenset):
+        kind = "tuple" if isinstance(owner, tuple) else "frozenset"
         raise Unfollowable(
-            "A global tuple has changed, and holds what cannot be sent to a worker process. "
+            f"A global {kind} has changed, and holds what cannot be sent to a worker process. "
             "Keep the client in a variable of its own, or use Threads()."
         )
-    elif isinstance(owner, dict):
+    elif isinstance(owner, _DICTIONARIES):
         _set_entry(owner, key, value)
     else:
         _set_entry(vars(owner), key, value)
+
+
+def _set_element(elements: list[Any] | deque[Any], index: int, value: Any) -> None:
+    if value is MISSING:
+        if index < len(elements):
+            del elements[index]
+    elif index < len(elements):
+        elements[index] = value
+    elif index == len(elements):
+        elements.append(value)
+    else:
+        kind = "list" if isinstance(elements, list) else "deque"
+        raise Unfollowable(
+            f"A global {kind} has gained what cannot be sent to a worker process, ahead of other "
+            "elements. Keep the client in a variable of its own, or use Threads()."
+        )
 
 
 def _set_part_of_function(fn: FunctionType, key: int | str, value: Any) -> None:
@@ -219,7 +308,7 @@ def _set_part_of_function(fn: FunctionType, key: int | str, value: Any) -> None:
         fn.__closure__[key].cell_contents = value
 
 
-def _set_entry(entries: dict[Any, Any], key: Any, value: Any) -> None:
+def _set_entry(entries: Any, key: Any, value: Any) -> None:
     if value is MISSING:
         entries.pop(key, None)
     else:

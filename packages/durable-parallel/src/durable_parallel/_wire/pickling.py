@@ -2,8 +2,8 @@
 
 cloudpickle does most of the work. `Pickling.reduce` is asked about each object first, and hands
 those that cloudpickle would refuse or change to the module that knows them: `arrays`, `functions`,
-`generators`, `lazy_imports`, `sentinels` or `native`. On the way it notes which of the user's code
-is reached, for `variables` and `relatives`.
+`generators`, `lazy_imports`, `sentinels`, `weak` or `native`. On the way it notes which of the
+user's code is reached, for `variables` and `relatives`.
 """
 
 import functools
@@ -23,6 +23,7 @@ from durable_core.extend.fingerprints import (
     globals_in_strings_of,
     held_by,
     is_dispatcher,
+    is_weak,
 )
 from durable_core.extend.inspection import module_name_of
 from durable_core.extend.operations import classes, is_users_own
@@ -33,7 +34,8 @@ from durable_parallel._wire.modules import Modules, is_sent_by_name
 from durable_parallel._wire.parts import attributes_from_dispatcher
 from durable_parallel._wire.relatives import Relatives, WithRelatives
 from durable_parallel._wire.sentinels import Sentinels
-from durable_parallel._wire.variables import Variables
+from durable_parallel._wire.variables import PickledVariable, Variables
+from durable_parallel._wire.weak import reduce_weak
 
 PLAIN = (int, float, str, bytes, bool, type(None))
 CODE = (type, FunctionType, ModuleType, CACHED_FUNCTION)
@@ -60,6 +62,7 @@ class Pickling:
         self._mapped_arrays = MappedArrays()
         self._own_classes: dict[type, None] = {}
         self._copied_functions = 0
+        self._copied_weak_values = 0
         self._reduced_generators: dict[int, Any] = {}
         # These two hold their objects, so that no id is given to another.
         self._named_generators: dict[int, object] = {}
@@ -100,12 +103,17 @@ class Pickling:
         except Exception:
             return None
 
-    def dumps_variable(self, value: Any) -> tuple[bytes | None, bool]:
-        """Try to pickle a variable's value. Also return whether a function in it went by value."""
+    def dumps_variable(self, value: Any) -> PickledVariable:
+        """Try to pickle a variable's value. Also say what the pickle holds."""
         self._note_generator(value)
-        copied_before = self._copied_functions
+        functions_before = self._copied_functions
+        weak_before = self._copied_weak_values
         pickled = self.try_dumps(value)
-        return pickled, self._copied_functions > copied_before
+        return PickledVariable(
+            pickled,
+            has_copied_code=self._copied_functions > functions_before,
+            has_weak_references=self._copied_weak_values > weak_before,
+        )
 
     def write(self, pickler: pickle.Pickler, value: Any) -> None:
         """Write all that a worker will read for one value."""
@@ -139,6 +147,9 @@ class Pickling:
             return functions.load_code, (marshal.dumps(value), self.lines_of(value.co_filename))
         if cls is LAZY_IMPORT:
             return lazy_imports.reduce_placeholder(value)
+        if is_weak(value):
+            self._copied_weak_values += 1
+            return reduce_weak(value)
         if package == "functools":
             return _reduce_descriptor(value)
         return self._sentinels.reduce(value)

@@ -8,10 +8,10 @@ This is the parent's side, and `following` is the worker's.
 """
 
 import sys
-import weakref
+from collections import deque
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from durable_core.extend.fingerprints import (
     CACHED_FUNCTION,
@@ -19,6 +19,7 @@ from durable_core.extend.fingerprints import (
     Survey,
     Variable,
     fingerprint,
+    is_weak,
     read_variables,
 )
 from durable_core.extend.operations import is_users_own
@@ -30,11 +31,20 @@ from durable_parallel._wire.parts import (
     fingerprint_of,
     fingerprint_of_native,
     parts_of,
+    strong_fingerprint_of,
     value_of,
 )
 
-PickleVariable = Callable[[Any], tuple[bytes | None, bool]]
-"""Returns a value's pickle, if it has one, and whether a function in it went by value."""
+
+class PickledVariable(NamedTuple):
+    """A value's pickle, if it has one, and what `VariableReply` says about that pickle."""
+
+    pickled: bytes | None
+    has_copied_code: bool
+    has_weak_references: bool
+
+
+PickleVariable = Callable[[Any], PickledVariable]
 
 
 class Variables:
@@ -69,7 +79,9 @@ class Variables:
         value = MISSING
         if owner is not None:
             value = value_of(owner, variable.name)
+        holder = None
         for key in route:
+            holder = value
             value = parts_of(value).get(key)
         if value is MISSING:  # Another thread has deleted it since the map began.
             value = None
@@ -77,20 +89,31 @@ class Variables:
         if _is_mock(value):
             return VariableReply(None, type_name, {}, [], is_mock=True, has_copied_code=False)
 
-        pickled, has_copied_code = pickle(value)
+        pickled, has_copied_code, has_weak_references = pickle(value)
         part_fingerprints = {}
         modules = []
+        strong_fingerprint = None
         # A function's pickle may be only its name, which says nothing of what it holds.
-        if pickled is None or isinstance(value, FunctionType) or dispatcher_of(value):
+        is_function = isinstance(value, FunctionType) or dispatcher_of(value)
+        if pickled is None or is_function or has_weak_references:
             part_fingerprints = {key: fingerprint_of(part) for key, part in parts_of(value).items()}
             modules = self._modules_with_code_in(value)
+            strong_fingerprint = strong_fingerprint_of(value)
         reply = VariableReply(
-            pickled, type_name, part_fingerprints, modules, False, has_copied_code
+            pickled,
+            type_name,
+            part_fingerprints,
+            modules,
+            False,
+            has_copied_code,
+            has_weak_references=has_weak_references,
+            strong_fingerprint=strong_fingerprint,
+            is_required=_is_required(value, holder),
         )
         if type(value) is CACHED_FUNCTION:
             contents = contents_of(value)
             # Two different clients may have one fingerprint, so only data is compared.
-            if contents and pickle(contents)[0] is not None:
+            if contents and pickle(contents).pickled is not None:
                 return reply._replace(cache_fingerprint=fingerprint_of(contents))
         return reply
 
@@ -103,28 +126,27 @@ class Variables:
         If the value is a registry, these are the plugins that have filled it.
         """
         names = set()
-        # A weak dictionary refers weakly to itself, so each target is read only once.
-        targets = {id(value): value}
-        unread = [value]
 
         def note(part: Any) -> str | None:
             if type(part) is FunctionType:
                 names.add(part.__globals__.get("__name__"))
             elif issubclass(type(part), type):
                 names.add(part.__module__)
-            elif issubclass(type(part), weakref.ref):
-                target = part()
-                if id(target) not in targets:
-                    targets[id(target)] = target
-                    unread.append(target)
-                return "weak reference"
             return fingerprint_of_native(part)
 
-        survey = Survey(Policy(stand_in=note), self.survey.buffers)
-        while unread:
-            fingerprint(unread.pop(), survey)
+        fingerprint(value, Survey(Policy(stand_in=note), self.survey.buffers))
         loaded = [name for name in list(sys.modules) if name in names]
         return [name for name in loaded if is_users_own(name) and self._is_imported(name)]
+
+
+def _is_required(part: object, holder: object) -> bool:
+    """Return whether a part is a script's class or function in a set, a deque or a weak container.
+
+    Any other part that cannot be pickled is taken for a client, or for an entry of a cache.
+    """
+    if not is_weak(holder) and not isinstance(holder, set | frozenset | deque):
+        return False
+    return isinstance(part, type | FunctionType) and part.__module__ == "__main__"
 
 
 def _is_mock(value: object) -> bool:
