@@ -188,3 +188,23 @@ def test_a_registration_that_cannot_reach_a_worker_is_refused_by_name(tmp_path):
         print(error_of(lambda ctx: dp.map_steps(ctx, labels.describe, [1], workers=ONE)).message)
     """
     assert "labels.label has for builtins:int cannot be sent" in output_of(tmp_path, script)
+
+
+def test_a_function_whose_code_was_replaced_runs_the_new_code(checked):
+    prices = """
+        def taxed(amount):
+            return amount + 1
+
+        class Till:
+            def total(self, amount):
+                return amount + 2
+    """
+    script = """
+        import prices
+        check(prices.taxed, [10])
+        prices.taxed.__code__ = (lambda amount: amount * 100).__code__
+        prices.Till.total.__code__ = (lambda self, amount: amount * 200).__code__
+        check(prices.taxed, [10])
+        check(lambda amount: prices.Till().total(amount), [10])
+    """
+    assert checked(script, prices=prices) == ["[11]", "[1000]", "[2000]"]

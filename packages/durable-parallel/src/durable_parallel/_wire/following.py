@@ -257,7 +257,7 @@ def _is_changed_in_place(own: Any, reply: VariableReply) -> bool:
     if not reply.has_weak_references or isinstance(own, tuple | frozenset | type):
         return False
     if isinstance(own, FunctionType):
-        return _differs_only_weakly(own, reply)  # Its code is not among its parts.
+        return _differs_only_weakly(own, reply)  # Otherwise it is another function.
     return bool(reply.part_fingerprints) or weak_base_of(own) is not None
 
 

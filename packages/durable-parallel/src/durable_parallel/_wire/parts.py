@@ -195,13 +195,14 @@ def _registrations(dispatcher: Any) -> dict[str, Registration]:
 
 
 def _parts_of_function(fn: FunctionType) -> dict[Any, Any]:
-    """Return a function's closure variables by number, and its attributes and defaults by name."""
+    """Return a function's closure variables by number, and its code and attributes by name."""
     parts: dict[Any, Any] = dict(vars(fn))
     for name in attributes_from_dispatcher(fn):
         del parts[name]
     for number, cell in enumerate(fn.__closure__ or ()):
         with suppress(ValueError):  # The variable has no value yet.
             parts[number] = cell.cell_contents
+    parts["__code__"] = fn.__code__
     parts["__defaults__"] = fn.__defaults__
     parts["__kwdefaults__"] = fn.__kwdefaults__
     return parts
@@ -302,6 +303,11 @@ def _set_element(elements: list[Any] | deque[Any], index: int, value: Any) -> No
 
 
 def _set_part_of_function(fn: FunctionType, key: int | str, value: Any) -> None:
+    if key == "__code__" and len(value.co_freevars) != len(fn.__closure__ or ()):
+        raise Unfollowable(
+            f"{fn.__module__}.{fn.__qualname__} is not the function that a worker process gets by "
+            "importing its module. Restart the program, or use Threads()."
+        )
     if isinstance(key, str):
         set_variable(fn, key, value)
     elif value is not MISSING and fn.__closure__:
