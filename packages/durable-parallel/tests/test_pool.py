@@ -9,6 +9,8 @@ import time
 import pytest
 
 import durable_parallel as dp
+from durable_core import ServiceError
+from durable_core.extend.operations import Abort
 from durable_local._service.connection import Connection
 from durable_parallel._workers.machine import usable_cores
 from durable_parallel._workers.processes import pool as pool_module
@@ -82,12 +84,15 @@ def test_a_short_map_gets_a_turn_while_a_long_one_runs(new_flag, tmp_path):
     assert results.count(True) > len(items) // 2
 
 
-def test_an_abort_kills_a_worker_that_does_not_stop(new_flag, tally):
+def test_a_failure_of_the_service_kills_a_worker_that_does_not_stop(new_flag, tally):
     running = new_flag()
-    branches = [
-        lambda ctx: (tally(os.getpid()), running.set(), signal.pause()),
-        lambda ctx: running.wait() or object(),
-    ]
+
+    def lose_the_service(ctx):
+        # After a fault of the program itself, the batch would wait for the other branch.
+        running.wait()
+        raise Abort(ServiceError("The service refuses.", retryable=False))
+
+    branches = [lambda ctx: (tally(os.getpid()), running.set(), signal.pause()), lose_the_service]
     assert run(lambda ctx: dp.parallel(ctx, branches, workers=dp.Processes(2))).status == "FAILED"
     assert has_ended(*tally.marks)
 

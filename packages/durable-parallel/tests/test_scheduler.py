@@ -91,6 +91,9 @@ class Stage:
     def withdraw(self):
         pass
 
+    def wind_down(self):
+        self.log.append("wind down")
+
     def cancel(self, key):
         self.log.append(f"cancel {key}")
 

@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from durable_core import ServiceError
 from durable_core.extend.operations import (
     Abort,
+    FatalError,
     Identity,
     Invocation,
     LeftBlobs,
@@ -105,7 +106,7 @@ class Body(Protocol):
 
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None, /
-    ) -> "Closing | Ran":
+    ) -> "Closing | Ran | Halted":
         """Run the task for its item, and return how it has ended."""
 
 
@@ -146,6 +147,8 @@ class Halted(NamedTuple):
 
     key: int
     signal: BaseException
+    finished: Mapping[int, Cell] | None = None
+    """How the items ended that a chunk had finished before, by their indexes."""
 
 
 class Died(NamedTuple):
@@ -263,6 +266,9 @@ class Workers(Protocol):
     def withdraw(self) -> None:
         """Have the tasks that are still queued somewhere reported as `Declined`."""
 
+    def wind_down(self) -> None:
+        """Have the running tasks stop as soon as they can do so without losing a step's result."""
+
     def cancel(self, key: int) -> None:
         """Stop a running task. It writes nothing more, though it may still be reported."""
 
@@ -305,6 +311,9 @@ class QueueingWorkers(ABC):
         """Wait until no task is queued or being synced, and return the latest reports."""
 
 
+_REPORTS_OF_BODIES = (Ran, Halted)
+
+
 def run_task(
     invocation: Invocation,
     journal: Gate,
@@ -329,7 +338,7 @@ def run_task(
         return Suspended(task.key, suspend.awaits, suspend.out_of_time, journal.latch.has_written)
     except BaseException as signal:
         return Halted(task.key, as_signal(signal))
-    if isinstance(ended, Ran):
+    if isinstance(ended, _REPORTS_OF_BODIES):
         return ended
     updates, outcome = ended
     has_written = journal.latch.has_written or bool(updates)
@@ -337,6 +346,11 @@ def run_task(
     if routine.answered_at:
         answered_at = routine.stands_at
     return Ended(task.key, updates, outcome, has_written, routine.has_unstored, answered_at)
+
+
+def is_fatal(signal: BaseException) -> bool:
+    """Return whether a signal fails the run for a fault of the program, so storing still works."""
+    return isinstance(signal, Abort) and isinstance(signal.error, FatalError)
 
 
 def as_signal(error: BaseException) -> BaseException:

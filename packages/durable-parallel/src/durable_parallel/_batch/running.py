@@ -144,7 +144,9 @@ def run_to_end(scheduler: Scheduler, workers: Workers, journal: SharedJournal) -
         with suppress(BaseException):
             journal.commit()  # Keep the results that have come in.
             scheduler.store_late_results()
-        journal.poison(signal)
+        # After winding down nothing is left to stop, and an outer batch has yet to store its steps.
+        if error is not scheduler.fatal_error:
+            journal.poison(signal)
         raise
     finally:
         workers.close(at_once)

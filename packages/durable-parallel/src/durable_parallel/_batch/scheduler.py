@@ -13,11 +13,14 @@ backlog.py keeps the branches that are not running, and decides which of them ma
 scheduler does not know which kind of workers it has. They call `_advance` with their reports, one
 call at a time, so nothing here needs a lock.
 
-Three different things can cut a batch short:
+Four different things can cut a batch short:
 
 - Its completion policy calls `stop`. With `cancel_running`, the running tasks are cancelled too.
 - The whole run is asked to cancel, and the batch winds up. See winding_up.py.
 - The asyncio task that awaits the batch is cancelled, which sets the journal's `is_stopping`.
+- A branch meets a fatal error, and the batch winds down: it starts nothing more, stores the steps
+  that are running and the finished items of chunks, and then raises the error. Otherwise a retry
+  of the run would repeat their effects.
 
 What must stay true:
 
@@ -39,10 +42,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from durable_core.extend.operations import Invocation, Outcome, Suspend, Update
+from durable_core.extend.operations import (
+    Abort,
+    Invocation,
+    Outcome,
+    Suspend,
+    Update,
+    is_interruption,
+)
 from durable_core.service import Status
 from durable_parallel._batch.backlog import Backlog
 from durable_parallel._batch.end_order import EndOrder, Ordering
@@ -65,6 +76,8 @@ from durable_parallel._tasks import (
     Withdrawn,
     Woken,
     Workers,
+    as_signal,
+    is_fatal,
     pace_of,
 )
 
@@ -100,6 +113,9 @@ class Scheduler(Backlog):
         may_cancel_running: Whether `stop` may be told to cancel the running tasks.
         winding_up: Follows the request to cancel the run, if one can reach this batch.
     """
+
+    winds_down = True
+    """Whether a fatal error waits until the running steps are stored."""
 
     def __init__(
         self,
@@ -141,6 +157,9 @@ class Scheduler(Backlog):
         self._must_cancel_running = False
         self._finished_items: dict[int, dict[int, Cell]] = {}
         """The `Task.finished_items` of each running chunk, if it may be cancelled."""
+
+        self.fatal_error: BaseException | None = None
+        """The error for which the batch is winding down, if any."""
 
         self.may_queue = False
         """Whether tasks may follow each other closely, as `QueueingWorkers` offer."""
@@ -187,6 +206,8 @@ class Scheduler(Backlog):
             self.order.close()
         del self._workers  # They may refer to us, and a cycle would keep the items alive.
         self._queueing = None
+        if self.fatal_error is not None:
+            raise self.fatal_error
         if journal.is_stopping:
             raise Abandoned
         if self.next_branch or self._parked or self.resting_awaits():
@@ -214,26 +235,73 @@ class Scheduler(Backlog):
             self._post_results(self._queueing.drain())
             self._journal.commit()
 
-    def _post_results(self, reports: Sequence[Report]) -> None:
+    def _post_results(self, reports: Iterable[Report]) -> None:
         """Post what the reported tasks have achieved, and take no further notice of them."""
         for report in reports:
-            running = self._running.pop(report.key, None)
-            if running is None:
+            if isinstance(report, Woken) or report.key not in self._running:
                 continue
-            branch, _ = running
-            if isinstance(report, Ended) and report.updates:
-                self._journal.post(*report.updates)
-            elif isinstance(report, Ran):
-                pieces, _ = branch.cut(report.cells, 0)
-                for piece in pieces:
-                    self._journal.post(*piece.updates)
+            branch, _ = self._running.pop(report.key)
+            if self._limiter:
+                self._limiter.note_end(report.key)
+            match report:
+                case Ended() if report.updates and not branch.only_undoes:
+                    self._journal.post(*report.updates)
+                case Ran():
+                    with suppress(Abort):  # The batch is ending already, for another reason.
+                        pieces, _ = self._cut(branch, report, 0)
+                        for piece in pieces:
+                            self._journal.post(*piece.updates)
+                case Died() | Killed():
+                    self._rescue(branch, report.verdicts)
+                case Halted():
+                    self._rescue(branch, report.finished)
+                    if self.fatal_error is not None and is_interruption(report.signal):
+                        raise report.signal
+
+    def _cut(
+        self, span: Branch, report: Ran, seconds: float
+    ) -> tuple[list[Piece], Iterable[Branch]]:
+        """Cut a span into steps. If that aborts, still store the items before its last."""
+        try:
+            return span.cut(report.cells, seconds)
+        except Abort:
+            # A span stops at a large result, so only its last can be too large.
+            self._rescue(span, dict(enumerate(report.cells[:-1], report.key)))
+            raise
+
+    def _rescue(self, branch: Branch, finished: Mapping[int, Cell] | None) -> None:
+        """Store the `finished` items of a chunk that will not go on, if they can be stored."""
+        if self.winds_down and branch.is_chunk and finished is not None:
+            self._finished_items[branch.index] = dict(finished)
+            with suppress(Abort):  # The error that ends the batch is the one to report.
+                self._save_finished_items([branch])
+
+    def _wind_down(self, error: BaseException) -> None:
+        """Start nothing more, and have `run` raise `error` once nothing is running."""
+        self.fatal_error = error
+        if self._running:
+            self._workers.wind_down()
+        if self._limiter:
+            self._limiter.stop()
+        for branch in [*self._must_rerun, *self._ready]:
+            self._rescue(branch, {})  # It knows which items ended in a worker that was lost.
 
     def _advance(self, reports: Sequence[Report]) -> bool:
         """Act on reports, start what can start, and return whether nothing is left to wait for."""
-        if self._journal.is_stopping:
-            # The task that awaits the batch was cancelled. Store what is running, and no more.
-            self._post_results(reports)
-            return not self._running
+        unread = iter(reports)
+        if self.fatal_error is None and not self._journal.is_stopping:
+            try:
+                return self._go_on(unread)
+            except BaseException as error:
+                if not (self.winds_down and is_fatal(as_signal(error))):
+                    raise
+                self._wind_down(error)
+        # The batch has failed or was cancelled. Store what is running, and no more.
+        self._post_results(unread)
+        return not self._running
+
+    def _go_on(self, reports: Iterable[Report]) -> bool:
+        """Do the work of `_advance` for a batch that has neither failed nor been cancelled."""
         self._undos.refresh()
         if self._winding_up and self._winding_up.notice_request() and not self._is_stopped:
             self._wake_resting()
@@ -343,7 +411,11 @@ class Scheduler(Backlog):
             self._waiting.popleft()
             self.begun.append(branch)
             opening, task = self._begin(branch)
-            workers.queue(task, branch.item, opening)
+            try:
+                workers.queue(task, branch.item, opening)
+            except BaseException:
+                del self._running[branch.index]  # No report of it will come.
+                raise
 
     def _park(self, branch: Branch, awaits: Mapping[str, str]) -> None:
         """Set a suspended branch aside until one of the records in `awaits` changes."""
@@ -358,9 +430,13 @@ class Scheduler(Backlog):
         if self._queueing is not None and running > self.most_running:
             running -= self._queueing.count_waiting()
         self.most_running = max(self.most_running, running)
-        if opening:
-            self._journal.post(*opening)
-        self._workers.start(task, branch.item)
+        try:
+            if opening:
+                self._journal.post(*opening)
+            self._workers.start(task, branch.item)
+        except BaseException:
+            del self._running[branch.index]  # No report of it will come.
+            raise
 
     def _begin(self, branch: Branch) -> tuple[Sequence[Update], Task]:
         """Count a branch as running. Return the updates that open it, and its task."""
@@ -406,7 +482,7 @@ class Scheduler(Backlog):
                 if not self.order.enqueue(branch, report, self._journal):
                     self._settle_end(branch, report)
             case Ran():
-                pieces, rest = branch.cut(report.cells, report.seconds or time.monotonic() - began)
+                pieces, rest = self._cut(branch, report, report.seconds or time.monotonic() - began)
                 self._take_pieces(report.key, pieces, rest)
             case Suspended() if report.out_of_time:
                 self._is_out_of_time = True
@@ -432,6 +508,7 @@ class Scheduler(Backlog):
                 if self._admit(branch):
                     self._waiting.appendleft(branch)
             case Halted():
+                self._rescue(branch, report.finished)
                 raise report.signal
 
     def _take_death(self, branch: Branch, report: Died) -> None:

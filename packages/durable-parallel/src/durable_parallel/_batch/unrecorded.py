@@ -170,6 +170,7 @@ class _OpenScheduler(Scheduler):
 
     expects_more: Callable[[], bool]
     is_paused = False
+    winds_down = False  # It has no history, and no retry.
 
     def add_span(self, cutter: _GroupCutter, indexes: range) -> None:
         """Queue items, joined to the last waiting span if they follow on from it.

@@ -11,7 +11,7 @@ from durable_core.extend.operations import Routine
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.spans import SpansBody
 from durable_parallel._journal.gate import Abandoned
-from durable_parallel._tasks import Closing, Ran, Supervisor, Task
+from durable_parallel._tasks import Closing, Halted, Ran, Supervisor, Task
 
 _SAME_GROUP = ""
 """The cell of an item whose result lies in the cell of an earlier one."""
@@ -37,7 +37,7 @@ class GroupsBody(SpansBody):
 
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
-    ) -> Closing | Ran:
+    ) -> Closing | Ran | Halted:
         if self.plan.timeout is not None or task.has_run_before or task.verdicts:
             return super().__call__(routine, task, [Group([one]) for one in item], supervisor)
 

@@ -19,6 +19,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from durable_core.extend.operations import (
+    Abort,
     ContextSlot,
     Identity,
     Kinds,
@@ -28,12 +29,11 @@ from durable_core.extend.operations import (
     size_in_bytes,
 )
 from durable_core.limits import KIB
-from durable_core.service import ErrorObject
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Piece
 from durable_parallel._branches.steps import StepsBody, StepsBranch
 from durable_parallel._journal.gate import Abandoned
-from durable_parallel._tasks import Cell, Closing, Pace, Ran, Supervisor, Task
+from durable_parallel._tasks import Cell, Closing, Halted, Pace, Ran, Supervisor, Task
 
 # A span stops after this many times the aim. Items may turn slow, and other workers should then get
 # their share.
@@ -138,9 +138,7 @@ class Cutter(NamedTuple):
         start = indexes.start
         identity = self.identity(indexes, is_chunk)
         item = self.items[start : indexes.stop] if is_chunk else self.items[start]
-        branch = StepsBranch(self.scope, identity, start, item, is_new, is_chunk)
-        branch.spares_neighbours = is_chunk
-        return branch
+        return StepsBranch(self.scope, identity, start, item, is_new, is_chunk)
 
 
 def _other_layout(batch: ContextSlot) -> BaseException:
@@ -149,8 +147,6 @@ def _other_layout(batch: ContextSlot) -> BaseException:
 
 class Span(StepsBranch):
     """Consecutive items that have not run yet, and that no stored chunk holds."""
-
-    spares_neighbours = True
 
     def __init__(self, cutter: Cutter, indexes: range) -> None:
         identity = cutter.identity(indexes, is_chunk=True)
@@ -175,9 +171,6 @@ class Span(StepsBranch):
         """The task's inputs say how many items it must run, and for how long it may run more."""
         inputs = self._cutter.least, _MAX_TIME_FACTOR * self._cutter.sizer.aim
         return [], self._task(None, True, inputs, self._has_lost_a_worker)
-
-    def fail(self, error: ErrorObject) -> Closing:
-        raise AssertionError("Only the item that kills its workers fails.")
 
     def cut(self, cells: Sequence[Cell], seconds: float) -> tuple[list[Piece], Iterable["Span"]]:
         self._cutter.sizer.note(len(cells), seconds)
@@ -218,7 +211,7 @@ class SpansBody(StepsBody):
 
     def __call__(
         self, routine: Routine, task: Task, items: Any, supervisor: Supervisor | None
-    ) -> Closing | Ran:
+    ) -> Closing | Ran | Halted:
         if task.record:  # This is a later attempt at a stored chunk.
             return super().__call__(routine, task, items, supervisor)
         attempt = Attempts(self.plan, self.batch, self.first_index, routine, task, supervisor).run
@@ -238,6 +231,8 @@ class SpansBody(StepsBody):
                 if not cells:
                     raise
                 break  # The finished items have had their effects, so they must be stored.
+            except Abort as abort:
+                return Halted(task.key, abort, dict(enumerate(cells, task.key)))
             cells.append(cell)
             if isinstance(cell, str):
                 # A call of size_in_bytes would show in the time of a small item.

@@ -2,7 +2,8 @@
 
 An item's payload is its result, as for any step. A chunk succeeds even if its items fail, and its
 payload holds each outcome. While some are still to be retried, it carries those of the others from
-one attempt to the next. A chunk whose map is cancelled stores its finished items in the same way.
+one attempt to the next. A chunk that is cut short, because its map is cancelled or has met a fatal
+error, stores its finished items in the same way.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from durable_core.extend.operations import (
     USE_BLOBS,
+    Abort,
     Identity,
     Kinds,
     Outcome,
@@ -28,16 +30,13 @@ from durable_core.service import ErrorObject, Status
 from durable_parallel._branches.attempts import Attempts, await_turn
 from durable_parallel._branches.base import Branch, Piece, Results
 from durable_parallel._journal.gate import Abandoned
-from durable_parallel._tasks import Cell, Closing, Ran, Supervisor, Task
+from durable_parallel._tasks import Cell, Closing, Halted, Ran, Supervisor, Task
 
 _MIN_RETRY_SECONDS = 1  # The service refuses a shorter delay.
 
 
 class StepsBranch(Branch):
     """The parent's side of one step of a map, which holds an item or a chunk of items."""
-
-    spares_neighbours = False
-    """Whether an item that keeps killing its worker fails alone."""
 
     def __init__(
         self, scope: Scope, identity: Identity, index: int, item: Any, is_new: bool, is_chunk: bool
@@ -86,10 +85,8 @@ class StepsBranch(Branch):
     def fail(self, error: ErrorObject) -> Closing:
         slot = self._reread()
         outcome = Outcome(error=error)
-        if self.is_chunk:
-            ended = _outcomes_so_far(slot, self.index, self.size, self._verdicts)
-            outcome = _pack(slot, [earlier or outcome for earlier in ended])
-        return [*_opening(slot, self.is_chunk), slot.ending(outcome)], outcome
+        assert not self.is_chunk, "Only the item that kills its workers fails."
+        return [*_opening(slot, is_chunk=False), slot.ending(outcome)], outcome
 
     def save_finished_items(self, finished: Mapping[int, Cell]) -> Sequence[Sequence[Update]]:
         slot = self._reread()
@@ -99,7 +96,10 @@ class StepsBranch(Branch):
             return ()
         outcomes = _outcomes_so_far(slot, self.index, self.size, self._verdicts)
         for index, cell in finished.items():
-            outcomes[index - self.index] = _outcome_of(cell)
+            if _can_be_stored(slot, cell):
+                outcomes[index - self.index] = _outcome_of(cell)
+        if not any(outcomes):
+            return ()
         outcome = _pack(slot, outcomes, _count_cancellations(slot) + 1)
         return [[*_opening(slot, is_chunk=True), slot.ending(outcome, _MIN_RETRY_SECONDS)]]
 
@@ -126,7 +126,7 @@ class StepsBranch(Branch):
 
     def note_death(self, verdicts: Mapping[int, Verdict]) -> None:
         super().note_death(verdicts)
-        if not self.spares_neighbours:
+        if not self.is_chunk:
             return
         suspect = None
         # After a first death, a chunk reports each item's end. So we know which one was running.
@@ -146,7 +146,7 @@ class StepsBranch(Branch):
         return None
 
     def give_up(self, cause: str, stack: str) -> Closing | None:
-        if not self.spares_neighbours:
+        if not self.is_chunk:
             return super().give_up(cause, stack)
         index = self._suspect
         if index is not None:
@@ -189,18 +189,17 @@ class StepsBody(NamedTuple):
 
     def __call__(
         self, routine: Routine, task: Task, item: Any, supervisor: Supervisor | None
-    ) -> Closing | Ran:
+    ) -> Closing | Ran | Halted:
         slot = StepSlot(routine, task.identity, task.record)
         is_announced, is_chunk = task.inputs
         # `list` returns no updates, since the scheduler has posted the START already.
         announce = list if is_announced else partial(_opening, slot, is_chunk)
         if is_chunk:
-            attempt = partial(self._attempt_chunk, slot, task, item, supervisor)
-        else:
-            attempt = partial(slot.run_attempt, self.plan, item, is_item=True)
-            if supervisor is not None:  # Unlike a chunk's, its result leaves only in its report.
-                routine.left_blobs = supervisor.left_blobs
-        if self.limiter and not is_chunk:
+            return self._run_chunk(slot, task, item, supervisor, announce)
+        attempt = partial(slot.run_attempt, self.plan, item, is_item=True)
+        if supervisor is not None:  # Unlike a chunk's, its result leaves only in its report.
+            routine.left_blobs = supervisor.left_blobs
+        if self.limiter:
             attempt = partial(self._in_turn, attempt, routine, task, supervisor)
         return slot.drive(attempt, announce, waits=False)
 
@@ -214,11 +213,33 @@ class StepsBody(NamedTuple):
         await_turn(self.limiter, routine, task, 1, supervisor)
         return attempt()
 
-    def _attempt_chunk(
-        self, slot: StepSlot, task: Task, items: Sequence[Any], supervisor: Supervisor | None
-    ) -> Verdict:
-        """Make one attempt at each item of a chunk that has no outcome yet."""
+    def _run_chunk(
+        self,
+        slot: StepSlot,
+        task: Task,
+        items: Sequence[Any],
+        supervisor: Supervisor | None,
+        announce: Callable[[], list[Update]],
+    ) -> Closing | Halted:
+        """Run a chunk. If it is aborted, report the items that it has finished."""
         outcomes = _outcomes_so_far(slot, task.key, task.size, task.verdicts)
+        attempt = partial(self._attempt_chunk, slot, task, items, supervisor, outcomes)
+        try:
+            return slot.drive(attempt, announce, waits=False)
+        except Abort as abort:
+            numbered = enumerate(outcomes, task.key)
+            finished = {index: Verdict(outcome) for index, outcome in numbered if outcome}
+            return Halted(task.key, abort, finished)
+
+    def _attempt_chunk(
+        self,
+        slot: StepSlot,
+        task: Task,
+        items: Sequence[Any],
+        supervisor: Supervisor | None,
+        outcomes: list[Outcome | None],
+    ) -> Verdict:
+        """Make one attempt at each item of a chunk that has no outcome yet, and fill that in."""
         cancellations = _count_cancellations(slot)
         if cancellations:
             task = _without_attempts(task, cancellations)
@@ -245,8 +266,14 @@ class StepsBody(NamedTuple):
         return Verdict(_pack(slot, outcomes, cancellations), max(delays, default=None))
 
 
+def _can_be_stored(slot: StepSlot, cell: Cell) -> bool:
+    """Return whether an item's outcome is small enough for a chunk that holds nothing else."""
+    text = Outcomes.of([_outcome_of(cell)]).write(PAYLOAD_BYTES, slot.put_text)
+    return len(text.encode()) <= PAYLOAD_BYTES
+
+
 def _count_cancellations(slot: StepSlot) -> int:
-    """Return how many of a chunk's stored attempts were cut short because its map was cancelled."""
+    """Return how many of a chunk's stored attempts were cut short, as when its map is cancelled."""
     if slot.record is None or not slot.record.result:
         return 0
     stored = Outcomes.read(slot.record.result, slot.get_text)

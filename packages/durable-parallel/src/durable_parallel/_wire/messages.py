@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from durable_core.extend.operations import Abort, Invocation, LeftBlobs, Update, Verdict
-from durable_parallel._tasks import Ended, Pace, Ran, Suspended, Task
+from durable_parallel._tasks import Cell, Ended, Halted, Pace, Ran, Suspended, Task
 from durable_parallel._wire.buffers import Packed
 from durable_parallel._wire.exceptions import SentError, receive_error, send_error
 from durable_parallel._wire.logs import SentRecord
@@ -164,14 +164,16 @@ class Raised(NamedTuple):
 
     error: SentError | None
     is_abort: bool
+    finished: Mapping[int, Cell] | None = None
 
     @classmethod
-    def of(cls, signal: BaseException) -> "Raised":
+    def of(cls, report: Halted) -> "Raised":
+        signal = report.signal
         if not isinstance(signal, Abort):
             return cls(send_error(signal), is_abort=False)
         if signal.error is None:
             return cls(None, is_abort=True)
-        return cls(send_error(signal.error), is_abort=True)
+        return cls(send_error(signal.error), is_abort=True, finished=report.finished)
 
     def signal(self) -> BaseException:
         if self.error is None:

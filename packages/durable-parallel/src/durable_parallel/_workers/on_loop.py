@@ -62,6 +62,10 @@ class LoopWorkers:
     def withdraw(self) -> None:
         """Do nothing, since every task starts at once and none is ever queued."""
 
+    def wind_down(self) -> None:
+        for running in self._running.values():
+            running.gate.latch.is_stopping = True
+
     def cancel(self, key: int) -> None:
         running = self._running.pop(key, None)
         if running is not None:

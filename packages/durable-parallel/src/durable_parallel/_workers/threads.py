@@ -50,6 +50,10 @@ class ThreadWorkers:
     def withdraw(self) -> None:
         pass
 
+    def wind_down(self) -> None:
+        for gate in self._running.values():
+            gate.latch.is_stopping = True
+
     def cancel(self, key: int) -> None:
         self._has_cancelled = True
         self._running[key].shut(Abandoned())

@@ -84,6 +84,11 @@ class InProcessWorkers(DrivenWorkers):
             if self._take_back(key):
                 self.report(Declined(key))
 
+    def wind_down(self) -> None:
+        self.withdraw()
+        for started in self._started.values():
+            started.gate.latch.is_stopping = True
+
     def cancel(self, key: int) -> None:
         if key in self._started and not self._take_back(key):
             self._has_cancelled = True

@@ -294,13 +294,13 @@ def _run(worker: Any, name: str, order: Order) -> Reply:
         report = run_task(invocation, Gate(running), body, task, item, running)
         if isinstance(report, Ran):
             report = report._replace(seconds=time.monotonic() - began)
+    written = {place: data for place, data in blobs.items() if place not in order.blobs}
     if not isinstance(report, Halted):
-        written = {place: data for place, data in blobs.items() if place not in order.blobs}
         return Reply(report, running.posted, written)
     if isinstance(report.signal, SystemExit | KeyboardInterrupt):
         # On `Processes` this would end the worker, so here too it counts as a death.
         return Reply(Died(task.key, f"it raised {report.signal!r}", "", {}), [], {})
-    return Reply(messages.Raised.of(report.signal), [], {})
+    return Reply(messages.Raised.of(report), [], written if report.finished else {})
 
 
 def _class_among(code: list[Any], name: str) -> type | None:

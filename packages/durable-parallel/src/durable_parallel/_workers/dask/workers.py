@@ -17,7 +17,7 @@ from durable_core import ServiceError
 from durable_core.extend.operations import Abort, Invocation, Outage, Verdict
 from durable_parallel._journal.gate import SharedJournal
 from durable_parallel._rates import ask_turn
-from durable_parallel._tasks import Body, Cell, Died, Halted, Report, Task, pace_of
+from durable_parallel._tasks import Body, Cell, Declined, Died, Halted, Report, Task, pace_of
 from durable_parallel._wire import logs, messages
 from durable_parallel._workers.dask import remote
 from durable_parallel._workers.dask.carrying import needed_by
@@ -107,6 +107,13 @@ class DaskWorkers(DrivenWorkers):
 
     def withdraw(self) -> None:
         self._call(partial(self._withdraw, False))
+
+    def wind_down(self) -> None:
+        for held in (self._unsent, self._suspects):
+            for key in held:
+                self.report(Declined(key))
+            held.clear()
+        self.withdraw()
 
     def cancel(self, key: int) -> None:
         for held in (self._unsent, self._suspects, self._done):
@@ -225,14 +232,14 @@ class DaskWorkers(DrivenWorkers):
                 return Halted(key, Abort(Outage(message)))
             return Halted(key, self._cluster.outage(""))
         report, posted, blobs = remote.Reply.read(reply)
-        if isinstance(report, messages.Raised):
-            return Halted(key, report.signal())
         if isinstance(report, Died):
             return report._replace(verdicts=verdicts)
         try:
             self._stores.store(blobs)
         except ServiceError as error:
             return Halted(key, Abort(error))
+        if isinstance(report, messages.Raised):
+            return Halted(key, report.signal(), report.finished)
         if posted:
             self._journal.post(*posted)
         return cast(Report, report)

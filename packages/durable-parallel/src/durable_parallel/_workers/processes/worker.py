@@ -223,7 +223,7 @@ def _portable(
     signal = report.signal
     if isinstance(signal, SystemExit | KeyboardInterrupt):
         exit_at_once(signal)  # The item ends its own process, and not the parent.
-    return messages.Raised.of(signal)
+    return messages.Raised.of(report)
 
 
 def _close(descriptors: list[int]) -> None:

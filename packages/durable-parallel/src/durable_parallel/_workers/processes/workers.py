@@ -130,6 +130,7 @@ class ProcessWorkers(QueueingWorkers):
         self._borrower = Borrower(max(cores, self._count), self._loop.wake)
         self._has_permit = False
         self._wants_permit = False
+        self._is_winding_down = False
         self._check_at = time.monotonic() + _LIVENESS_CHECK_SECONDS
 
     def overlap_syncs(self) -> None:
@@ -225,6 +226,9 @@ class ProcessWorkers(QueueingWorkers):
 
     def withdraw(self) -> None:
         pass
+
+    def wind_down(self) -> None:
+        self._is_winding_down = True
 
     def cancel(self, key: int) -> None:
         for lease in list(self._leases.values()):
@@ -417,7 +421,7 @@ class ProcessWorkers(QueueingWorkers):
         assert lease.key is not None
         report: Report
         if isinstance(finished.report, messages.Raised):
-            report = Halted(lease.key, finished.report.signal())
+            report = Halted(lease.key, finished.report.signal(), finished.report.finished)
         else:
             report = finished.report
         if finished.left_blobs:
@@ -467,7 +471,7 @@ class ProcessWorkers(QueueingWorkers):
         soon = self._loop.soon
         match question:
             case messages.Commit(updates):
-                done = Unawaited(soon, lambda: answer(not (journal.failure or journal.is_stopping)))
+                done = Unawaited(soon, lambda: answer(self._lets_tasks_go_on()))
                 journal.commit_then(tuple(updates), done)
             case messages.Watch(awaits):
                 journal.watch(awaits, partial(soon, lambda: answer(None)))
@@ -486,6 +490,11 @@ class ProcessWorkers(QueueingWorkers):
             case messages.AskVariable(variable, route):
                 pickling = self._packer.pickling
                 answer(pickling.variables.describe(variable, route, pickling.dumps_variable))
+
+    def _lets_tasks_go_on(self) -> bool:
+        """Return whether a task may do more once its commit is stored."""
+        journal = self._journal
+        return not (journal.failure or journal.is_stopping or self._is_winding_down)
 
     def _answer(self, lease: _Lease, number: int, value: Any) -> None:
         if self._leases.get(lease.process) is lease:
