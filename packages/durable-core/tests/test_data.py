@@ -48,6 +48,32 @@ def test_a_numpy_value_comes_back_as_it_was(value):
         assert (found.flags.writeable, np.isfortran(found)) == (True, np.isfortran(value))
 
 
+def test_an_array_is_read_although_other_code_parses_python_meanwhile(tmp_path):
+    script = """
+        import ast, gc, sys
+        import numpy as np
+        from durable_core.extend.hosts import DEFAULT_SERDE
+
+        text = DEFAULT_SERDE.dumps(np.arange(3))
+        collections_in_parse = 0
+
+        def parse_meanwhile(phase, info):
+            # This stands for another thread, which gets its turn during a collection.
+            global collections_in_parse
+            caller = sys._getframe().f_back
+            if caller is not None and caller.f_code is ast.parse.__code__:
+                collections_in_parse += 1
+                if collections_in_parse == 6:
+                    ast.parse("1 + 2")
+
+        gc.callbacks.append(parse_meanwhile)
+        gc.set_threshold(1)
+        print(DEFAULT_SERDE.loads(text).tolist())
+        gc.callbacks.clear()
+    """
+    assert output_of(tmp_path, script).strip() == "[0, 1, 2]"
+
+
 WHEN = pd.date_range("2026-03-28", periods=3, tz="Europe/Berlin", name="when")
 COLUMNS = {
     "int": [1, 2, 3],

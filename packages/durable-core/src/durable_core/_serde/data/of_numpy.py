@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -11,6 +12,7 @@ from durable_core._serde.text import Pieces
 
 _MIN_UNCOPIED_BYTES = 2**15
 _VIEWS = ("recarray", "matrix", "memmap")
+_READ_RETRIES = 5
 
 
 def write(value: Any, encode: Encode) -> list[Any] | None:
@@ -92,12 +94,27 @@ def read(kind: str, data: Any, *details: Any) -> Any:
         case "masked", (mask, fill, is_hard):
             mask = numpy.ma.nomask if mask is None else mask
             return numpy.ma.array(data, mask=mask, fill_value=fill, hard_mask=is_hard, shrink=False)
-    if isinstance(data, Pieces):
-        return _view_of(data)
-    array = numpy.lib.format.read_array(
-        io.BytesIO(data), allow_pickle=False, max_header_size=sys.maxsize
-    )
+    array = _read_with_retries(data)
     return array[()] if kind == "scalar" else array
+
+
+def _read_with_retries(npy: bytes | Pieces) -> Any:
+    """Read a .npy file, whose header NumPy parses with `ast`.
+
+    In some releases of Python, such as 3.11.7, that raises a `SystemError` if another thread uses
+    `ast` at the same moment. A lock would not help, since even formatting a traceback uses it.
+    """
+    for _ in range(_READ_RETRIES):
+        with suppress(SystemError):
+            return _read_npy(npy)
+    return _read_npy(npy)
+
+
+def _read_npy(npy: bytes | Pieces) -> Any:
+    if isinstance(npy, Pieces):
+        return _view_of(npy)
+    file = io.BytesIO(npy)
+    return numpy.lib.format.read_array(file, allow_pickle=False, max_header_size=sys.maxsize)
 
 
 def _view_of(pieces: Pieces) -> Any:
