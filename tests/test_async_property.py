@@ -23,7 +23,7 @@ faults = st.one_of(
 
 
 def watched_service(witness, clock):
-    change, ends = vars(Execution)["_change"], itertools.count()
+    change, ends = vars(Execution)["_change_operation"], itertools.count()
 
     def watched(self, entry, kind, status, *rest):
         timers = change(self, entry, kind, status, *rest)
@@ -35,7 +35,7 @@ def watched_service(witness, clock):
                 operation["EndTimestamp"] = clock(next(ends))
         return timers
 
-    return patch.object(Execution, "_change", watched)
+    return patch.object(Execution, "_change_operation", watched)
 
 
 @settings(max_examples=settings.default.max_examples * 2 // 3)

@@ -22,4 +22,4 @@ if [ $# = 0 ]; then
     set -- packages/durable-core/tests/test_origin.py \
         packages/durable-parallel/tests/test_{arrays,pickling,processes,variables}.py
 fi
-"$scratch/venv/bin/python" -m pytest "$@"
+"$scratch/venv/bin/python" -m pytest -m "" "$@"

@@ -37,4 +37,4 @@ if [ $# = 0 ]; then
     )
     set -- -n2 --dist loadfile "${tests[@]}"
 fi
-uv run --quiet --with-requirements "$pins" python -m pytest "$@"
+uv run --quiet --with-requirements "$pins" python -m pytest -m "" "$@"

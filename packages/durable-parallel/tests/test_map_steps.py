@@ -10,7 +10,7 @@ import pytest
 import durable_parallel as dp
 from durable_core import DirectoryBlobs, Offload, Retry, StepError
 from durable_core._api import serve
-from durable_local._runner import invoker
+from durable_local._runner import host, waiting
 from durable_local._service import connection
 from durable_parallel import _tasks
 from durable_parallel._batch import scheduler
@@ -140,7 +140,7 @@ def test_workers_upload_large_results_themselves(tmp_path, tally):
 def work_takes_time(monkeypatch, tally):
     """For those who keep the deadline, each mark of the tally moves the clock by 100 seconds."""
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 100 * len(tally.marks))
-    for module in (serve, invoker, connection, _tasks, scheduler):
+    for module in (serve, host, waiting, connection, _tasks, scheduler):
         monkeypatch.setattr(module, "time", clock)
 
 
