@@ -467,3 +467,22 @@ def test_steps_without_digests_are_refused_if_a_function_that_a_job_calls_has_ch
     forget_digests(".durable/runs.db")
     job(source.format(("us", "eu")))
     assert "step#1, step#2" in cli("retry", "r", code=2).stderr
+
+
+def test_a_librarys_own_cache_does_not_make_a_step_look_edited():
+    from pydantic_ai.durable_exec import JSON_CODEC
+
+    is_fixed = []
+
+    def body(ctx):
+        codec = JSON_CODEC
+        first = ctx.step(lambda: type(codec).__name__)
+        ctx.step(lambda: is_fixed[0], name="last", retry=NEVER)
+        return first
+
+    failed = run(body)
+    assert failed.status == "FAILED"
+    JSON_CODEC.dump(tuple[int, bytes, float], (1, b"a", 2.0))  # It keeps an adapter for each type.
+    is_fixed.append(True)
+    failed.retry()
+    assert failed.result == type(JSON_CODEC).__name__

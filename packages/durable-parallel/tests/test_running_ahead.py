@@ -130,7 +130,10 @@ def test_an_interrupt_keeps_what_a_worker_ran_by_itself(queued, no_expiry, ran, 
     assert len(ran.marks) <= COUNT + 1  # One item may have been running.
 
 
-def test_queued_items_do_not_widen_a_streams_windows(queued, no_expiry, ran):
+def test_queued_items_do_not_widen_a_streams_windows(queued, no_expiry, ran, monkeypatch):
+    # Windows also grow when their items are quick, which is not what is tested here.
+    monkeypatch.setattr("durable_parallel._api.stream._QUICK_SECONDS", 0)
+
     def body(ctx):
         stream = dp.imap(ctx, lambda number: ran(number), range(10_000), workers=dp.Processes(2))
         return [next(stream) for _ in range(641)]

@@ -4,12 +4,15 @@ This module is imported only once a step holds such an object.
 """
 
 import math
+import sys
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from durable_core._history.digests.libraries import is_channel
 from durable_core._history.digests.objects import ObjectRules
 from durable_core._history.digests.walk import Walk
+from durable_core._inspect.origin import is_users_own
 
 _MAX_DEPTH = 40
 _LARGE_SIZE = 200  # A value counts as 1, and so does each KiB of an array or a text.
@@ -44,6 +47,10 @@ class _MeasuringWalk(Walk):
 
     def describe(self, value: Any, levels_left: int) -> str:
         self.size += 1
+        cls: type = type(value)
+        for name, shared in _globals_of_class(cls):
+            if value is shared:
+                return name
         if isinstance(value, str | bytes):
             self.size += len(value) // 1024
         elif hasattr(type(value), "nbytes"):
@@ -51,6 +58,22 @@ class _MeasuringWalk(Walk):
         if self._is_brief and self.size > _LARGE_SIZE:
             raise _TooLarge
         return super().describe(value, levels_left)
+
+
+@lru_cache(maxsize=1024)
+def _globals_of_class(cls: type) -> list[tuple[str, object]]:
+    """Return the instances that a library keeps as globals beside their class, with their names.
+
+    Such an object, say a default codec, counts by its name. It holds the library's own state, such
+    as a cache, which depends on all that the process has done and says nothing about one step.
+    """
+    module_name = str(cls.__module__)
+    if module_name == "builtins" or is_users_own(module_name):
+        return []
+    variables = dict(getattr(sys.modules.get(module_name), "__dict__", {}))
+    return [
+        (f"{module_name}.{name}", value) for name, value in variables.items() if type(value) is cls
+    ]
 
 
 def read_object(value: Any, is_brief: bool) -> Reading:
