@@ -679,6 +679,7 @@ def play(handler, script, wait, should_resume, is_served=False):
     return run.result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "handler",
     [
@@ -731,6 +732,7 @@ def test_the_outcome_does_not_depend_on_when_the_run_is_resumed(handler):
         assert at_random == at_once, (script, wait)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "handler",
     [

@@ -5,6 +5,7 @@ import random
 from functools import partial
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +39,7 @@ def watched_service(witness, clock):
     return patch.object(Execution, "_change_operation", watched)
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples * 2 // 3)
 @given(random_async_programs.programs, faults, st.sampled_from(list(CLOCKS)), st.integers(0, 999))
 def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, seed):

@@ -141,6 +141,7 @@ def kinds(run):
     return Counter((op.name, op.subtype, op.status) for op in run.operations)
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(program=parts, seed=st.integers())
 def test_an_async_program_does_what_its_twin_does_whatever_the_timing(program, seed):
@@ -151,6 +152,7 @@ def test_an_async_program_does_what_its_twin_does_whatever_the_timing(program, s
     assert kinds(first) == kinds(twin)
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 8)
 @given(program=parts, seed=st.integers())
 @pytest.mark.parametrize("fault", ["fail_before_write", "fail_after_write"])

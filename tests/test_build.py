@@ -59,6 +59,7 @@ def library(folder, name, requires="", version=1, tag="py3-none-any", files=()):
     return wheel
 
 
+@pytest.mark.slow
 def test_the_zip_has_the_package_its_neighbours_and_its_libraries_and_no_secret(offline, tmp_path):
     project = {
         "pyproject.toml": '\ufeff[project]\r\nname = "shop"\r\nversion = "1.2"\r\n'
@@ -182,6 +183,7 @@ WORKSPACE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_locked", [True, False])
 def test_uv_decides_by_the_lock_the_workspace_and_lambdas_markers(build, is_locked):
     lay_out(Path(), WORKSPACE)
@@ -202,6 +204,7 @@ def test_uv_decides_by_the_lock_the_workspace_and_lambdas_markers(build, is_lock
         assert "run: uv lock" in build("members/app/src/app/__init__.py", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_repository", [True, False])
 def test_secrets_stay_out_are_named_and_go_in_only_on_purpose(build, tmp_path, has_repository):
     secrets = {
@@ -231,6 +234,7 @@ def test_secrets_stay_out_are_named_and_go_in_only_on_purpose(build, tmp_path, h
     assert ("account.json" in said, "shop/notes.txt" in files) == (False, False)
 
 
+@pytest.mark.slow
 def test_files_beside_a_handler_are_named_an_edit_takes_effect_and_each_zip_has_a_key(build):
     code = "import durable_parallel\nFILE = 'data/rates.json'\nhandler = 'old'"
     lay_out(Path(), {"app.py": code, "data/rates.json": "{}", "model.bin": "", "README.md": ""})
@@ -244,6 +248,7 @@ def test_files_beside_a_handler_are_named_an_edit_takes_effect_and_each_zip_has_
     assert python("-c", "import app; print(app.handler)", cwd="task").stdout == "new\n"
 
 
+@pytest.mark.slow
 def test_libraries_lose_only_what_it_takes_to_fit_and_a_zip_that_cannot_is_refused(
     build, monkeypatch
 ):
@@ -284,6 +289,7 @@ def test_workspace_members_stay_the_users_own_in_the_zip(build, tmp_path, is_loc
     assert not [name for name, content in files.items() if bytes(tmp_path) in content]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_editable", [True, False])
 def test_a_library_from_a_folder_is_the_users_own_if_it_is_editable_at_home(
     build, tmp_path, monkeypatch, is_editable
@@ -299,6 +305,7 @@ def test_a_library_from_a_folder_is_the_users_own_if_it_is_editable_at_home(
     assert is_own_file(f"{unzip()}/fork/__init__.py") == is_editable
 
 
+@pytest.mark.slow
 def test_a_file_that_is_copied_from_the_project_keeps_its_owner(build):
     library(build.index, "helpers")
     shutil.unpack_archive(library(build.index, "vendored", version=3), ".", "zip")
@@ -316,6 +323,7 @@ def run_from_the_zip(source):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_what_a_path_file_adds_can_be_imported_from_the_zip(build):
     files = {
         "viewer.pth": "# Its modules lie apart.\nviewer_sdk\n/nowhere\n",
@@ -335,6 +343,7 @@ def test_what_a_path_file_adds_can_be_imported_from_the_zip(build):
     assert run_from_the_zip(source) == "package module namespace\n"
 
 
+@pytest.mark.slow
 def test_the_code_in_a_path_file_runs_from_the_zip(build):
     files = {
         "broken.pth": "import absent\n",
@@ -373,6 +382,7 @@ def test_what_would_not_fit_lambda_is_refused(build, monkeypatch):
     assert "ordinary CPython" in build("app.py", code=2)
 
 
+@pytest.mark.slow
 @on_linux
 def test_the_manual_leads_from_an_empty_folder_to_a_running_function(
     repository, offline, tmp_path, monkeypatch

@@ -173,18 +173,21 @@ def check_in_this_process(project, random, workers, is_watched, rounds, run_map=
     check_edits(project, random, run, must_reuse, rounds)
 
 
+@pytest.mark.slow
 @seeds(7)
 def test_on_threads(project, random):
     workers = dp.Threads(random.randint(1, 3))
     check_in_this_process(project, random, workers, is_watched=False, rounds=2)
 
 
+@pytest.mark.slow
 @seeds(7)
 def test_on_watched_processes(project, random):
     workers = dp.Processes(random.choice([1, 1, 2]))
     check_in_this_process(project, random, workers, is_watched=CAN_WATCH, rounds=1)
 
 
+@pytest.mark.slow
 @seeds(2)
 def test_on_unwatched_processes(project, random, monkeypatch):
     monkeypatch.setattr(launch, "_PROGRAM", "")  # So it is when the SDK lies in a zip file.
@@ -192,12 +195,14 @@ def test_on_unwatched_processes(project, random, monkeypatch):
     check_in_this_process(project, random, workers, is_watched=False, rounds=2)
 
 
+@pytest.mark.slow
 @seeds(len(OTHER_MAPS))
 def test_other_maps_on_processes(project, random, seed):
     run_map = OTHER_MAPS[seed % len(OTHER_MAPS)]
     check_in_this_process(project, random, dp.Processes(1), CAN_WATCH, 1, run_map)
 
 
+@pytest.mark.slow
 @seeds(3)
 def test_other_maps_on_threads(project, random, seed):
     run_map = OTHER_MAPS[seed % len(OTHER_MAPS)]
@@ -212,6 +217,7 @@ for answer, computed_at in durable_local.cached_map({job}.work, {items}, workers
 """
 
 
+@pytest.mark.slow
 @seeds(1)
 def test_in_new_programs(project, random):
     def run():

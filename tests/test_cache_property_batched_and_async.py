@@ -30,12 +30,14 @@ def check(project, random, wrapper, workers, must_reuse, inputs=None):  # noqa: 
     check_edits(project, random, run, must_reuse, rounds=1)
 
 
+@pytest.mark.slow
 @seeds(2)
 @pytest.mark.parametrize("wrapper", [in_batches, on_the_loop])
 def test_on_watched_processes(project, random, wrapper):  # noqa: F811
     check(project, random, wrapper, dp.Processes(random.choice([1, 2])), must_reuse=CAN_WATCH)
 
 
+@pytest.mark.slow
 @seeds(4)
 @pytest.mark.parametrize("wrapper", [in_batches, on_the_loop, in_async_batches])
 def test_in_this_process(project, random, wrapper, seed):  # noqa: F811

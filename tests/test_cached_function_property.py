@@ -22,6 +22,7 @@ def with_outer_function(inner):
     return cached(lambda item: inner(item), progress=False)
 
 
+@pytest.mark.slow
 @seeds(3)
 @pytest.mark.parametrize("is_nested", [False, True])
 def test_single_calls(project, random, is_nested):  # noqa: F811

@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from support.processes import output_of
 
 NATIVE = """
@@ -52,10 +54,12 @@ NATIVE = """
 EXPECTED = "[[16, 4.0, [0.5, 5], 2, 1, [16, 5, 1], 16]]"
 
 
+@pytest.mark.slow
 def test_a_scripts_libraries_functions_and_types_work(checked):
     assert checked(textwrap.dedent(NATIVE) + "check(work, [16])") == [EXPECTED]
 
 
+@pytest.mark.slow
 def test_a_modules_libraries_work_and_follow_what_the_script_has_set(checked):
     script = """
         import ctypes, native

@@ -186,6 +186,7 @@ def test_an_invoked_function_has_a_state_of_its_own():
     assert finished.state == "caller"
 
 
+@pytest.mark.slow
 def test_on_aws_the_state_of_a_finished_child_is_read(monkeypatch):
     @durable
     def handler(event, ctx):
@@ -201,6 +202,7 @@ def test_on_aws_the_state_of_a_finished_child_is_read(monkeypatch):
         assert CloudRunner(function).run(name="b").state == {"in": "child"}
 
 
+@pytest.mark.slow
 def test_show_prints_the_state_as_text(tmp_path):
     state = "[red]\x1b[2J\x9b\u202e"
     source = f"""

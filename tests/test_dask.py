@@ -84,6 +84,7 @@ def flaky(point, info):
     return Point(point.x * 2), info.attempt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 5, "auto"])
 def test_results_errors_and_retries_are_as_on_threads(cluster, batch_size):
     def outcomes(workers):
@@ -114,6 +115,7 @@ def test_a_record_reaches_the_parent_at_the_parents_level(cluster, caplog):
     assert [(each.message, each.operation) for each in ours] == [("item 4", "talk[0]")]
 
 
+@pytest.mark.slow
 def test_the_users_modules_go_by_value_and_never_go_stale(cluster, new_module):
     new_module("late_helper", "FACTOR = 3")
     source = """
@@ -166,6 +168,7 @@ def test_the_classes_of_items_are_loaded_once_and_never_changed_under_a_running_
     assert max(tally.counts.values()) <= 2  # each of a worker's threads may miss the cache once
 
 
+@pytest.mark.slow
 def test_loading_an_item_leaves_the_class_of_one_that_is_running_alone(cluster, tally, new_flag):
     flag = new_flag()
 
@@ -178,6 +181,7 @@ def test_loading_an_item_leaves_the_class_of_one_that_is_running_alone(cluster, 
     assert mapped(lambda item: not item or item.work(), [0, *[Rare()] * 3], cluster) == [True] * 4
 
 
+@pytest.mark.slow
 def test_a_cached_helper_starts_empty_in_each_map_and_nothing_outlives_one(cluster, new_module):
     source = """
         import dataclasses, functools
@@ -228,6 +232,7 @@ class Counted:
         self.tally(os.getpid())
 
 
+@pytest.mark.slow
 def test_what_a_stream_holds_is_sent_once_and_again_only_if_it_changes(cluster, tally):
     held = Counted(tally, np.zeros(500_000))
 
@@ -244,6 +249,7 @@ def test_what_a_stream_holds_is_sent_once_and_again_only_if_it_changes(cluster, 
     assert list(tally.counts.values()) == [2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 400])
 def test_large_results_come_back_to_a_store_that_only_the_parent_reaches(
     cluster, tmp_path, batch_size
@@ -275,6 +281,7 @@ def test_large_results_come_back_to_a_store_that_only_the_parent_reaches(
     assert LocalRunner(handler).run().result == [[0, 100_000, 200_000], ["0", "1", "2"]]
 
 
+@pytest.mark.slow
 def test_a_reply_is_dropped_without_waiting_for_the_garbage_collector(cluster, request):
     gc.collect()
     gc.disable()
@@ -299,6 +306,7 @@ def test_an_item_past_its_timeout_is_abandoned(cluster, new_flag):
     flag.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, "auto"])
 def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size, tally):
     def fragile(n):
@@ -318,6 +326,7 @@ def test_an_item_that_keeps_killing_workers_fails_alone(cluster, batch_size, tal
     assert tally["ran"] <= 3  # it may be lost with a neighbour before it begins
 
 
+@pytest.mark.slow
 def test_a_map_goes_on_if_a_worker_dies_before_the_others_have_its_function(cluster):
     def die(dask_worker):
         dask_worker.handlers["plugin-add"] = lambda **_: os._exit(1)
@@ -421,6 +430,7 @@ def test_a_map_that_ends_while_it_fetches_leaves_the_client_usable(cluster, monk
     assert client.submit(abs, -1).result(PATIENCE) == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_joins_takes_part(cluster, new_flag):
     client, began, joined = cluster.client, new_flag(), new_flag()
     first = set(client.run(os.getpid).values())
@@ -469,6 +479,7 @@ def test_an_early_end_starts_nothing_that_was_queued(cluster, tally, new_flag, c
     assert len(tally.marks) <= 5  # one for each thread, and one that follows the success
 
 
+@pytest.mark.slow
 def test_a_rate_holds_over_the_cluster_and_stand_ins_reach_it(cluster):
     def body(ctx):
         options = {"workers": cluster, "rate": 20, "batch_size": 2, "name": "m"}
@@ -480,6 +491,7 @@ def test_a_rate_holds_over_the_cluster_and_stand_ins_reach_it(cluster):
     assert last == 6
 
 
+@pytest.mark.slow
 def test_an_async_handler_may_leave_an_endless_stream(cluster):
     async def double(n):
         return 2 * n
@@ -493,6 +505,7 @@ def test_an_async_handler_may_leave_an_endless_stream(cluster):
     assert LocalRunner(handler).run().result == 22
 
 
+@pytest.mark.slow
 def test_a_branch_in_a_worker_process_connects_for_itself(cluster):
     def branch(ctx, n):
         return dp.map_steps(ctx, abs, [-n], workers=cluster).results()
@@ -501,6 +514,7 @@ def test_a_branch_in_a_worker_process_connects_for_itself(cluster):
     assert found == [[3]]
 
 
+@pytest.mark.slow
 def test_cached_map_reuses_results_and_sees_a_changed_file(cluster, tally, tmp_path):
     def read(n):
         tally()
@@ -514,6 +528,7 @@ def test_cached_map_reuses_results_and_sees_a_changed_file(cluster, tally, tmp_p
         assert tally["ran"] == runs
 
 
+@pytest.mark.slow
 def test_cached_map_sees_a_file_appear_in_the_folder_of_the_workers(cluster, tmp_path_factory):
     def read(_):
         try:
@@ -526,6 +541,7 @@ def test_cached_map_sees_a_file_appear_in_the_folder_of_the_workers(cluster, tmp
     assert cached_map(read, [0], workers=cluster) == ["here"]
 
 
+@pytest.mark.slow
 def test_a_file_that_another_machine_lacks_is_looked_for_again(cluster, tally, monkeypatch):
     def read(_):
         with suppress(FileNotFoundError):
@@ -633,6 +649,7 @@ def work(n):
 """
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_kill_ctrl_c_and_its_scheduler(cluster, tmp_path, tally):
     """One cluster is of programs in another folder, which cannot import the job's modules."""
     paths = {name: str(tmp_path / name) for name in ("began", "release")}
@@ -672,6 +689,7 @@ def test_a_scheduler_that_says_nothing_is_given_up(monkeypatch):
             cached_map(abs, [-1], workers=workers)
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_cannot_be_reached_fails_no_item(monkeypatch):
     monkeypatch.setattr("durable_parallel._workers.dask.cluster._CONNECTING_SECONDS", 0.2)
     workers = [dp.Dask("tcp://127.0.0.1:1")]

@@ -17,6 +17,7 @@ def client(request):
         yield client
 
 
+@pytest.mark.slow
 def test_a_cached_function_leaves_its_arguments_unchanged(client):
     @cached(workers=client)
     def extend(numbers, more):

@@ -100,6 +100,7 @@ def run_script(page, folder):
     assert finished.returncode == 0, finished.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name)
 def test_a_pages_examples_do_what_they_show(page, clone):
     run_script(page, clone)

@@ -15,6 +15,7 @@ from support.emulator import MAIN, emulating
 from support.processes import python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "page_bytes"), [(False, None), (True, 2000)])
 def test_every_operation_works(processes, page_bytes, monkeypatch, tally):
     handler, paged = durable(everything.handler.__wrapped__), []  # a new one has no client yet
@@ -69,6 +70,7 @@ def theirs(event, ctx):
         ctx.parallel([inner, inner], config=config.ParallelConfig(nesting_type=nesting))
 
 
+@pytest.mark.slow
 def test_aws_sdk_and_ours_record_the_same_operations(monkeypatch):
     fields, recorded = ("Id", "EventType", "SubType", "ParentId", "Name"), []
     with emulating({MAIN: None, **everything.FUNCTIONS}, monkeypatch) as emulator:
@@ -85,6 +87,7 @@ def test_aws_sdk_and_ours_record_the_same_operations(monkeypatch):
     assert len(recorded[0]) == 2 * 27
 
 
+@pytest.mark.slow
 def test_markers_and_timers_of_async_code_are_accepted(monkeypatch):
     @durable
     async def main(event, ctx):
@@ -100,6 +103,7 @@ def test_markers_and_timers_of_async_code_are_accepted(monkeypatch):
         assert emulator.execute({})[0].get("Result") == "1"
 
 
+@pytest.mark.slow
 def test_the_emulators_history_can_be_replayed(monkeypatch, tmp_path):
     file = EXAMPLES / "pipeline.py"
     monkeypatch.syspath_prepend(EXAMPLES)

@@ -82,6 +82,7 @@ def folder(tmp_path_factory):
     return partial(tmp_path_factory.mktemp, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
@@ -111,6 +112,7 @@ def run_conversation(folder, processes, **faults):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("processes", [False, True], ids=["threads", "processes"])
@@ -123,6 +125,7 @@ def test_every_call_around_messages_and_errors_of_their_own_class_may_fail(
         run_conversation(folder, processes, **{fault: call})
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 2)
 @given(program=random_workflows.programs)
 def test_a_random_program_does_the_same_on_any_workers(folder, program):
@@ -134,6 +137,7 @@ def test_a_random_program_does_the_same_on_any_workers(folder, program):
         assert (other.result, shape(other)) == (one.result, shape(one))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 12)
 @given(program=random_workflows.programs, fault=st.sampled_from(FAULTS))
 @pytest.mark.parametrize("workers", [dp.Threads(3), dp.Processes(2)], ids=["threads", "processes"])
@@ -154,6 +158,7 @@ def items_of(batch):
     return [(each.status, repr(each.result), repr(each.error)) for each in batch.items]
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 4)
 @given(items=st.lists(random_workflows.parts, max_size=4), flat=st.booleans())
 def test_a_random_map_does_the_same_on_lambdas(folder, items, flat):

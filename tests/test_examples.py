@@ -56,6 +56,7 @@ sys.addaudithook(note)
 """
 
 
+@pytest.mark.slow
 def test_code_stats_is_killed_resumed_and_retried_for_one_file(tmp_path, new_flag, tally):
     (library := tmp_path / "library").mkdir()
     for file in Path(sysconfig.get_path("stdlib")).glob("[a-p]*.py"):
@@ -130,6 +131,7 @@ def test_the_agent_books_only_if_it_is_approved(example, answer, status):
     assert ("book" in [each.name for each in run.operations]) == (status == "done")
 
 
+@pytest.mark.slow
 def test_a_killed_agent_repeats_no_stored_call(tmp_path):
     pretend = runpy.run_path(str(EXAMPLES / "agent.py"))["pretend"]
     calls, is_midway, was_killed = [], threading.Event(), threading.Event()

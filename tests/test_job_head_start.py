@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import json, os, sys
 import durable_local
@@ -41,17 +43,20 @@ def run_program(folder, event):
     return json.loads(ended.stdout)
 
 
+@pytest.mark.slow
 def test_new_job_runs_its_map_on_workers_that_started_early(tmp_path):
     report = run_program(tmp_path, "run a map")
     assert report["result"] == [1]
     assert report["starts"] == ["early"]
 
 
+@pytest.mark.slow
 def test_job_that_has_ended_starts_no_worker(tmp_path):
     run_program(tmp_path, "run a map")
     assert run_program(tmp_path, "run a map")["starts"] == []
 
 
+@pytest.mark.slow
 def test_variable_that_the_handler_sets_counts_at_its_workers_start(tmp_path):
     report = run_program(tmp_path, "set a variable")
     assert report["result"] == [0]

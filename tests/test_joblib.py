@@ -67,6 +67,7 @@ def test_a_search_that_was_killed_fits_only_what_was_left_and_a_wider_one_only_w
     assert done.stdout == "True 13\nTrue 19\n", done.stderr
 
 
+@pytest.mark.slow
 def test_other_uses_of_scikit_learn_give_their_usual_results_and_are_reused(capsys):
     from scipy.stats import uniform
     from sklearn.datasets import load_iris
@@ -99,6 +100,7 @@ def nested(tally, n):
     return sum(Parallel(2)(delayed(abs)(number) for number in range(n)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("return_as", ["list", "generator", "generator_unordered"])
 def test_generators_batches_nesting_and_equal_tasks(tally, return_as):
     for _ in range(2):
@@ -109,6 +111,7 @@ def test_generators_batches_nesting_and_equal_tasks(tally, return_as):
     assert set(tally.counts.values()) == {2}
 
 
+@pytest.mark.slow
 def test_an_endless_generator_can_be_left_and_two_can_be_read_in_turn():
     with durable():
         first = Parallel(return_as="generator")(delayed(abs)(n) for n in range(30))
@@ -120,6 +123,7 @@ def test_an_endless_generator_can_be_left_and_two_can_be_read_in_turn():
             endless.close()
 
 
+@pytest.mark.slow
 def test_an_error_is_raised_as_itself_and_the_next_call_works():
     with durable(), Parallel() as parallel:
         with pytest.raises(np.linalg.LinAlgError):
@@ -153,6 +157,7 @@ def third(n):
     return str(decimal.Decimal(n) / 3)
 
 
+@pytest.mark.slow
 def test_an_initializer_counts_with_its_arguments_and_the_files_that_it_reads(capsys):
     def thirds(path):
         with durable(n_jobs=1):
@@ -208,11 +213,13 @@ def test_parallel_takes_the_store_too(capsys):
     assert not was_reused(capsys)
 
 
+@pytest.mark.slow
 def test_inner_max_num_threads_outranks_the_environment(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert run(os.getenv, "OMP_NUM_THREADS", inner_max_num_threads=3) == "3"
 
 
+@pytest.mark.slow
 def test_one_configured_job_is_reported_as_one_and_is_cached(capsys):
     with durable(n_jobs=1):
         assert joblib.effective_n_jobs(None) == 1
@@ -233,6 +240,7 @@ def put(queue, value):
     queue.put(value)
 
 
+@pytest.mark.slow
 def test_a_task_that_uses_a_manager_runs_every_time(capsys):
     with multiprocessing.get_context("spawn").Manager() as manager:
         queue = manager.Queue()
@@ -246,6 +254,7 @@ def nested_by_name():
     return Parallel(2, backend="durable")(delayed(abs)(n) for n in (-1, -2))
 
 
+@pytest.mark.slow
 def test_a_worker_knows_the_backend_by_name():
     assert run(nested_by_name) == [1, 2]
 
@@ -256,6 +265,7 @@ def test_a_worker_does_not_import_the_callers_side():
     assert "durable_local._cache.session" not in names
 
 
+@pytest.mark.slow
 def test_each_function_has_warm_workers_of_its_own():
     first = run(lambda _: os.getpid(), 1, n_jobs=1)
     assert run(os.getpid, n_jobs=1) != first
@@ -266,6 +276,7 @@ def labelled(value, label):
     return value
 
 
+@pytest.mark.slow
 def test_ignore_takes_the_names_of_a_tasks_parameters(capsys):
     run(labelled, 1, "first", ignore=["label"])
     run(labelled, 1, "second", ignore=["label"])
@@ -296,6 +307,7 @@ def throw(error):
     raise error
 
 
+@pytest.mark.slow
 def test_the_session_hears_how_the_call_has_ended(monkeypatch):
     statuses = []
     close = Session.close

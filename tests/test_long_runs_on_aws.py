@@ -240,6 +240,7 @@ def assert_cancelled(run):
 # Starting other runs
 
 
+@pytest.mark.slow
 def test_a_spawned_run_outlives_its_parent(client):
     parent = client.start({"spawn": {"approve": True, "return": 7}}).wait(PATIENCE)
     spawned = client.get(parent.result)
@@ -418,6 +419,7 @@ def test_a_chain_is_found_after_its_first_executions_are_deleted(aws, new_client
     assert new_client().get(name).status == "SUCCEEDED"
 
 
+@pytest.mark.slow
 def test_the_commands_follow_a_chain(aws, name, tmp_path):
     event = chain({"state": "kept"}, {}, {"approve": True}, {"wait": name})
     command("run", "--name", name, "--input", json.dumps(event), code=3)
@@ -478,6 +480,7 @@ def test_a_message_sent_during_a_handover_arrives_once_and_in_order(aws, client,
     assert effects[name] == ["before", "during", "after"]
 
 
+@pytest.mark.slow
 def test_senders_that_race_every_handover_are_received_once_and_in_order(client, name):
     run = client.start(chain(*[{"receive": 1, "key": name}] * 6))
 
@@ -569,6 +572,7 @@ def test_cancelling_twice_undoes_once(aws, client, name):
     assert effects[name] == ["waiting", "undone"]
 
 
+@pytest.mark.slow
 def test_the_cancel_command_reaches_the_last_execution(client, name):
     run = client.start(chain({}, {}, {"wait": name}), name)
     eventually(lambda: effects[name])
@@ -586,6 +590,7 @@ def test_a_run_that_is_not_cancellable_is_refused(new_client, name):
     run.stop()
 
 
+@pytest.mark.slow
 def test_a_cancellation_reaches_the_parts_of_a_recurse(aws, name):
     run = CloudRunner(LIVE).start({"recurse": {"recurse": {"parts": name}}})
     eventually(lambda: len(effects[name]) == 2)

@@ -112,6 +112,7 @@ def start_closing(emulator, monkeypatch, reopens):
     return run, answers
 
 
+@pytest.mark.slow
 def test_an_answer_to_an_inbox_that_is_closing_is_sent_again(emulator, monkeypatch):
     run, answers = start_closing(emulator, monkeypatch, reopens=True)
     run.send("chat", "hello")
@@ -120,12 +121,14 @@ def test_an_answer_to_an_inbox_that_is_closing_is_sent_again(emulator, monkeypat
     assert "never received" not in run.tree()
 
 
+@pytest.mark.slow
 def test_a_send_raises_if_no_inbox_follows_the_one_that_was_closing(emulator, monkeypatch):
     run, _ = start_closing(emulator, monkeypatch, reopens=False)
     with pytest.raises(RunnerError, match="already ended"):
         run.send("chat", "hello")
 
 
+@pytest.mark.slow
 def test_senders_that_race_the_end_of_every_turn_are_received_once_and_in_order(emulator):
     run = CloudRunner(LIVE).start({"do": "turns", "count": 9})
 
@@ -139,6 +142,7 @@ def test_senders_that_race_the_end_of_every_turn_are_received_once_and_in_order(
     assert by_sender == [name + number for name in "abc" for number in "012"]
 
 
+@pytest.mark.slow
 def test_a_recurse_gets_what_was_left_before_what_is_sent_later(emulator):
     run = CloudRunner(LIVE).start({"do": "recurse"})
     for inbox, text in [("chat", "a"), ("chat", "b"), ("go", ""), ("chat", "c")]:
@@ -166,6 +170,7 @@ def test_without_a_key_messages_stay_behind_a_recurse_and_are_reported(
     assert "1 message to the inbox 'chat' was never received" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_recurse_that_has_begun_keeps_its_messages_when_the_key_changes(emulator, monkeypatch):
     run = CloudRunner(LIVE).start({"do": "recurse and pause"})
     for inbox, text in [("chat", "a"), ("chat", "b"), ("go", "")]:
@@ -176,6 +181,7 @@ def test_a_recurse_that_has_begun_keeps_its_messages_when_the_key_changes(emulat
     assert run.resume().result == "b"
 
 
+@pytest.mark.slow
 def test_a_cancelled_child_passes_its_messages_on_and_takes_no_more(emulator):
     run = CloudRunner(LIVE).start({"do": "cancel"})
     for inbox, text in [("chat", "a"), ("chat", "b"), ("stop", ""), ("more", ""), ("chat", "c")]:
@@ -189,6 +195,7 @@ def test_an_inbox_inside_another_of_its_name_is_refused(emulator):
     assert "while it is open in the handler" in error.message
 
 
+@pytest.mark.slow
 def test_what_a_recurse_never_receives_is_logged_and_shown(emulator, caplog):
     run = CloudRunner(LIVE).start({"do": "recurse and leave"})
     for inbox, text in [("chat", "a"), ("chat", "b"), ("chat", "c"), ("go", "")]:
@@ -200,6 +207,7 @@ def test_what_a_recurse_never_receives_is_logged_and_shown(emulator, caplog):
     assert "chat  never received  c" in shown
 
 
+@pytest.mark.slow
 def test_a_send_reads_only_the_end_of_the_history(emulator, monkeypatch):
     def record_history(request):
         if "/history" in request.path:
@@ -216,6 +224,7 @@ def test_a_send_reads_only_the_end_of_the_history(emulator, monkeypatch):
     assert not any(b"early" in page for page in pages)
 
 
+@pytest.mark.slow
 def test_a_send_that_has_to_wait_looks_less_and_less_often(emulator, monkeypatch):
     pauses = []
     clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))

@@ -76,6 +76,7 @@ def timeless(tree):
     return [re.sub(r",? *[\d.]+ m?s\b", "", line).strip() for line in tree.splitlines()[1:]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_local", [True, False], ids=["local", "cloud"])
 def test_one_test_serves_both_runners(emulator, is_local):
     runner = LocalRunner(durable(workflow)) if is_local else CloudRunner(LIVE)
@@ -115,6 +116,7 @@ def test_every_send_that_returns_is_received_once_and_in_its_senders_order(emula
         run.send("grüße", "late")
 
 
+@pytest.mark.slow
 def test_a_send_whose_reply_is_lost_is_not_sent_again(emulator, monkeypatch, name):
     def lose_one_reply(request):
         if request.path.endswith("/succeed") and not lost:
@@ -140,6 +142,7 @@ def test_a_send_to_an_inbox_that_never_opens_raises(emulator, monkeypatch):
     run.stop()
 
 
+@pytest.mark.slow
 def test_the_commands_start_show_answer_and_list(emulator, name, tmp_path):
     started = command("run", "--name", name, code=3).stderr
     (hint,) = re.findall(r"durable (callback .*)", started)

@@ -65,6 +65,7 @@ class Engine:
         return EngineRun(self._run.name, self._outputs[-1], units, failed=failed)
 
 
+@pytest.mark.slow
 class TestTheAdapter(DurableEngineSuite):
     @pytest.fixture
     def anyio_backend(self):

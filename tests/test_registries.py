@@ -1,5 +1,7 @@
 """A registry that other modules or the script have filled is the same in a worker."""
 
+import pytest
+
 from support.processes import output_of, write
 
 LABELS = """
@@ -47,6 +49,7 @@ PLUGIN = """
 """
 
 
+@pytest.mark.slow
 def test_singledispatch_knows_what_was_registered_elsewhere(checked):
     script = """
         import labels, plugin
@@ -87,6 +90,7 @@ def test_a_table_of_functions_has_the_plugins_and_the_scripts(checked):
     assert checked(script, table=table, plugin=plugin) == ["[1, 2]", "[1, 3]"]
 
 
+@pytest.mark.slow
 def test_a_class_knows_its_subclasses_and_what_was_registered_with_it(checked):
     shapes = """
         import abc
@@ -129,6 +133,7 @@ def test_a_class_knows_its_subclasses_and_what_was_registered_with_it(checked):
     ]
 
 
+@pytest.mark.slow
 def test_a_plugin_that_an_item_imports_is_not_registered_twice(checked):
     script = """
         import names, plugin

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -62,6 +63,7 @@ def check_was_needed(refusal, before, after):
             assert after.get(name) != before[name], f"{name} had not seen the failure"
 
 
+@pytest.mark.slow
 @settings(max_examples=2 * settings.default.max_examples)
 @given(random_buggy_programs.programs, st.booleans())
 def test_a_retry_gives_the_right_answer_and_repeats_nothing(program, is_async):
@@ -94,6 +96,7 @@ def test_a_retry_gives_the_right_answer_and_repeats_nothing(program, is_async):
     assert not failing_steps(), current.tree()
 
 
+@pytest.mark.slow
 @given(random_buggy_programs.programs, st.booleans(), st.data())
 def test_a_retry_from_any_operation_drops_all_that_saw_it(program, is_async, data):
     current = run_and_mend(program, is_async)
@@ -138,6 +141,7 @@ def test_retries_start_one_successor_with_the_right_input(program, is_handover_b
     assert len(successors) == 1
 
 
+@pytest.mark.slow
 @given(random_buggy_programs.programs, st.integers(0, 6), st.data())
 def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, data):
     class CancellingLog(list):
@@ -175,6 +179,7 @@ def test_no_retry_takes_a_cancellation_back(program, steps_before_cancelling, da
     assert world.log == [("undo broken", 0, True)]
 
 
+@pytest.mark.slow
 @given(
     random_edited_programs.programs,
     random_edited_programs.handlers,

@@ -149,6 +149,7 @@ routes = WAKING_ROUTES + LATE_ROUTES
 kinds = st.tuples(st.sampled_from(routes), st.sampled_from(list(WRAPPERS)))
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 2)
 @given(st.lists(kinds, min_size=1, max_size=3), st.data())
 def test_only_the_tasks_that_share_a_changed_value_run_again(kinds, data):
@@ -225,6 +226,7 @@ def test_tasks_that_share_only_a_limit_keep_their_steps(make_limit):
 work_kinds = st.sampled_from(["steps", "chunks", "auto", "cleanup"])
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 2)
 @given(st.lists(work_kinds, min_size=1, max_size=3), st.integers(0, 4), st.booleans())
 def test_a_retry_after_a_cancellation_repeats_nothing_or_refuses(kinds, steps_before, is_group):

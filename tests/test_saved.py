@@ -261,6 +261,7 @@ def test_a_saved_run_opens_whole(name, tmp_path):
     assert events == [{key: e[key] for key in e if key != "Facts"} for e in saved]
 
 
+@pytest.mark.slow
 def test_the_command_line_resumes_a_saved_run(tmp_path):
     log = positions("handler", tmp_path)
     answered = max(position for position in log if "CallbackSucceeded" in log[position])

@@ -31,11 +31,13 @@ def test_unchanged_code_gets_the_right_results(tmp_path):
     assert results_of(SOURCE, tmp_path) == [[1, 4, 9], RECIPROCALS]
 
 
+@pytest.mark.slow
 def test_edited_code_gets_no_saved_result(tmp_path):
     edited = SOURCE.replace("POWER = 2", "POWER = 3")
     assert results_of(edited, tmp_path) == [[1, 8, 27], RECIPROCALS]
 
 
+@pytest.mark.slow
 def test_it_can_be_pruned_and_then_used(tmp_path):
     cli("prune", "--cache", "--store", tmp_path / "runs.db")
     assert results_of(SOURCE, tmp_path) == [[1, 4, 9], RECIPROCALS]

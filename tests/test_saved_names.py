@@ -82,6 +82,7 @@ def test_comments_and_moved_lines_are_no_edit(store, tmp_path):
     assert json.loads(finished.stdout) == RESULT
 
 
+@pytest.mark.slow
 def test_an_edit_is_still_refused_after_the_run_was_taken_up_unchanged(store, tmp_path):
     assert "other code or data" not in start("command", "waiting", tmp_path).stderr
     named_runs.write_job(tmp_path, named_runs.SOURCE.replace(*EDITS["TAX"]))

@@ -20,6 +20,7 @@ def at_the_time(monkeypatch, tmp_path):
     monkeypatch.setattr(time, "time", lambda: then / 1000)
 
 
+@pytest.mark.slow
 def test_it_finishes_from_any_point(tmp_path, monkeypatch):
     expected = (
         LocalRunner(saved_async_order.handler, store=tmp_path / "runs.db")

@@ -51,6 +51,7 @@ def test_service_client_local():
     assert (finished := runner.run()).result, finished.error.stack_trace
 
 
+@pytest.mark.slow
 def test_service_client_lambda(monkeypatch):
     functions = {MAIN: lambda event, context: client_contract(LambdaClient(), event)}
     with emulating(functions, monkeypatch) as emulator:

@@ -21,6 +21,7 @@ from support.processes import python, write
 from support.runtime_client import lambda_runtime, on_linux
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.parametrize("name", NEEDS)
 def test_a_package_installs_alone(name, source, repository, offline, tmp_path):
@@ -67,6 +68,7 @@ def test_a_wheel_describes_itself_and_pins_its_siblings(name, repository):
         assert required.name not in NEEDS or str(required.specifier) == f"=={about.version}"
 
 
+@pytest.mark.slow
 def test_the_readmes_install_command_needs_no_index_for_our_names(repository, offline, tmp_path):
     (command,) = (each for each in blocks(README, "sh") if each.startswith("pip install ./"))
     uv(offline, "venv", "--python", sys.executable, tmp_path, cwd=tmp_path)
@@ -87,6 +89,7 @@ def test_the_readmes_install_command_needs_no_index_for_our_names(repository, of
     assert subprocess.check_output([durable, "resume", "r1"], cwd=tmp_path) == b'"refunded 25"\n'
 
 
+@pytest.mark.slow
 def test_uv_adds_the_packages_of_a_clone(repository, offline, tmp_path):
     uv(offline, "init", "--bare", "--python", sys.executable, cwd=tmp_path)
     uv(offline, "add", *repository.glob("packages/durable-*"), cwd=tmp_path)
@@ -123,6 +126,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_process_map_runs_cold_and_warm_under_the_runtime_client(task, tmp_path, monkeypatch):
     with (
@@ -142,6 +146,7 @@ def test_a_process_map_runs_cold_and_warm_under_the_runtime_client(task, tmp_pat
     assert len({line["requestId"] for line in ours}) == 2
 
 
+@pytest.mark.slow
 @on_linux
 def test_the_documented_zip_holds_what_it_needs_and_runs(task, tmp_path, monkeypatch):
     assert {path.name for path in task.glob("durable_*") if "-" not in path.name} == {
@@ -192,6 +197,7 @@ FAILING = """
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_the_console_finds_our_lines_and_a_failure_is_among_them(tmp_path, monkeypatch):
     write(tmp_path / "job.py", FAILING)

@@ -80,6 +80,7 @@ def stored_steps(folder, order_id):
     ]
 
 
+@pytest.mark.slow
 def test_requests_that_cannot_be_met_are_refused(web, tmp_path):
     assert web.get("/orders/a").status_code == 404
     assert web.put("/orders/a/address", json={"address": "New Road"}).status_code == 404
@@ -102,6 +103,7 @@ def test_requests_that_cannot_be_met_are_refused(web, tmp_path):
     assert web.put("/orders/a/address", json={"address": "New Road"}).status_code == 409
 
 
+@pytest.mark.slow
 def test_no_stored_step_runs_again_however_the_server_is_killed(web, tmp_path):
     chance = random.Random(7)
     unplaced = list(ORDER_IDS)

@@ -38,6 +38,7 @@ def deploy(tmp_path):
     return runner
 
 
+@pytest.mark.slow
 def test_it_bills_monthly_for_three_years_and_takes_a_change_of_plan(deploy, payments):
     run = deploy().run(EVENT, name="ada")
     run.advance(timedelta(days=70))

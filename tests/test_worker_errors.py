@@ -164,11 +164,13 @@ def fail_once(tally, url):
     return "done"
 
 
+@pytest.mark.slow
 def test_retry_matches_the_real_class(tally, url):
     retry = Retry(2, on=HTTPError, initial_delay=0)
     assert cached_map(partial(fail_once, tally), [url], workers=ONE, retry=retry) == ["done"]
 
 
+@pytest.mark.slow
 def test_a_clients_own_error_class_catches_a_workers_error(url):
     clients = [awkward_exceptions.s3_client(url), awkward_exceptions.s3_client(url)]
     error = raised_by(cached_map, awkward_exceptions.no_such_key, [url], workers=ONE)

@@ -39,12 +39,14 @@ def keys(s3, bucket):
     return [each["Key"] for each in s3.list_objects_v2(Bucket=bucket)["Contents"]]
 
 
+@pytest.mark.slow
 def test_workers_keep_large_results_in_the_bucket(s3, bucket):
     finished = run(offloading(bucket))
     assert finished.result == [5_000_000] * 2
     assert keys(s3, bucket) == sorted(f"jobs/{op.payload[-64:]}" for op in finished.operations[1:3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "content", "reason"),
     [("delete_object", {}, "is missing from s3://"), ("put_object", {"Body": b"1"}, "altered")],
@@ -55,6 +57,7 @@ def test_a_damaged_blob_is_named(s3, bucket, method, content, reason):
     assert reason in waiting.resume().error.message
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_is_not_retried(s3):
     finished = run(offloading("absent"))
     assert ("NoSuchBucket" in finished.error.message, finished.invocations) == (True, 1)

@@ -77,6 +77,7 @@ leaves = st.sampled_from(["1", "'x'", "(1.5, None)", "decimal.Decimal('1.10')", 
 chains = st.tuples(st.lists(st.sampled_from(sorted(KINDS)), min_size=1, max_size=4), leaves)
 
 
+@pytest.mark.slow
 @settings(max_examples=max(3, settings().max_examples // 30))
 @given(st.lists(chains, min_size=25, max_size=25))
 def test_generated_classes_are_equal_in_another_process(tmp_path_factory, chains):

@@ -146,6 +146,7 @@ def test_numpy_results_leave_the_handler_as_plain_json():
     assert result_of(lambda ctx: [GRID[0, 0] > 1, np.float32(2)]) == [[False, False, True, True], 2]
 
 
+@pytest.mark.slow
 def test_a_scripts_own_class_is_pickled_in_a_worker_and_no_library_is_imported(tmp_path):
     source = """
         import sys
@@ -186,6 +187,7 @@ def with_blobs(tmp_path):
     return runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("serde", [None, json, Pickle()], ids=["default", "json", "pickle"])
 def test_whatever_is_large_goes_to_the_handlers_store(with_blobs, workers, serde):
     large = lambda *_: "x" * 1_200_000  # noqa: E731

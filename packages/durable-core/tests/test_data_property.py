@@ -159,6 +159,7 @@ def decode_in_a_fresh_process(values):
         assert_alike(DEFAULT_SERDE.loads(text), value)
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 def test_whatever_they_produce_comes_back_alike():
     drawn = []
@@ -189,6 +190,7 @@ NESTED = pa.table(
 )
 
 
+@pytest.mark.slow
 def test_what_is_read_from_files_and_other_ordinary_values_come_back_alike(tmp_path):
     frame, file = NESTED.to_pandas(), io.BytesIO()
     frame.drop(columns="pairs").to_parquet(file)

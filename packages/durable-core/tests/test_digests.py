@@ -45,6 +45,7 @@ for recipe in json.load(open(sys.argv[1])):
 """
 
 
+@pytest.mark.slow
 def test_drawn_objects_have_distinct_digests_that_another_process_finds_too(tmp_path):
     chance = random.Random(1)
     recipes = [(kind, 1) for kind in MAKERS] + [draw_recipe(chance) for _ in range(150)]

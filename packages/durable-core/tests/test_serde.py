@@ -105,6 +105,7 @@ values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=4 * settings().max_examples)
 @given(values)
 def test_a_value_comes_back_equal_and_of_the_same_type(value):

@@ -103,6 +103,7 @@ def test_a_connection_is_reported(reader):
     assert Action.NETWORK in [event.action for event in reader.take()]
 
 
+@pytest.mark.slow
 def test_a_file_that_python_reads_on_a_thread_counts(define):
     fn = define("Path(item).read_text()")
     Path("a").write_text("1")
@@ -196,6 +197,7 @@ def test_the_caller_is_left_as_it_was(define):
     assert list(map(id, surroundings())) == list(map(id, before))
 
 
+@pytest.mark.slow
 def test_only_settings_that_can_change_a_result_count(define, monkeypatch):
     fn = define("1")
     with warnings.catch_warnings():

@@ -68,6 +68,7 @@ def wide_rows(items):
     return np.outer(items, np.ones(10_000))
 
 
+@pytest.mark.slow
 def test_large_rows_of_an_array_are_stored_each_on_its_own():
     cached_map(wide_rows, [1, 2, 3], batched=3)
     rows = cached_map(wide_rows, [3, 1], batched=3)
@@ -94,6 +95,7 @@ def add_up_files(names):
     return [sum(int(Path(name).read_text()) for name in names)] * len(names)
 
 
+@pytest.mark.slow
 @ON_BOTH
 def test_a_result_depends_on_all_that_its_batch_read(workers):
     Path("a").write_text("1")
@@ -128,6 +130,7 @@ def test_a_failed_batch_fails_all_of_its_items_and_no_others():
     assert SEEN == [[2], [3]]
 
 
+@pytest.mark.slow
 def test_each_item_of_a_failed_batch_is_given_the_error():
     results = cached_map(refuse_three, range(6), batched=2, errors="return", ignore=["SEEN"])
     assert [type(result) for result in results] == [int, int, KeyError, KeyError, int, int]
@@ -177,6 +180,7 @@ def stall_on_zero(items):
     return items
 
 
+@pytest.mark.slow
 def test_a_timeout_is_for_the_whole_batch():
     with pytest.raises(StepTimeoutError) as raised:
         cached_map(stall_on_zero, range(6), batched=3, timeout=0.5)
@@ -187,6 +191,7 @@ def draw_for_each(items):
     return [random.random() for _ in items]
 
 
+@pytest.mark.slow
 def test_batches_that_begin_alike_get_different_draws():
     state = random.getstate()
     random.seed(0)
@@ -235,6 +240,7 @@ def test_an_async_function_is_awaited_and_reused(fn, batched, workers, capsys):
     assert "reused 3 of 3" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "count"), [(None, 64), (dp.Threads(100), 100)])
 def test_async_items_run_at_once_on_one_loop(workers, count):
     barrier = asyncio.Barrier(count)
@@ -322,6 +328,7 @@ async def fail_at_first(item):
     return item
 
 
+@pytest.mark.slow
 def test_an_async_item_is_retried():
     assert cached_map(fail_at_first, "ab", retry=AT_ONCE, ignore=["SEEN"]) == ["a", "b"]
 
@@ -348,6 +355,7 @@ async def map_inside(number):
     return sum(cached_map(partial(multiply, number), [1, 2]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, dp.Processes(1)], ids=repr)
 def test_an_async_item_may_block_on_another_async_map(workers):
     assert cached_map(map_inside, [1, 2], workers=workers, timeout=PATIENCE) == [3, 6]
@@ -363,6 +371,7 @@ async def draw_with_seed(seed):
     return random.Random(seed).random()
 
 
+@pytest.mark.slow
 def test_async_draws_are_samples_unless_the_item_seeds_them(capsys):
     assert len({*cached_map(draw, range(5)), *cached_map(draw, range(5))}) == 10
     assert cached_map(draw_with_seed, range(5)) == cached_map(draw_with_seed, range(5))
@@ -460,6 +469,7 @@ print(durable_local.cached_map(CALL, ignore=["IS_FIRST"], inputs=[]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "repeated"),
     [

@@ -52,6 +52,7 @@ def call(kind="processes", before=""):
     return done
 
 
+@pytest.mark.slow
 @on_both
 def test_an_unpredicted_function_counts_but_comments_and_unused_functions_do_not(kind):
     project(main=BY_NAME.format("scale(n)"), plugin=PLUGIN)
@@ -72,6 +73,7 @@ def unused(): return 'a'
 """
 
 
+@pytest.mark.slow
 def test_on_threads_an_imported_module_counts_as_its_import_left_it():
     project(main=BY_NAME.format("scale(n)"), plugin=KEEPING_PLUGIN)
     call("threads")
@@ -83,6 +85,7 @@ def test_on_threads_an_imported_module_counts_as_its_import_left_it():
     assert call("threads", before="import plugin; plugin.KEPT[1] = 7").stdout == "[7, 60]\n"
 
 
+@pytest.mark.slow
 def test_a_module_counts_when_only_its_constant_is_used():
     project(main=BY_NAME.format("RATE"), plugin=PLUGIN)
     call()
@@ -90,6 +93,7 @@ def test_a_module_counts_when_only_its_constant_is_used():
     assert call().stdout == "[30, 30]\n"
 
 
+@pytest.mark.slow
 def test_a_lambda_that_only_a_library_holds_counts():
     project(
         main="import codecs, plugin as _\ndef f(n): return codecs.encode('', 'mine')",
@@ -106,6 +110,7 @@ def test_a_lambda_that_only_a_library_holds_counts():
     assert call("threads").stdout == "[2, 2]\n"
 
 
+@pytest.mark.slow
 def test_a_module_that_was_missing_counts():
     project(main="from importlib.util import find_spec\ndef f(n): return bool(find_spec('plugin'))")
     call()
@@ -113,6 +118,7 @@ def test_a_module_that_was_missing_counts():
     assert call().stdout == "[True, True]\n"
 
 
+@pytest.mark.slow
 def test_a_module_saved_after_its_import_is_named_and_its_results_are_not_stored():
     project(main="import plugin\ndef f(n): return plugin.scale(n)", plugin=PLUGIN)
     edited = PLUGIN.replace("RATE * n", "999")
@@ -122,6 +128,7 @@ def test_a_module_saved_after_its_import_is_named_and_its_results_are_not_stored
     assert call().stdout == "[2, 4]\n"
 
 
+@pytest.mark.slow
 def test_a_result_of_stale_bytecode_is_not_filed_under_the_new_source():
     project(main=BY_NAME.format("os.sep2"), plugin="import os\nos.sep2 = 1\n")
     bytecode = py_compile.compile("plugin.py")
@@ -133,6 +140,7 @@ def test_a_result_of_stale_bytecode_is_not_filed_under_the_new_source():
     assert call().stdout == "[2, 2]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_record", [True, False])
 def test_a_dependency_of_a_library_counts(has_record):
     site = Path("site-packages").absolute()
@@ -173,6 +181,7 @@ def test_threads_leave_the_process_as_it_was():
     assert hooks() == before
 
 
+@pytest.mark.slow
 def test_a_known_name_is_refused_only_after_an_edit_to_what_it_reached():
     project(job=JOB, plugin=PLUGIN)
     python("-B", "job.py")

@@ -45,6 +45,7 @@ def listed(*options):
     return {row["function"].rpartition(":")[2]: row for row in rows}
 
 
+@pytest.mark.slow
 def test_list_gives_each_functions_results_size_and_time():
     call(large, [1, 2])
     call(slow, [1, 2, 3])
@@ -58,6 +59,7 @@ def test_list_gives_each_functions_results_size_and_time():
     assert last.split()[:2] == [f"{__name__}:slow", "3"]
 
 
+@pytest.mark.slow
 def test_rm_frees_one_functions_results_and_blobs(capsys):
     call(large, [1, 2])
     call(slow, [1])

@@ -328,6 +328,7 @@ def total(name):
         return database.execute("SELECT sum(n) FROM numbers").fetchone()[0]
 
 
+@pytest.mark.slow
 @watched
 @pytest.mark.parametrize("journal_mode", ["DELETE", "WAL"])
 def test_a_database_that_is_only_read_is_a_plain_input(journal_mode):
@@ -369,6 +370,7 @@ def test_a_path_that_begins_like_the_stores_counts_until_it_is_ignored():
     assert reads.computed() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [["data"], ["data/**/*.csv"], ["~/data"], lambda n: ["data"]])
 def test_declared_inputs_count_by_their_contents_and_their_matches(inputs, monkeypatch, capsys):
     def is_reused():
@@ -559,6 +561,7 @@ def sum_of_rows(_):
         return database.execute("select sum(n) from rows").fetchone()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_ask_about_locks", [True, False])
 def test_hashing_a_database_leaves_the_callers_locks_on_it(can_ask_about_locks, monkeypatch):
     if not can_ask_about_locks:

@@ -41,6 +41,7 @@ def query(sql):
         return database.execute(sql).fetchall()
 
 
+@pytest.mark.slow
 def test_items_are_reused_in_any_order_and_any_selection(workers, capsys):
     words = [f"word {number}" for number in range(COUNT)]
     cached_map(str.upper, words, workers=workers)
@@ -71,6 +72,7 @@ def read_variable_rarely(number):
     return os.environ["FLAVOUR"] if number == 2000 else number
 
 
+@pytest.mark.slow
 def test_a_variable_that_a_quiet_item_has_read_counts(monkeypatch):
     for flavour in ("sweet", "sour"):
         monkeypatch.setenv("FLAVOUR", flavour)
@@ -95,6 +97,7 @@ def ask_inner_rarely(number):
     return number
 
 
+@pytest.mark.slow
 def test_an_inner_hit_counts_for_its_item_in_a_group():
     for text in ("old", "edited"):
         Path("1800.txt").write_text(text)

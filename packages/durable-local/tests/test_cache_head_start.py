@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import json, sys
 import durable_local
@@ -35,6 +37,7 @@ def run_program(folder, function, **options):
     return json.loads(ended.stdout)
 
 
+@pytest.mark.slow
 def test_only_a_new_function_starts_a_worker_early_and_that_worker_runs_it(tmp_path):
     assert run_program(tmp_path, "double") == {"results": [2, 4], "starts": ["early"]}
     assert run_program(tmp_path, "double") == {"results": [2, 4], "starts": []}

@@ -50,6 +50,7 @@ def test_the_mode_and_time_of_a_file_that_is_read_count_if_they_may_be_used(fn):
     assert cached_map(fn, ["data"], workers=ONE) == [fn("data")]
 
 
+@pytest.mark.slow
 def test_print_options_count_on_threads_and_are_not_taken_from_a_worker_process():
     def show(x):
         return np.array2string(np.array([x]))

@@ -58,6 +58,7 @@ def test_one_items_reason_is_not_given_for_the_others(capsys):
     assert last == "read: reused 0 of 3 results: a changed (1 item); 2 items are new"
 
 
+@pytest.mark.slow
 def test_a_loop_of_calls_says_what_is_new_and_then_its_total():
     lines = lines_of("""
 Path("a.txt").write_text("one")
@@ -76,6 +77,7 @@ for n in range(8):
     assert lines[-1].endswith(" of 30 results in 30 calls")
 
 
+@pytest.mark.slow
 def test_a_loop_of_parallel_calls_ends_with_its_total():
     lines = lines_of("""
 durable_local.register_joblib()
@@ -86,6 +88,7 @@ for n in range(30):
     assert lines[-1] == "joblib: reused 58 of 60 results in 30 calls"
 
 
+@pytest.mark.slow
 def test_without_progress_only_a_warning_is_given():
     lines = lines_of("""
 durable_local.register_joblib()

@@ -44,6 +44,7 @@ def pass_time(monkeypatch, seconds):
     monkeypatch.setattr(time, "time", lambda: real_time() + seconds)
 
 
+@pytest.mark.slow
 @watched_and_not
 def test_each_outer_item_and_call_gets_its_own_inner_draws(worker):
     def trial(_):
@@ -68,6 +69,7 @@ def test_an_inner_max_age_limits_the_outer_result(worker, monkeypatch, capsys):
     assert "an inner result is older than its max_age" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_outer_max_age_counts_from_the_inner_result(monkeypatch, capsys):
     def outer(n):
         return cached_map(now, [n], workers=THREAD)
@@ -88,6 +90,7 @@ def test_an_outer_max_age_refuses_an_older_inner_result(monkeypatch):
     assert cached_map(outer, [0], workers=THREAD, max_age=100) != [old]
 
 
+@pytest.mark.slow
 def test_an_inner_failure_that_is_caught_counts():
     def outer(name):
         try:
@@ -100,6 +103,7 @@ def test_an_inner_failure_that_is_caught_counts():
     assert cached_map(outer, ["late"], workers=THREAD) == [["here"]]
 
 
+@pytest.mark.slow
 @watched_and_not
 def test_an_inner_hit_on_a_helper_thread_counts(worker):
     def outer(name):
@@ -112,6 +116,7 @@ def test_an_inner_hit_on_a_helper_thread_counts(worker):
         assert cached_map(outer, ["data"], workers=worker) == [[text]]
 
 
+@pytest.mark.slow
 def test_an_inner_result_counts_what_the_outer_item_has_loaded():
     write(
         Path("model.py"),
@@ -141,6 +146,7 @@ def depth_below(levels):
     return 0 if levels == 0 else depth_below(levels - 1) + 1
 
 
+@pytest.mark.slow
 def test_a_recursion_that_hides_no_data_never_asks_what_its_outer_levels_hold(monkeypatch):
     questions = []
     monkeypatch.setattr(OuterItems, "loaded", lambda _: questions.append(1) or {})
@@ -148,6 +154,7 @@ def test_a_recursion_that_hides_no_data_never_asks_what_its_outer_levels_hold(mo
     assert questions == []
 
 
+@pytest.mark.slow
 def test_the_code_of_an_inner_hit_counts_if_the_outer_function_does_not_name_it():
     source = """
         import importlib, durable_local, durable_parallel as dp
@@ -162,6 +169,7 @@ def test_the_code_of_an_inner_hit_counts_if_the_outer_function_does_not_name_it(
     assert run(source).stdout == "[[21]]\n"
 
 
+@pytest.mark.slow
 def test_a_scripts_function_is_watched_in_a_worker_and_shares_its_results():
     done = run("""
         import contextlib, os, pathlib, sqlite3, durable_local

@@ -59,6 +59,7 @@ def fetch(address, n):
 fetch_once = functools.cache(fetch)
 
 
+@pytest.mark.slow
 def test_replies_are_fetched_again_unless_max_age_allows_them(server, workers, capsys, skip_time):
     get = partial(fetch, server.address)
     cached_map(get, [1], workers=workers)
@@ -69,6 +70,7 @@ def test_replies_are_fetched_again_unless_max_age_allows_them(server, workers, c
     assert cached_map(get, [1], workers=workers, max_age=600) == [3]
 
 
+@pytest.mark.slow
 def test_a_call_that_raised_is_finished_once_and_only_within_an_hour(server, capsys, skip_time):
     def paths_asked_for():
         server.asked.clear()

@@ -151,6 +151,7 @@ def test_an_error_names_an_item_by_its_index_although_others_were_reused():
         cached_map(hang_on_text, [0, 1, (n for n in [1])], workers=1)
 
 
+@pytest.mark.slow
 def test_after_an_edit_the_longest_items_start_first():
     def nap(version, seconds):
         began = time.monotonic()

@@ -124,6 +124,7 @@ EDITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EDITS)
 def test_an_edit_is_named_and_a_comment_is_no_edit(case, load):
     source, old, new, name = EDITS[case]
@@ -338,6 +339,7 @@ def test_getattr_on_an_object_leaves_a_modules_other_variables_out(load):
     assert digest_with_plugin(load, source, 1) == digest_with_plugin(load, source, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [

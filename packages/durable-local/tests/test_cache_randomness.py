@@ -84,12 +84,14 @@ def draw(_):
     return random.random(), np.random.rand()
 
 
+@pytest.mark.slow
 def test_one_process_is_never_given_a_sample_twice(workers):
     first = cached_map(sample, SAMPLES, workers=workers)
     second = cached_map(sample, SAMPLES, workers=workers)
     assert [name for name, a, b in zip(SAMPLES, first, second, strict=True) if a == b] == []
 
 
+@pytest.mark.slow
 def test_an_item_that_seeds_its_generator_is_no_sample(workers):
     if isinstance(workers, dp.Threads):
         workers = dp.Threads(1)  # Two threads would seed the global generator under each other.

@@ -24,6 +24,7 @@ async def output_kind_later(_):
     return output_kind(_)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [cached_map, cached_imap])
 @pytest.mark.parametrize(
     ("fn", "workers"),
@@ -35,6 +36,7 @@ def test_the_configuration_reaches_the_items_and_counts(run, fn, workers):
             assert list(run(fn, [1], workers=workers, inputs=[])) == [kind]
 
 
+@pytest.mark.slow
 def test_the_configuration_reaches_an_inner_call():
     inner = cached(output_kind)
 
@@ -47,6 +49,7 @@ def test_the_configuration_reaches_an_inner_call():
     assert outer(1) == ("pandas", "default")
 
 
+@pytest.mark.slow
 def test_the_configuration_reaches_an_awaited_call():
     with sklearn.config_context(transform_output="pandas"):
         assert asyncio.run(cached(output_kind_later)(1)) == "pandas"

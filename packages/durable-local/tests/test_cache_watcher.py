@@ -543,6 +543,7 @@ def end_with(way):
     os._exit(way)
 
 
+@pytest.mark.slow
 def test_a_workers_death_is_told_as_without_a_watcher():
     with pytest.raises(StepError, match="exit code 7"):
         cached_map(end_with, [7], workers=ONE)
@@ -596,6 +597,7 @@ def test_no_watcher_is_left_when_the_caller_ends(ending):
     assert has_ended(watcher)
 
 
+@pytest.mark.slow
 def test_a_daemon_outlives_the_caller_and_can_still_use_files():
     os.mkfifo("go")
     source = """
@@ -650,6 +652,7 @@ def test_the_pool_knows_a_worker_by_its_own_id(pool):
     assert psutil.Process(use(pool, "stage").pid).parent().ppid() == os.getpid()
 
 
+@pytest.mark.slow
 def test_a_few_functions_stay_warm_beside_the_ordinary_workers(pool):
     groups = [None, *map(str, range(MAX_WARM_GROUPS))]
     processes = [use(pool, group) for group in groups]

@@ -44,6 +44,7 @@ def test_a_quick_hit_does_not_mix_batched_and_plain_results():
     assert twice((1, 2)) == (1, 2, 1, 2)
 
 
+@pytest.mark.slow
 def test_an_option_with_its_default_value_replaces_the_decorators():
     @cached(workers=dp.Threads(1), errors="return")
     def pid(x):
@@ -54,6 +55,7 @@ def test_an_option_with_its_default_value_replaces_the_decorators():
         cached_map(pid, [0], errors="raise")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["run.log", "*.log"])
 def test_an_ignored_path_is_no_parameter(path):
     @cached(ignore=[path], workers=dp.Threads(1))
@@ -106,6 +108,7 @@ def test_an_iterator_is_refused():
             take(*args)
 
 
+@pytest.mark.slow
 def test_a_rate_holds_over_single_calls():
     @cached(rate=4, workers=dp.Threads(1))
     def call(x):
@@ -126,6 +129,7 @@ def middle(x):
     return fresh(x)
 
 
+@pytest.mark.slow
 def test_an_inner_refresh_is_not_frozen_by_outer_hits():
     @cached(progress=False)
     def outer(x):

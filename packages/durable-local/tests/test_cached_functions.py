@@ -62,6 +62,7 @@ def test_it_keeps_its_name_docstring_and_signature():
     assert pickle.loads(pickle.dumps(train)) is train
 
 
+@pytest.mark.slow
 def test_all_spellings_of_a_call_share_one_result():
     first = train("t")
     assert train("t", 3) == first
@@ -78,6 +79,7 @@ def test_all_spellings_of_a_call_share_one_result():
     assert train("t") == first
 
 
+@pytest.mark.slow
 def test_arguments_arrive_as_they_were_given():
     assert repr(train("t", 3.0)[1]) == "3.0"
     assert train("t", 3, "a", "b", more=1)[:5] == ("t", 3, ("a", "b"), False, {"more": 1})
@@ -172,6 +174,7 @@ class Derived(Model):
     pass
 
 
+@pytest.mark.slow
 def test_a_method_depends_on_its_instance_and_leaves_it_unchanged():
     model = Model(2)
     first = model.predict(5)
@@ -190,6 +193,7 @@ def test_a_method_depends_on_its_instance_and_leaves_it_unchanged():
     assert str(inspect.signature(model.predict)) == "(x, offset=0)"
 
 
+@pytest.mark.slow
 def test_class_and_static_methods():
     for name in ("outside", "inside"):
         first = getattr(Model, name)(1)
@@ -216,6 +220,7 @@ def test_an_error_has_the_users_traceback_and_is_not_cached():
     assert fail("late.txt") == "here"
 
 
+@pytest.mark.slow
 def test_calls_from_several_threads():
     with ThreadPoolExecutor(4) as threads:
         first = list(threads.map(train, range(4)))
@@ -224,6 +229,7 @@ def test_calls_from_several_threads():
     assert again == first * 20
 
 
+@pytest.mark.slow
 def test_awaiting_a_call_leaves_the_loop_free():
     @cached(ignore=["started", "go"])
     async def wait_for_loop(x):
@@ -243,6 +249,7 @@ def test_awaiting_a_call_leaves_the_loop_free():
     assert asyncio.run(main())[0] == 1
 
 
+@pytest.mark.slow
 def test_async_functions_nest_and_share_results_with_maps():
     @cached
     async def depth(n):
@@ -268,12 +275,14 @@ print(fibonacci(20), fibonacci.map([19, 7]))
 """
 
 
+@pytest.mark.slow
 def test_recursion_stores_every_level():
     done = python("-c", RECURSIVE)
     assert done.stdout == "6765 [4181, 13]\n", done.stderr
     assert "reused 2 of 2" in done.stderr
 
 
+@pytest.mark.slow
 @watched
 @pytest.mark.parametrize("is_inner_stored", [False, True])
 def test_an_outer_result_depends_on_what_the_inner_call_read(is_inner_stored, module_from):
@@ -299,6 +308,7 @@ def test_an_outer_result_depends_on_what_the_inner_call_read(is_inner_stored, mo
     assert outer("a.txt")[0] == "two"
 
 
+@pytest.mark.slow
 @watched
 def test_a_comment_in_the_module_keeps_an_outer_result():
     source = "import time\nfrom durable_local import cached\n"
@@ -313,6 +323,7 @@ def test_a_comment_in_the_module_keeps_an_outer_result():
     assert printed[0] == printed[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [None, dp.Threads(1)])
 def test_an_inner_call_does_not_change_the_outer_ones_values(workers):
     @cached
@@ -336,6 +347,7 @@ def test_a_single_call_gets_every_core(monkeypatch):
     assert int(threads) == usable_cores()
 
 
+@pytest.mark.slow
 def test_a_map_inside_says_that_it_uses_one_core(capfd):
     @cached
     def outer(count):
@@ -371,6 +383,7 @@ def warm_up(fn, *args):
     return result
 
 
+@pytest.mark.slow
 def test_a_hit_in_a_loop_sees_every_change(module_from, monkeypatch):
     import decimal
 
@@ -405,6 +418,7 @@ def test_a_hit_in_a_loop_tells_arguments_apart_and_is_a_copy(module_from):
     assert job.work(5) == results[0]
 
 
+@pytest.mark.slow
 def test_a_hit_in_a_loop_sees_a_refresh_and_a_removed_store():
     first = warm_up(train, "t")
     [refreshed] = train.map(["t"], refresh=True)
@@ -422,6 +436,7 @@ def test_a_hit_in_a_loop_sees_max_age(monkeypatch):
     assert stamp(1) != first
 
 
+@pytest.mark.slow
 def test_a_loop_sees_a_change_inside_an_object(module_from):
     job = module_from("""
         class Settings:
@@ -436,6 +451,7 @@ def test_a_loop_sees_a_change_inside_an_object(module_from):
     assert job.work(5) == 15
 
 
+@pytest.mark.slow
 def test_a_loop_never_gets_the_same_sample_twice(module_from):
     job = module_from("""
         import random
@@ -446,6 +462,7 @@ def test_a_loop_never_gets_the_same_sample_twice(module_from):
     assert len({job.draw() for _ in range(7)}) == 7
 
 
+@pytest.mark.slow
 def test_a_worker_uses_its_own_modules_globals(module_from):
     job = module_from("""
         import threading
@@ -492,6 +509,7 @@ print(total(3), Stages().stage(2))
 """
 
 
+@pytest.mark.slow
 @watched
 def test_inner_results_survive_a_kill_of_the_outer_call():
     Path("job.py").write_text(SCRIPT)

@@ -40,6 +40,7 @@ def await_fifo(n):
     return n
 
 
+@pytest.mark.slow
 @on_both
 def test_a_stream_shares_its_results_with_a_map(pool):
     items = [1, 2, 2, 3]
@@ -58,6 +59,7 @@ def test_endless_items_are_drawn_only_a_little_ahead_and_closing_stores_what_ran
     assert explain(logged, log(), workers=pool).missing == 0
 
 
+@pytest.mark.slow
 @on_both
 def test_many_windows_keep_their_order(pool):
     count = 3000
@@ -215,6 +217,7 @@ def test_a_stream_gives_the_function_batches():
     assert max(size for _, size in results) == 10
 
 
+@pytest.mark.slow
 def test_a_stream_runs_an_async_function():
     async def double(n):
         return 2 * n
@@ -227,6 +230,7 @@ def inner_total(count):
     return sum(cached_imap(lambda n: len(Path("data").read_text()) * n, range(count)))
 
 
+@pytest.mark.slow
 def test_a_stream_inside_an_item_counts_for_that_item():
     Path("data").write_text("a")
     assert cached_map(inner_total, [3, 4], workers=ONE) == [3, 6]
@@ -253,6 +257,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "number"),
     [

@@ -40,6 +40,7 @@ def noted(tally, n):
     return n
 
 
+@pytest.mark.slow
 def test_only_new_items_run_and_equal_ones_each_have_a_result(tally, workers):
     for items in ([0, 0, 1], [1, 2, 0, 0, 0], [1.0, True]):
         found = cached_map(partial(noted, tally), items, workers=workers)
@@ -47,6 +48,7 @@ def test_only_new_items_run_and_equal_ones_each_have_a_result(tally, workers):
     assert tally.counts == {"0": 3, "1": 1, "2": 1, "1.0": 1, "True": 1}
 
 
+@pytest.mark.slow
 def test_it_says_what_has_changed_and_allow_stale_keeps_all_but_what_failed(
     new_module, tally, capsys
 ):
@@ -73,6 +75,7 @@ def test_it_says_what_has_changed_and_allow_stale_keeps_all_but_what_failed(
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edits",
     [
@@ -117,6 +120,7 @@ def test_the_others_end_and_the_first_failure_is_raised_as_itself(tally, workers
     assert "reused 3 of 5" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_item_that_hangs_or_kills_its_worker_fails_alone(capsys):
     item = lambda n: signal.pause() if n == "hang" else os._exit(1) if n == "die" else n  # noqa: E731
     with pytest.raises(StepTimeoutError):
@@ -147,6 +151,7 @@ def export(tally, folder, n):
     (folder / f"{n}.txt").write_text(str(n))
 
 
+@pytest.mark.slow
 def test_a_file_that_an_item_wrote_must_be_as_it_left_it(tally, tmp_path, workers):
     (folder := tmp_path / "out").mkdir()
     for damage in (
@@ -183,6 +188,7 @@ def read_once(name):
     return Path(f"{name}.txt").read_text()
 
 
+@pytest.mark.slow
 def test_a_file_counts_for_the_items_that_read_it_or_may_have_kept_it():
     item = lambda n: read_once("all") + Path(f"{n}.txt").read_text()  # noqa: E731
     for name in ("all", 0, 1):
@@ -288,6 +294,7 @@ KILLED = """
 """
 
 
+@pytest.mark.slow
 def test_a_kill_loses_only_what_was_running_and_a_scripts_class_stays_its_own(tmp_path):
     os.mkfifo("never")
     assert python(script(tmp_path, KILLED)).returncode == -signal.SIGKILL
@@ -295,6 +302,7 @@ def test_a_kill_loses_only_what_was_running_and_a_scripts_class_stays_its_own(tm
     assert Path("tally").read_text().split() == [*map(str, range(214)), *map(str, range(213, 240))]
 
 
+@pytest.mark.slow
 def test_among_tiny_items_only_the_one_that_kills_its_worker_fails():
     def fragile(n):
         return os._exit(1) if n == 700 else n
@@ -306,12 +314,14 @@ def test_among_tiny_items_only_the_one_that_kills_its_worker_fails():
     assert cached_map(fragile, spared, workers=ONE) == spared
 
 
+@pytest.mark.slow
 def test_two_programs_share_a_new_store_at_once(tmp_path):
     file, env = script(tmp_path, KILLED), {"SPARED": "1"}
     with started(file, env=env) as first, started(file, env=env) as second:
         assert [each.communicate()[0] for each in (first, second)] == ["True\n"] * 2
 
 
+@pytest.mark.slow
 def test_a_notebooks_cell_computes_nothing_when_it_is_run_again(tally):
     cell = f"""
 import durable_local, durable_parallel as dp

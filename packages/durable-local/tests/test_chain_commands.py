@@ -68,6 +68,7 @@ def listed():
     return [run["name"] for run in json.loads(cli("list", "--json").stdout)]
 
 
+@pytest.mark.slow
 def test_the_commands_follow_a_chain():
     waiting = start_chain("a", "b")
     assert ["send", "p1", "mail", "TEXT"] in suggested(waiting.stderr)
@@ -95,6 +96,7 @@ def test_the_commands_follow_a_chain():
     assert Store(STORE).query("SELECT count(*) FROM log") == [(0,)]
 
 
+@pytest.mark.slow
 def test_prune_drops_old_links_and_leaves_the_chain_its_large_input():
     Path("event.json").write_text(json.dumps({"padding": "x" * 1_200_000}))
     start_chain("a", "b", event="@event.json")
@@ -110,6 +112,7 @@ def test_prune_drops_old_links_and_leaves_the_chain_its_large_input():
     assert "Removed 1 run." in cli("prune").stderr
 
 
+@pytest.mark.slow
 def test_a_job_drives_what_it_spawns_and_leaves_it_ready_to_resume():
     waiting = start_chain("a", "spawn")
     assert "The spawned run invoice has not ended" in waiting.stderr
@@ -120,6 +123,7 @@ def test_a_job_drives_what_it_spawns_and_leaves_it_ready_to_resume():
     assert json.loads(cli("resume", "invoice").stdout) == [1, "yes"]
 
 
+@pytest.mark.slow
 def test_a_script_sits_out_the_waits_of_a_spawned_run_beside_its_own():
     effects = []
 
@@ -137,6 +141,7 @@ def test_a_script_sits_out_the_waits_of_a_spawned_run_beside_its_own():
     assert sorted(effects[2:]) == ["child ended", "parent ended"]
 
 
+@pytest.mark.slow
 def test_cancel_wakes_a_job_that_waits_in_place():
     start_chain("a")
     cli("send", "p1", "mail", "nap")
@@ -221,6 +226,7 @@ class Killed(KeyboardInterrupt):
     pass
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_transaction_loses_nothing(monkeypatch):
     executions = set()
 

@@ -94,6 +94,7 @@ def test_a_known_name_with_another_input_is_refused(echo):
     assert "different input" in durable("run", echo, "--name", "j", "--input", "2", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_worker_and_goes_on_where_it_was(job, new_flag, tally):
     flag, command = new_flag(), ("run", job(HALFWAY_JOB), "--name", "j")
     with started("-m", "durable_local", *command) as process:
@@ -110,6 +111,7 @@ def test_a_killed_run_leaves_no_worker_and_goes_on_where_it_was(job, new_flag, t
     assert len(tally.marks) == 42
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_workers_and_says_how_to_resume(job, new_flag):
     flag, command = new_flag(), ("run", job(HALFWAY_JOB), "--store", "my runs.db")
     hear_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
@@ -137,6 +139,7 @@ def test_a_run_can_be_stopped_from_a_second_terminal(job, new_flag):
     assert as_json("list") == []
 
 
+@pytest.mark.slow
 def test_a_waiting_run_prints_the_commands_that_answer_it(tmp_path):
     answer, resume = suggested(durable("run", *ORDER, "--name", "-my order", code=3).stderr)
     durable(*resume, code=3)
@@ -144,6 +147,7 @@ def test_a_waiting_run_prints_the_commands_that_answer_it(tmp_path):
     assert json.loads(durable(*resume).stdout)["by"] == "me"
 
 
+@pytest.mark.slow
 def test_callbacks_can_fail_and_time_out():
     for name in "ab":
         durable("run", *ORDER, "--name", name, code=3)
@@ -179,6 +183,7 @@ FAILING_MAP = f"""
 """
 
 
+@pytest.mark.slow
 def test_show_folds_a_map_and_prints_one_operation(job):
     assert "ZeroDivisionError" in durable("run", job(FAILING_MAP), "--name", "j", code=1).stderr
     tree = durable("show", "j").stdout
@@ -190,6 +195,7 @@ def test_show_folds_a_map_and_prints_one_operation(job):
     assert as_json("show", "j", "m[7]")["error"]["error_type"] == "ZeroDivisionError"
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(job, tmp_path):
     outputs = [durable("run", job(FAILING_MAP), "--name", "<b>j", code=1).stderr]
     for command in (["show", "--timeline", "t.html"], ["history"]):
@@ -207,6 +213,7 @@ def test_users_text_stays_text(job, tmp_path):
     assert "http" not in page
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar_and_a_log_gets_plain_lines(job):
     body = "\n    handler = durable(lambda e, c: dp.map_steps(c, time.sleep, [0.1] * 12, name='m', "
     command = "run", job(body + "workers=dp.Threads(1)).success_count)")
@@ -234,6 +241,7 @@ REPLAYED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
@@ -252,6 +260,7 @@ def test_replay_checks_the_code_and_runs_no_step(job, tmp_path, tally, old, new,
     assert len(tally.marks) == 4
 
 
+@pytest.mark.slow
 def test_a_bug_in_every_item_shows_once_and_the_map_does_not_look_well(job):
     target = job("""
     handler = durable(lambda e, ctx: dp.map_steps(ctx, lambda n: nope, range(200), name="m") and 1)
@@ -267,6 +276,7 @@ def test_a_bug_in_every_item_shows_once_and_the_map_does_not_look_well(job):
         assert "nothing ran" in cli(*again).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("alter", "reason"),
     [

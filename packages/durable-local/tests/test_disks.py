@@ -52,6 +52,7 @@ def limit_files_to(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["Threads", "Processes"])
 def test_a_blob_that_cannot_be_written_stops_the_run_at_once_and_resumably(job, tally, workers):
     source = f"""

@@ -376,6 +376,7 @@ JOB = """
     """
 
 
+@pytest.mark.slow
 def test_the_commands_compare_values_only_once_the_code_has_changed(job):
     cli("run", job(JOB.format(0)), "--name", "r", code=3)
     cli("callback", "succeed", "r", "go")

@@ -64,6 +64,7 @@ def test_messages_come_once_and_in_order_whether_early_or_late(where, faults):
         waiting.send("chat", "late")
 
 
+@pytest.mark.slow
 def test_a_thousand_messages_from_several_senders_beside_a_runner(tmp_path):
     def opened():
         return runner_for(until_end, store=tmp_path / "runs.db").open(name="chat")
@@ -153,6 +154,7 @@ def test_a_cancelled_receive_takes_nothing_and_tasks_share_the_messages():
     assert waiting.result == [["a", "b"], "c"]
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @settings(max_examples=settings().max_examples // 2)
 @given(
@@ -265,6 +267,7 @@ def test_what_cannot_be_a_message_is_refused_at_the_sender():
     assert len(send(waiting, "x" * MESSAGE_BYTES, "end").resume().result[0]) == MESSAGE_BYTES
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_an_empty_folder")
 def test_the_command_line_sends_and_shows_messages_as_text(job):
     file = job("""

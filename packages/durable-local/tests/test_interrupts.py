@@ -21,6 +21,7 @@ def test_pytests_own_outcomes_pass_through(workers, outcome, tally):
         run(lambda ctx: dp.map_steps(ctx, once, [0], workers=workers))
 
 
+@pytest.mark.slow
 def test_pytest_timeout_ends_a_test_whose_branch_is_stuck(pytester):
     pytester.makepyfile("""
         import threading, durable_parallel as dp, durable_runtime
@@ -31,6 +32,7 @@ def test_pytest_timeout_ends_a_test_whose_branch_is_stuck(pytester):
     pytester.runpytest_subprocess("--timeout=1", timeout=60).assert_outcomes(failed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", [None, "runs.db"])
 def test_an_interrupt_at_any_call_leaves_the_run_whole(store):
     def interrupt_at(moment):
@@ -76,6 +78,7 @@ def test_quitting_the_debugger_stops_the_run_as_ctrl_c_does(job, tally):
     assert (process.returncode, tally.marks, "durable resume" in errors) == (130, ["ran"], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["Threads", "Processes"])
 def test_stop_ends_a_runner_in_the_middle_of_an_item(job, workers):
     source = f"""

@@ -21,6 +21,7 @@ from support.processes import TESTS, python
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blobs", ["None", "__import__('durable_aws').S3Blobs('real')"])
 def test_large_values_lie_beside_the_store_until_the_run_is_removed(job, tmp_path, blobs):
     target = job(f"""
@@ -40,6 +41,7 @@ def test_large_values_lie_beside_the_store_until_the_run_is_removed(job, tmp_pat
     cli("run", target, "--strict", code=int(blobs == "None"))
 
 
+@pytest.mark.slow
 def test_a_step_may_outlast_the_invocation_unless_it_is_strict(job):
     target = job(
         "\n    handler = durable(lambda e, ctx: ctx.step(lambda: time.sleep(0.2), name='s'))"
@@ -76,6 +78,7 @@ BROKEN = """
 """
 
 
+@pytest.mark.slow
 def test_show_names_the_failed_items_and_retry_mends_it(job, tmp_path, tally):
     assert "m[31]: failed" in cli("run", job(BROKEN), "--name", "r", code=1).stderr
     tree = cli("show", "r", "--timeline", "t.html").stdout
@@ -88,6 +91,7 @@ def test_show_names_the_failed_items_and_retry_mends_it(job, tmp_path, tally):
     cli("replay", "r.json", "job.py")
 
 
+@pytest.mark.slow
 def test_a_scripts_run_is_retried_when_the_script_runs_again(job, tmp_path, tally):
     script = job(BROKEN + "\n    import durable_local; print(durable_local.run(handler, name='r'))")
     assert "durable retry r" in python(script).stderr
@@ -96,6 +100,7 @@ def test_a_scripts_run_is_retried_when_the_script_runs_again(job, tmp_path, tall
     assert (python(script).stdout, tally.marks[40:]) == ("40\n", ["31"])
 
 
+@pytest.mark.slow
 def test_a_notebook_can_be_interrupted_and_go_on(tmp_path, new_flag, tally):
     reached, release = new_flag(), new_flag()
     cell = f"""
@@ -197,6 +202,7 @@ def test_a_job_sits_out_the_wait_of_a_function_that_it_invoked(clock):
     assert round(clock.slept, -2) == 600
 
 
+@pytest.mark.slow
 def test_a_job_stops_at_a_long_wait_and_goes_on_when_it_is_near(clock):
     handler = lambda event, ctx: ctx.wait(3600, name="lunch") or "fed"  # noqa: E731
     with pytest.raises(RunnerError, match=r"lunch waits until 2\d{3}-.* in (1h|59m)"):
@@ -207,6 +213,7 @@ def test_a_job_stops_at_a_long_wait_and_goes_on_when_it_is_near(clock):
     assert (durable_local.run(handler, skip_waits=True), round(clock.slept, -2)) == ("fed", 3600)
 
 
+@pytest.mark.slow
 def test_the_command_says_when_to_resume_and_can_skip_the_wait(job):
     target = job("\n    handler = durable(lambda e, ctx: ctx.wait(86400, name='nap') or 1)")
     told = cli("run", target, "--name", "r", code=3).stderr
@@ -233,6 +240,7 @@ HINTED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["plain", "repeat", "once"])
 def test_the_hint_after_a_failure_works_as_printed(job, tmp_path, case):
     options = "--input", json.dumps({"case": case}), "--store", "my store.db"
@@ -243,6 +251,7 @@ def test_the_hint_after_a_failure_works_as_printed(job, tmp_path, case):
     assert json.loads(cli(*hint).stdout) == [1, 1]
 
 
+@pytest.mark.slow
 def test_after_nondeterminism_the_hint_is_no_plain_retry(job, tmp_path):
     cli("run", job(HINTED), "--name", "r", "--input", '{"case": "items"}', code=3)
     cli("callback", "succeed", "r", "go")

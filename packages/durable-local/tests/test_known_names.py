@@ -43,6 +43,7 @@ def calls():
     return Path("calls").read_text().split()
 
 
+@pytest.mark.slow
 def test_other_data_under_a_map_is_refused_whether_or_not_the_run_has_ended():
     Path("stop at 2").touch()
     with pytest.raises(KeyboardInterrupt):
@@ -66,6 +67,7 @@ def test_other_data_under_a_map_is_refused_whether_or_not_the_run_has_ended():
     assert attempt("1 1", fresh=True) == [2, 1]
 
 
+@pytest.mark.slow
 def test_retry_takes_a_failed_run_on():
     with pytest.raises(dp.BatchError):
         attempt("2 2", "[1, 0]")
@@ -83,6 +85,7 @@ def test_what_the_run_itself_changes_is_no_edit():
     assert seen.count(1) == 1
 
 
+@pytest.mark.slow
 def test_the_command_names_an_edit_and_each_way_on_works(job):
     source = """
     def helper():  # {}
@@ -114,6 +117,7 @@ def ones(n):
     return np.ones(1 // bool(n) * n)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 20_000], ids=["small", "large"])
 def test_load_gives_a_batchs_result_in_every_layout(size):
     items = [size, 0, size, size]
@@ -145,6 +149,7 @@ def test_a_tests_map_reads_as_its_batch_result_too():
     assert finished.operation("m").result.results() == [1, 2]
 
 
+@pytest.mark.slow
 def test_prune_removes_only_what_has_ended_and_frees_an_older_stores_space():
     durable_local.run(lambda event, ctx: len(ctx.step(lambda: "x" * 2**21)), name="done")
     with pytest.raises(RunnerError, match="callback"):
@@ -167,6 +172,7 @@ def test_fresh_keeps_the_old_run_if_the_input_is_refused(event):
     assert durable_local.load("r", "s") == "work"
 
 
+@pytest.mark.slow
 def test_prune_keeps_a_run_until_its_requested_retry_has_happened():
     def handler(event, ctx):
         return ctx.step(Path("fixed").read_text, retry=NEVER)

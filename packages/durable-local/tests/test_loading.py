@@ -10,6 +10,7 @@ from support.processes import write
 pytestmark = pytest.mark.usefixtures("in_an_empty_folder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_init", [True, False])
 @pytest.mark.parametrize("imported", [".prices", "shop.orders.prices"])
 def test_a_handler_in_a_package_loads_and_resumes(tmp_path, has_init, imported):
@@ -29,6 +30,7 @@ def test_a_handler_in_a_package_loads_and_resumes(tmp_path, has_init, imported):
         assert json.loads(cli("run", target).stdout) == [7]
 
 
+@pytest.mark.slow
 def test_a_run_that_knew_a_packages_module_by_its_bare_name_goes_on(tmp_path):
     (tmp_path / "shop").mkdir()
     source = """

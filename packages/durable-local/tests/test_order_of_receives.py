@@ -26,6 +26,7 @@ FAULTS += [Faults(fail_before_write=call) for call in range(2, 7)]
 FAULTS += [Faults(fail_after_write=call) for call in range(2, 7)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("timeouts", TIMEOUTS, ids=str)
 @pytest.mark.parametrize(
     "bursts", [["abc"], ["", "abc"], ["a", "bc"], ["", "a", "b", "c"]], ids=str

@@ -94,6 +94,7 @@ def test_retry_reaches_inside_an_item_of_a_part(tmp_path, tally, path, again):
     assert retried(run(body), tally, path) == again
 
 
+@pytest.mark.slow
 def test_the_command_line_counts_items_folds_the_parts_and_opens_one(tmp_path):
     write(tmp_path / "job.py", HEADER + JOB)
     durable = partial(cli, cwd=tmp_path)

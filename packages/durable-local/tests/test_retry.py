@@ -324,6 +324,7 @@ def test_failed_reopens_what_was_put_up_with_and_refuses_as_a_plain_retry_does(w
     assert "Nothing has failed" in refusal_of(ended, failed=True)
 
 
+@pytest.mark.slow
 def test_from_reaches_every_operation_that_is_drawn(work):
     def body(ctx):
         for form in ("steps", "chunks", "nested", "flat"):

@@ -66,6 +66,7 @@ def test_the_execution_times_out_on_the_same_clock():
     assert (finished.status, event_types(finished)[-1]) == ("TIMED_OUT", "ExecutionTimedOut")
 
 
+@pytest.mark.slow
 def test_history_has_the_shape_that_boto3_gives():
     import boto3
     from botocore.validate import ParamValidator
@@ -156,11 +157,13 @@ def test_passing_the_operation_quota_names_it(monkeypatch):
     assert ("may have 50 operations" in finished.error.message, finished.invocations) == (True, 1)
 
 
+@pytest.mark.slow
 def test_passing_the_storage_quota_names_it():
     finished = run(lambda ctx: dp.map_steps(ctx, lambda _: "x" * 250_000, range(450)))
     assert ("may store 100 MiB" in finished.error.message, finished.invocations) == (True, 1)
 
 
+@pytest.mark.slow
 def test_the_fixture_shows_the_tree_of_a_failed_test(pytester):
     pytester.makepyfile("""
         from durable_runtime import durable

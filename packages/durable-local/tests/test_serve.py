@@ -194,6 +194,7 @@ def stored_entries(name):
     return Store(STORE).log_of(name).news()
 
 
+@pytest.mark.slow
 def test_runs_wait_in_real_time_invoke_by_name_and_are_logged(serve, client):
     server = serve("orders.py", "double=orders.py:double")
     waiting = client.start("wait", name="timer")
@@ -220,6 +221,7 @@ def test_one_runs_working_directory_does_not_reach_the_next(serve, client):
     assert client.start("cwd").wait(PATIENCE).result == os.getcwd()
 
 
+@pytest.mark.slow
 def test_invoked_function_runs_to_its_end_after_its_caller_and_a_restart(serve, client):
     run = client.start("forget", name="hasty")
     first = serve("orders.py", "billing=orders.py")
@@ -235,6 +237,7 @@ def test_invoked_function_runs_to_its_end_after_its_caller_and_a_restart(serve, 
     assert Store(STORE).find("hasty").due is None
 
 
+@pytest.mark.slow
 def test_invoked_function_outlives_a_stop_of_its_hung_caller(serve, client):
     run = client.start("forget and hang", name="hung")
     server = serve("orders.py", "billing=orders.py")
@@ -259,6 +262,7 @@ def test_function_that_outlives_its_caller_survives_a_crash_and_can_be_stopped(s
     assert effects() == ["before", "held", "held"]
 
 
+@pytest.mark.slow
 def test_edited_step_of_a_function_that_outlives_its_caller_blocks_the_run(serve, client):
     source = APPROVAL.format(first="paid = ctx.step(functools.partial(pay, 5))")
     write(Path("billing.py"), source)
@@ -272,6 +276,7 @@ def test_edited_step_of_a_function_that_outlives_its_caller_blocks_the_run(serve
     assert Store(STORE).find("hasty").blocked
 
 
+@pytest.mark.slow
 def test_blocked_run_times_out(serve, client, monkeypatch):
     write(Path("orders.py"), "def handler(event, context): pass")
     server = serve("orders.py")
@@ -291,6 +296,7 @@ def test_served_run_is_never_told_to_resume(client):
     assert "resume" not in advice.lower()
 
 
+@pytest.mark.slow
 def test_no_worker_starts_with_an_edited_file(serve, client):
     server = serve("orders.py", "--concurrency", 3)
     client.start("hold")
@@ -313,6 +319,7 @@ def test_server_that_has_lost_every_worker_loads_the_edited_file(serve, client):
     assert client.start("old").wait(PATIENCE).result == "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "second",
     [
@@ -334,6 +341,7 @@ def test_run_that_would_load_an_edited_file_waits_for_a_restart(serve, client, s
     assert run.wait(PATIENCE).result == 22
 
 
+@pytest.mark.slow
 def test_run_counts_as_running_once_its_retry_is_accepted(serve, client):
     first = serve("orders.py")
     run = client.start("chdir", name="order")
@@ -348,6 +356,7 @@ def test_run_counts_as_running_once_its_retry_is_accepted(serve, client):
     assert run.wait(PATIENCE).status == "SUCCEEDED"
 
 
+@pytest.mark.slow
 def test_blocked_run_goes_on_when_its_advice_is_followed(serve, client):
     source = APPROVAL.format(first="paid = ctx.step(functools.partial(pay, 5))")
     write(Path("orders.py"), source)
@@ -372,6 +381,7 @@ def test_invoking_a_function_that_is_not_served_says_how_to_serve_it(serve, clie
     assert "the same durable serve command" in serve("orders.py").expect("order failed:")
 
 
+@pytest.mark.slow
 def test_killed_server_loses_nothing_and_another_takes_over(serve, client):
     run = client.start("hold")
     first = serve("orders.py")
@@ -390,6 +400,7 @@ def test_killed_server_loses_nothing_and_another_takes_over(serve, client):
     assert effects().count("before") == 1
 
 
+@pytest.mark.slow
 def test_hung_run_stops_no_other_and_its_processes_die_with_the_server(serve, client):
     client.start("hog")
     server = serve("orders.py")
@@ -400,6 +411,7 @@ def test_hung_run_stops_no_other_and_its_processes_die_with_the_server(serve, cl
     assert has_ended(child)
 
 
+@pytest.mark.slow
 def test_stopping_a_hung_run_frees_its_worker(serve, client):
     run = client.start("hog", name="hung")
     server = serve("orders.py", "--concurrency", 1)
@@ -409,6 +421,7 @@ def test_stopping_a_hung_run_frees_its_worker(serve, client):
     assert has_ended(worker)
 
 
+@pytest.mark.slow
 def test_sigterm_stores_the_running_step_and_starts_no_other(serve, client):
     run = client.start("hold")
     server = serve("orders.py")
@@ -438,6 +451,7 @@ def test_step_that_outlasts_the_grace_period_is_cut_short(serve, client):
     assert run.status == "RUNNING"
 
 
+@pytest.mark.slow
 def test_strict_server_ends_an_invocation_that_outlasts_its_timeout(serve, client):
     client.start("hog", name="hung")
     server = serve(program=with_options(is_strict=True, invocation_timeout=0.5))
@@ -463,6 +477,7 @@ def test_answer_that_arrives_during_a_step_is_not_missed(serve, client):
     assert run.wait(PATIENCE).result == "yes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [

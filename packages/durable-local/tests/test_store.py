@@ -32,6 +32,7 @@ def stored_steps(store):
     return [each.result[0] for each in run.operations if each.status == "SUCCEEDED"]
 
 
+@pytest.mark.slow
 def test_sigkill_at_any_moment_loses_no_step_that_returned(tmp_path):
     job, store = write(tmp_path / "job.py", JOB), tmp_path / "runs.db"
     for target in sorted(random.Random(7).sample(range(120), 8)):
@@ -48,6 +49,7 @@ def test_sigkill_at_any_moment_loses_no_step_that_returned(tmp_path):
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
 
+@pytest.mark.slow
 def test_a_reader_in_another_process_sees_whole_steps_only(tmp_path):
     job, store = write(tmp_path / "job.py", JOB), tmp_path / "runs.db"
     with started(job, store) as process:
@@ -58,6 +60,7 @@ def test_a_reader_in_another_process_sees_whole_steps_only(tmp_path):
         assert process.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_explained_and_the_run_goes_on_afterwards(tmp_path):
     def fill_at_200_kb():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

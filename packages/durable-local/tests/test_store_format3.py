@@ -61,6 +61,7 @@ def test_an_old_store_is_unchanged_by_reading_and_whole_after_its_upgrade(tmp_pa
     assert due_names(store, now()) == ["new"]
 
 
+@pytest.mark.slow
 def test_several_processes_may_upgrade_a_store_at_once(tmp_path):
     source = """
         import fcntl, sys

@@ -147,6 +147,7 @@ def test_a_task_that_is_started_only_when_cold_shifts_no_id():
     assert result_of(body) == ["ann", "bob"]
 
 
+@pytest.mark.slow
 def test_a_thousand_async_steps_share_calls_and_need_no_threads(monkeypatch):
     everyone = asyncio.Barrier(1000)
     loops = []

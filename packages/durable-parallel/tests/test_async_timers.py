@@ -270,6 +270,7 @@ def test_an_endless_sleep_in_the_background_does_no_harm():
     assert result_of(body) is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interval", [0.05, 1])
 def test_a_task_that_polls_an_operation_lets_the_invocation_suspend(interval):
     async def body(ctx):

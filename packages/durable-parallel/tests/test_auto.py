@@ -39,6 +39,7 @@ def keyed(tally, n, info):
     return n
 
 
+@pytest.mark.slow
 @pytest.mark.sweep
 @pytest.mark.parametrize("is_stream", [False, True], ids=["map", "stream"])
 @pytest.mark.parametrize("fault", ["fail_before_write", "fail_after_write"])
@@ -82,6 +83,7 @@ def deadly(tally, n, info):
     return n
 
 
+@pytest.mark.slow
 def test_only_the_items_that_keep_killing_their_worker_fail(tally):
     def body(ctx):
         options = {"workers": ONE, "completion": ALL, "retry": Retry(on=OSError)}

@@ -219,6 +219,7 @@ def test_an_answer_that_a_reply_has_shown_resumes_its_branch(workers, new_flag):
     assert (waiting.resume().result, waiting.invocations) == (["early", None, None], 1)
 
 
+@pytest.mark.slow
 def test_calls_stay_within_their_caps(workers, monkeypatch):
     calls, checkpoint = [], Connection.checkpoint
 

@@ -176,6 +176,7 @@ def test_a_handle_pickles_without_its_graph():
     assert pickle.loads(pickled)().name == "heavy"
 
 
+@pytest.mark.slow
 def test_a_chain_of_2000_nodes_runs_and_replays(workers):
     def body(ctx):
         graph = dp.Flow()

@@ -76,6 +76,7 @@ def test_other_items_are_refused_while_it_is_under_way(workers, later, batch_siz
     assert ("m[0] began with another" if later[0] != "b" else "has 3 items") in error.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_finished", [False, True])
 def test_other_items_are_refused_on_aws(has_finished, monkeypatch):
     versions = iter([[1, 2], [2, 1]])

@@ -122,6 +122,7 @@ def test_a_part_may_wait_and_its_items_may_fail_with_data():
     assert answer_all(waiting).result == [[["yes", "a", 0], ["yes", "c", 2]], "m[1]/approval"]
 
 
+@pytest.mark.slow
 def test_a_part_may_lose_a_worker_and_time_out_an_item():
     def body(ctx):
         options = {"workers": lambdas(1, inside=dp.Processes(2)), "completion": ALL, "timeout": 1}
@@ -265,6 +266,7 @@ def test_too_large_a_result_names_a_size_that_fits():
     assert result_of(partial(body, suggested(error))) == 6
 
 
+@pytest.mark.slow
 def test_thousands_of_failures_still_fit_a_parts_result():
     def body(ctx):
         options = {"workers": lambdas(1), "retry": NEVER, "completion": ALL, "batch_size": 1000}

@@ -12,6 +12,7 @@ from durable_parallel._batch import run as batch_run
 from support import ALL, NEVER, error_of, result_of, run
 
 
+@pytest.mark.slow
 def test_a_chunk_of_thousands_of_failures_fits_and_keeps_their_paths():
     def body(ctx):
         options = {"name": "validate-customer-records", "retry": NEVER, "completion": ALL}

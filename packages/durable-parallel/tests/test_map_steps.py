@@ -57,6 +57,7 @@ def test_only_failed_items_run_again_and_they_fail_one_by_one(
     assert [tally[n] for n in range(7)] == [1, 2, 1, 1, 1, 1, 3]
 
 
+@pytest.mark.slow
 def test_200_000_items_in_batches_finish_and_replay(workers):
     def body(ctx):
         batch = dp.map_steps(ctx, abs, range(200_000), batch_size=1000, workers=workers)
@@ -110,6 +111,7 @@ def test_an_oversize_batch_says_what_to_change():
     assert "smaller batch_size" in error.message
 
 
+@pytest.mark.slow
 def test_a_map_past_the_quota_is_refused_with_a_batch_size_that_fits(tally):
     refused = run(lambda ctx: dp.map_steps(ctx, tally, range(100_000)))
     assert (refused.error.error_type, refused.operations, tally.marks) == ("LimitError", [], [])

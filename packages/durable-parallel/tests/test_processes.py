@@ -179,6 +179,7 @@ def test_process_maps_on_threads_share_the_cores():
     assert len({pid for inner in pids for pid in inner}) <= max(2, usable_cores())
 
 
+@pytest.mark.slow
 def test_50_mb_items_get_through():
     items = [b"x" * 50_000_000] * 3
     assert (
@@ -261,6 +262,7 @@ def test_a_killed_parent_takes_a_worker_in_c_code_with_it(tmp_path):
         assert all(map(has_ended, pids))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it counts in /proc")
 def test_200_maps_leak_nothing(tmp_path):
     source = """

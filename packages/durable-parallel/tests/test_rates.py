@@ -52,6 +52,7 @@ def test_it_holds_over_all_workers_and_counts_retries(tally, tmp_path, workers, 
     check_pace(tally, began, 15)
 
 
+@pytest.mark.slow
 def test_workers_that_start_late_do_not_make_up_for_it(tally, new_module, tmp_path):
     loads = Tally(tmp_path / "loads")
     source = f"""
@@ -89,6 +90,7 @@ def test_it_holds_across_a_streams_windows_and_suspensions_on_the_loop_too(tally
     check_pace(tally, began, 6, rate=10)
 
 
+@pytest.mark.slow
 def test_it_holds_across_crashes():
     """The gaps are long, since a new invocation takes some time even without a rate."""
     attempts = []
@@ -107,6 +109,7 @@ def test_it_holds_across_crashes():
     check_starts([start for start, _ in attempts], finished.result, rate=2)
 
 
+@pytest.mark.slow
 def test_a_gap_that_no_invocation_could_sit_out_is_a_wait_in_the_service(workers):
     def body(ctx):
         return dp.map_steps(ctx, abs, range(3), name="m", rate=1 / 3600, workers=workers).results()
@@ -118,6 +121,7 @@ def test_a_gap_that_no_invocation_could_sit_out_is_a_wait_in_the_service(workers
     assert not any(e.get("InvocationCompletedDetails", {}).get("Error") for e in finished.history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_pacing_never_passes_the_deadline_and_cuts_no_chunk_short(tally, batch_size):
     def body(ctx):
@@ -178,6 +182,7 @@ def test_parts_that_queued_behind_a_slow_one_do_not_start_together():
         assert late - early >= 0.199
 
 
+@pytest.mark.slow
 def test_a_part_that_cannot_see_the_others_counts_its_delay_from_when_it_runs(monkeypatch):
     settings = invoker.RunnerSettings
 
@@ -189,6 +194,7 @@ def test_a_part_that_cannot_see_the_others_counts_its_delay_from_when_it_runs(mo
         assert late - early >= 0.199
 
 
+@pytest.mark.slow
 def test_parts_keep_a_gap_that_is_longer_than_an_invocation():
     def body(ctx):
         where = dp.Lambdas(3, inside=dp.Threads())

@@ -13,6 +13,7 @@ def wait_and_square(ctx, number):
     return ctx.step(lambda: number * number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_concurrency", [None, 5])
 def test_branches_that_still_wait_or_have_succeeded_are_not_built_again(max_concurrency):
     named = []
@@ -54,6 +55,7 @@ def test_a_failure_reports_the_resting_and_the_succeeded_branches():
     assert statuses == ["SUCCEEDED", "FAILED", "STARTED", "STARTED", "CANCELLED", "CANCELLED"]
 
 
+@pytest.mark.slow
 def test_a_resting_branch_goes_on_while_another_is_still_at_work():
     second_has_run = threading.Event()
 

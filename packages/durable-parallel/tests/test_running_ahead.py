@@ -112,6 +112,7 @@ def test_no_item_starts_after_one_has_failed_the_map(queued, ran):
     assert ran.marks == [str(number) for number in range(51)]
 
 
+@pytest.mark.slow
 def test_an_interrupt_keeps_what_a_worker_ran_by_itself(queued, no_expiry, ran, monkeypatch):
     poll = Loop.poll
 
@@ -130,6 +131,7 @@ def test_an_interrupt_keeps_what_a_worker_ran_by_itself(queued, no_expiry, ran, 
     assert len(ran.marks) <= COUNT + 1  # One item may have been running.
 
 
+@pytest.mark.slow
 def test_queued_items_do_not_widen_a_streams_windows(queued, no_expiry, ran, monkeypatch):
     # Windows also grow when their items are quick, which is not what is tested here.
     monkeypatch.setattr("durable_parallel._api.stream._QUICK_SECONDS", 0)

@@ -127,6 +127,7 @@ def test_buffers_are_let_go_as_items_pass(monkeypatch):
     assert all(late <= early for early, late in zip(counts[2], counts[-1], strict=True))
 
 
+@pytest.mark.slow
 def test_an_item_of_many_arrays_gets_through():
     arrays = [np.full(150_000, n) for n in range(300)]
     assert mapped(lambda each: sum(a[-1] for a in each), [arrays] * 2) == [sum(range(300))] * 2

@@ -242,6 +242,7 @@ def test_a_setup_that_guards_against_a_second_handler_adds_none_in_a_worker(tmp_
     assert output_of(tmp_path, source) == "parent\nitem"
 
 
+@pytest.mark.slow
 def test_a_warm_worker_follows_the_configuration_of_scikit_learn():
     import sklearn
 

@@ -76,6 +76,7 @@ def test_a_bad_timeout_is_refused(timeout):
     assert "timeout" in error_of(lambda ctx: ctx.step(int, timeout=timeout)).message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_an_item_stuck_in_c_code_is_killed_and_costs_no_other_item(batch_size, tally):
     def item(n, info):

@@ -73,6 +73,7 @@ def job(new_module):
     return new_module(f"job_{next(_numbers)}", JOB.replace("SETTINGS_MODULE", settings.__name__))
 
 
+@pytest.mark.slow
 def test_every_kind_of_change_is_followed_and_so_is_its_undoing(job):
     changes = [
         mock.patch.object(job, "RATE", 2),
@@ -142,6 +143,7 @@ def test_numpys_handling_of_errors_is_followed(workers):
         assert mapped(divide, workers=workers) == ["inf"]
 
 
+@pytest.mark.slow
 def test_no_two_items_draw_the_same_numbers(tmp_path):
     draws = """
         import random as module, numpy, scipy.stats
