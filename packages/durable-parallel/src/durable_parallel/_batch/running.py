@@ -9,6 +9,7 @@ from durable_core import Progress
 from durable_core.extend.operations import (
     ContextSlot,
     Facts,
+    Invocation,
     Routine,
     Scope,
     Suspend,
@@ -23,7 +24,6 @@ from durable_parallel._tasks import Body, Kept, Workers, as_signal
 from durable_parallel._values.launcher import Launcher
 from durable_parallel._values.settings import Dask, Settings, Threads
 from durable_parallel._workers.machine import usable_cores
-from durable_parallel._workers.threads import ThreadWorkers
 
 T = TypeVar("T")
 
@@ -177,14 +177,14 @@ def prepare_workers(
     routine = scope.routine
     if isinstance(settings, Threads):
         default = _NESTED_THREADS if routine.is_branch else _THREADS
-        return partial(ThreadWorkers, settings.count or default, routine.invocation, body)
+        return _prepare_threads(settings.count or default, routine.invocation, body)
     if isinstance(settings, Dask):
         return _prepare_dask(scope, settings, cast(StepsBody, body), first, kept)
 
     count = settings.count or usable_cores()
     if routine.is_branch and cast(SharedJournal, routine.journal).is_in_worker:
         # Inside a worker process we use threads, or nesting would multiply processes.
-        return partial(ThreadWorkers, count, routine.invocation, body)
+        return _prepare_threads(count, routine.invocation, body)
 
     # These imports are late, since a map on threads needs neither cloudpickle nor subprocess.
     from durable_parallel._workers.processes.pool import pool
@@ -200,6 +200,13 @@ def prepare_workers(
     return partial(ProcessWorkers, settings, routine.invocation, packer, launcher=launcher)
 
 
+def _prepare_threads(count: int, invocation: Invocation, body: Body) -> MakeWorkers:
+    # This import is late, since it would delay the start of worker processes.
+    from durable_parallel._workers.threads import ThreadWorkers
+
+    return partial(ThreadWorkers, count, invocation, body)
+
+
 def _prepare_dask(
     scope: Scope, settings: Dask, body: StepsBody, first: Branch, kept: Kept
 ) -> MakeWorkers:
@@ -212,7 +219,7 @@ def _prepare_dask(
     try:
         scope.routine.journal.check()
     except Suspend:  # A history is only being checked, which needs no cluster.
-        return partial(ThreadWorkers, 1, invocation, body)
+        return _prepare_threads(1, invocation, body)
     cluster = kept.value
     if cluster is None:
         cluster = Cluster(settings.client)

@@ -89,7 +89,7 @@ def evenly(make: Callable[[Scope, int, bool], Branch], count: int) -> MakeBranch
     return make_branches
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class Job:
     """All that a batch needs to run: its items, how they become branches, and its options."""
 
@@ -130,7 +130,7 @@ class Job:
             raise TypeError(f"completion must be a Completion, not {self.completion!r}.")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+@dataclass(kw_only=True, eq=False, repr=False)
 class MapPlan:
     """A map's function and options, apart from its items and its workers."""
 

@@ -9,7 +9,6 @@ import functools
 from collections import ChainMap, Counter, UserDict, UserList, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
@@ -64,11 +63,12 @@ class EntryName(NamedTuple):
     key_type: str
 
 
-@dataclass(frozen=True)
-class AttributeName:
-    """Names an attribute of a container, and never equals one of the container's keys."""
+class AttributeName(NamedTuple):
+    """Names an attribute of a container."""
 
     name: str
+    kind: bytes = b"attribute"
+    """No plain key holds bytes, so this never equals one of the container's keys."""
 
 
 def fingerprint_of(value: Any) -> str:

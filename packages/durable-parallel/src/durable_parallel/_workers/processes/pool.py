@@ -160,7 +160,7 @@ class Pool:
         """Start the processes that a batch is about to ask for, if the pool has none yet."""
         if self._all and not self._guessed:
             return
-        launch = plan_launch(workers, purpose, launcher)
+        launch = plan_launch(workers, purpose, launcher, is_early=True)
         kept_count = self.settle_guess(launch)
         with self._lock:
             if len(self._all) == kept_count:
@@ -173,7 +173,8 @@ class Pool:
             if not self._all:
                 cores = usable_cores()
                 self._guessed_inheritance = inheritance()
-                self._start(plan_launch(cores, ""), min(cores, MAX_GUESSED_WORKERS), self._guessed)
+                launch = plan_launch(cores, "", is_early=True)
+                self._start(launch, min(cores, MAX_GUESSED_WORKERS), self._guessed)
 
     def settle_guess(self, launch: Launch | None) -> int:
         """Keep the guessed processes if `launch` would start the same now, and else kill them.

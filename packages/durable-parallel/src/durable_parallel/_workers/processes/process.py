@@ -72,8 +72,13 @@ class Launch(NamedTuple):
         return None if self.launcher is None else self.launcher.group
 
 
-def plan_launch(workers: int, purpose: str, launcher: Launcher | None = None) -> Launch:
-    """Return how to start each of so many workers, given this process's present state."""
+def plan_launch(
+    workers: int, purpose: str, launcher: Launcher | None = None, *, is_early: bool = False
+) -> Launch:
+    """Return how to start each of so many workers, given this process's present state.
+
+    `is_early` says that they only get a head start. Their batch plans again before it uses them.
+    """
     variables = _thread_variables(workers)
     if launcher is not None and launcher.native_threads is not None:
         variables = dict.fromkeys(THREAD_VARIABLES, str(launcher.native_threads))
@@ -83,7 +88,7 @@ def plan_launch(workers: int, purpose: str, launcher: Launcher | None = None) ->
         _path(),
         variables,
         _outputs(),
-        _code.version(),
+        _code.version(is_early),
         purpose,
         launcher,
         is_in_notebook,
@@ -160,9 +165,12 @@ class _LoadedCode:
         self._version = time.time_ns()
         self._note({})
 
-    def version(self) -> int:
+    def version(self, is_early: bool = False) -> int:
         """Return a number that changes whenever a loaded module is edited or reloaded."""
         with self._lock:
+            if is_early and not self._seen:
+                # The first look at the modules is slow, and can wait until the workers are booting.
+                return self._version
             modules = sys.modules.copy()
             is_as_before = self._are_as_before(modules)
             if is_as_before:
