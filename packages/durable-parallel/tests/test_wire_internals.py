@@ -1,6 +1,7 @@
 """Each private name of another library that workers rely on is still there, and does its job."""
 
 import abc
+import contextlib
 import csv
 import ctypes
 import functools
@@ -8,8 +9,10 @@ import importlib
 import linecache
 import locale
 import logging
+import os
 import pickle
 import random
+import socket
 import sys
 import warnings
 
@@ -25,6 +28,21 @@ from support.processes import output_of
 def test_csvs_limit_is_set_through_its_private_module():
     module = importlib.import_module(internals.CSV_SETTINGS_MODULE)
     assert module.field_size_limit is csv.field_size_limit
+
+
+def test_a_bare_socket_receives_descriptors_and_shares_the_default_timeout():
+    module = importlib.import_module(internals.SOCKET_SETTINGS_MODULE)
+    assert module.setdefaulttimeout is socket.setdefaulttimeout
+    sender, receiver = socket.socketpair()
+    reading_end, writing_end = os.pipe()
+    bare = internals.BareSocket(fileno=receiver.detach())
+    with sender, contextlib.closing(bare):
+        socket.send_fds(sender, [b"hello"], [reading_end, writing_end])
+        data, copies = internals.receive_with_descriptors(bare, 100, 8)
+    os.write(copies[1], data)
+    assert os.read(reading_end, 100) == b"hello"
+    for descriptor in (reading_end, writing_end, *copies):
+        os.close(descriptor)
 
 
 def test_the_locale_is_read_through_its_private_module():

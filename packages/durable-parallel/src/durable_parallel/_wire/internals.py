@@ -7,10 +7,12 @@ A worker imports this module as it starts, so it imports nothing that a worker l
 imports it before it starts its first worker, so a slow import such as `logging` is made late.
 """
 
+import _socket
 import abc
 import functools
 import gc
 import os
+import struct
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -23,6 +25,25 @@ CSV_SETTINGS_MODULE = "_csv"
 
 LOCALE_SETTINGS_MODULE = "_locale"
 """Holds `setlocale`, and is much quicker to import than `locale`."""
+
+SOCKET_SETTINGS_MODULE = "_socket"
+"""Holds the default timeout, and is much quicker to import than `socket`."""
+
+BareSocket = _socket.socket
+"""The base class of `socket.socket`, which is all that a worker needs to talk to its parent."""
+
+
+def receive_with_descriptors(
+    connection: BareSocket, most_bytes: int, most_descriptors: int
+) -> tuple[bytes, list[int]]:
+    """Return the next bytes and file descriptors, as `socket.recv_fds` would."""
+    room = _socket.CMSG_LEN(most_descriptors * struct.calcsize("i"))
+    data, attachments, _, _ = connection.recvmsg(most_bytes, room)
+    descriptors = []
+    for _, kind, numbers in attachments:
+        if kind == _socket.SCM_RIGHTS:
+            descriptors += memoryview(numbers).cast("i").tolist()
+    return data, descriptors
 
 
 def interpreter_x_options() -> Mapping[str, str | bool]:

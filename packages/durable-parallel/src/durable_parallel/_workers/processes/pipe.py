@@ -2,7 +2,6 @@
 
 import itertools
 import select
-import socket
 import threading
 import time
 from collections import deque
@@ -22,7 +21,7 @@ from durable_core.extend.operations import (
 )
 from durable_core.limits import ID_STEM
 from durable_parallel._tasks import Turn
-from durable_parallel._wire import framing, messages
+from durable_parallel._wire import framing, internals, messages
 from durable_parallel._wire.messages import Follow, Question, Release, Setup, Start
 
 Order = Setup | Follow | Start | Release
@@ -37,7 +36,7 @@ class Parent:
     So a task finds its process as a plain loop would: with one thread, and safe to fork.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: internals.BareSocket) -> None:
         self._connection = connection
         self._received = bytearray()
         self._sending = threading.RLock()  # A signal handler or a finalizer may log mid-send.
@@ -135,7 +134,7 @@ class Parent:
                 return False
             data = b""
             with suppress(ConnectionError):
-                data, descriptors, *_ = socket.recv_fds(
+                data, descriptors = internals.receive_with_descriptors(
                     self._connection, framing.READ_SIZE, _MOST_DESCRIPTORS
                 )
                 self._descriptors += descriptors

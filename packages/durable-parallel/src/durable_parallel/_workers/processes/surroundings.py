@@ -5,7 +5,6 @@ import importlib
 import os
 import pickle
 import resource
-import socket
 import sys
 import time
 import warnings
@@ -165,7 +164,9 @@ _SETTINGS = {
     "collection": _Setting("gc", lambda _: (gc.isenabled(), gc.get_threshold()), _set_collection),
     "warnings": _Setting("warnings", _read_filters, _set_filters),
     "logging": _Setting("logging", lambda _: logs.read_setup(), lambda _, v: logs.follow_setup(v)),
-    "timeout": _accessors(socket.__name__, "getdefaulttimeout", "setdefaulttimeout"),
+    "timeout": _accessors(
+        internals.SOCKET_SETTINGS_MODULE, "getdefaulttimeout", "setdefaulttimeout"
+    ),
     "decimal": _accessors("decimal", "getcontext", "setcontext"),
     "csv": _accessors(internals.CSV_SETTINGS_MODULE, "field_size_limit", "field_size_limit"),
     "locale": _Setting(

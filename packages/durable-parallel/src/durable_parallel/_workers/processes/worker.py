@@ -7,7 +7,6 @@ import io
 import os
 import pickle
 import signal
-import socket
 import sys
 import threading
 import time
@@ -31,7 +30,7 @@ from durable_core.extend.operations import (
 )
 from durable_parallel._journal.gate import Abandoned, Gate
 from durable_parallel._tasks import Body, Ended, Halted, Ran, Suspended, pace_of, run_task
-from durable_parallel._wire import logs, messages
+from durable_parallel._wire import internals, logs, messages
 from durable_parallel._wire.buffers import unpack
 from durable_parallel._wire.exceptions import send_error
 from durable_parallel._wire.functions import held_for_batch
@@ -263,7 +262,7 @@ def main(forwards_printing: bool) -> None:
             # We write whole lines, so that workers do not garble each other's output.
             stream.reconfigure(line_buffering=True, write_through=False)
     # select takes only low numbers, and the one that we inherit may be high.
-    parent = Parent(socket.socket(fileno=os.dup(connection)))
+    parent = Parent(internals.BareSocket(fileno=os.dup(connection)))
     os.close(connection)
     os.register_at_fork(after_in_child=parent.disown)
     if forwards_printing:
