@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from durable_core.extend.fingerprints import Variable, weak_base_of
@@ -194,6 +194,8 @@ class Follower:
         copy = MISSING
         if reply.pickled is not None:
             copy = pickle.loads(reply.pickled)
+        if _is_same_definition(own, copy):
+            return
         has_copy = copy is not MISSING and copy is not own
         if has_copy and not (is_same_type and _is_changed_in_place(own, reply)):
             plan.changes.append(_Change(write, own, copy))
@@ -246,6 +248,16 @@ class Follower:
             if shared != wanted_order[: len(shared)]:
                 reorder = partial(put_in_order, own)
                 plan.changes.append(_Change(reorder, list(own_parts), wanted_order))
+
+
+def _is_same_definition(own: Any, copy: Any) -> bool:
+    """Return whether both are the code of one `def`, whose file was edited after its import.
+
+    The worker then keeps the whole of the new module, and does not mix old functions into it.
+    """
+    if type(own) is not CodeType or type(copy) is not CodeType:
+        return False
+    return (own.co_filename, own.co_qualname) == (copy.co_filename, copy.co_qualname)
 
 
 def _is_changed_in_place(own: Any, reply: VariableReply) -> bool:
