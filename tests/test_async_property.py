@@ -56,3 +56,17 @@ def test_every_replay_extends_the_log_that_was_acted_on(program, faults, clock, 
             run.advance(chance.choice([1, 25, 100, random_async_programs.DEADLINE]))
         assert not witness.faults, f"{witness.faults[0]}\n{run.tree()}"
         assert run.status == "SUCCEEDED", f"{run.tree()}\n{run.error and run.error.stack_trace}"
+
+
+def test_a_flat_map_whose_branches_only_sleep_ends_although_each_call_is_followed_by_a_replay():
+    program = [[("child", [("sleep", 20)], "flat map")]]
+    witness = random_async_programs.Witness(0)
+    invocations = itertools.count()
+
+    async def handler(ctx):
+        assert next(invocations) < 30, "it stores another marker in each invocation"
+        return await random_async_programs.run(program, witness, ctx)
+
+    run = runner_for(handler, faults=Faults(replay_always=True)).start()
+    run.advance(25)
+    assert run.status == "SUCCEEDED", run.error
