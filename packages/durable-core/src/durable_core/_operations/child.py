@@ -22,7 +22,7 @@ from durable_core._engine.cancelling import (
 )
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import operation_id, wire_name
+from durable_core._history.ids import Kinds, operation_id, wire_name
 from durable_core._history.journal import Journal
 from durable_core._history.records import Facts, Outcome, Role, Update
 from durable_core._operations import raising
@@ -55,7 +55,14 @@ class ContextSlot(Slot):
 
     def has_history(self) -> bool:
         """Return whether the context has begun. A virtual one shows that by its operations."""
-        return first_record(self.routine.journal, self.identity.id) is not None
+        journal = self.routine.journal
+        if first_record(journal, self.identity.id) is not None:
+            return True
+        if not self.routine.invocation.bridge.is_async:
+            return False
+        # Async code that has only slept has no operation, but it has stored the order of events.
+        first_marker = self.identity.child(Kinds.ORDER, "order-0-1")
+        return journal.get(first_marker.id) is not None
 
     def still_awaits(self) -> Mapping[str, str] | None:
         """Return what the body would suspend for again, if that is certain without running it.

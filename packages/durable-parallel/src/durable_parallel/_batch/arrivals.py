@@ -95,12 +95,7 @@ class BranchArrivals:
             report = report._replace(answered_at=self.held_moments[branch.index])
         moment = report.answered_at
         if start is not None and not start.is_resumed:
-            # A flat branch has no record to show that it has begun, but an earlier answer does.
-            # The time of its replay must not count, or each invocation would find another moment.
-            is_flat = not branch.identity.kind.type
-            has_replayed = is_flat and 0 < report.answered_at <= start.started_at
-            duration = 0 if has_replayed else self._now() - start.started_at
-            moment = max(moment, start.as_of + duration)
+            moment = max(moment, start.as_of + self._now() - start.started_at)
         if not moment:
             return False
         is_overdue = False
