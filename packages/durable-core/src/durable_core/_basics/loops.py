@@ -32,7 +32,10 @@ class _LastingLoop:
     @cached_property
     def helper(self) -> ThreadPoolExecutor:
         """The thread that runs async code when the caller's own thread already has a loop."""
-        return ThreadPoolExecutor(1, "durable-loop")
+        executor = ThreadPoolExecutor(1, "durable-loop")
+        # Ctrl-C during the thread's start would make the executor lose count of it.
+        executor.submit(lambda: None).result()
+        return executor
 
     def run(self, awaitable: Awaitable[Any], timeout: float | None, keeps_tasks: bool) -> Any:
         try:
@@ -82,13 +85,15 @@ def run_to_end(
     variables = contextvars.copy_context()
     interruption: Future[None] = Future()
     awaitable = _until_interrupted(awaitable, interruption)
-    outcome = loop.helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks)
+    helper = loop.helper
     try:
+        outcome = helper.submit(variables.run, run_to_end, awaitable, timeout, keeps_tasks)
         _wait_until_done(outcome)
     except KeyboardInterrupt:
         # This is what Ctrl-C does to a loop on the main thread.
         interruption.set_result(None)
-        _wait_until_done(outcome)
+        # It may have come before `submit` returned, so we wait for the helper itself to be free.
+        _wait_until_done(helper.submit(lambda: None))
         raise
     return outcome.result()
 
