@@ -184,6 +184,11 @@ class Identity(NamedTuple):
         items = indexes.start, len(indexes)
         return self._at(kind, position, name, range_path(self.path, indexes), items)
 
+    def marker(self, first_count: int, number: int) -> "Identity":
+        """Return a marker of the order of events, for async code that began at `first_count`."""
+        position = f"order-{first_count}-{number}"
+        return self.child(Kinds.ORDER, position, label=f"order#{number}")
+
     def with_id(self, id: str) -> "Identity":
         """Return a copy with another id. This is several times as fast as `_replace`."""
         return tuple.__new__(Identity, (self[0], id, *self[2:]))

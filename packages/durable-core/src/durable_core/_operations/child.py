@@ -22,7 +22,7 @@ from durable_core._engine.cancelling import (
 )
 from durable_core._engine.scope import Scope, first_record
 from durable_core._engine.slot import Slot
-from durable_core._history.ids import Kinds, operation_id, wire_name
+from durable_core._history.ids import operation_id, wire_name
 from durable_core._history.journal import Journal
 from durable_core._history.records import Facts, Outcome, Role, Update
 from durable_core._operations import raising
@@ -61,7 +61,7 @@ class ContextSlot(Slot):
         if not self.routine.invocation.bridge.is_async:
             return False
         # Async code that has only slept has no operation, but it has stored the order of events.
-        first_marker = self.identity.child(Kinds.ORDER, "order-0-1")
+        first_marker = self.identity.marker(first_count=0, number=1)
         return journal.get(first_marker.id) is not None
 
     def still_awaits(self) -> Mapping[str, str] | None:

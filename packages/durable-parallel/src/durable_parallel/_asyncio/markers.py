@@ -19,15 +19,7 @@ order.py decides when a marker is needed.
 
 from collections import deque
 
-from durable_core.extend.operations import (
-    Kinds,
-    LateStart,
-    Outcome,
-    Routine,
-    Scope,
-    StepSlot,
-    Update,
-)
+from durable_core.extend.operations import LateStart, Outcome, Routine, Scope, StepSlot, Update
 
 _MAX_ENTRIES_PER_MARKER = 10_000
 _FIRST_CALL = "+"
@@ -154,7 +146,5 @@ class Markers:
                 self.listed.append(entry)
 
     def _next_slot(self) -> StepSlot:
-        number = self.count + 1
-        position = f"order-{self._first_count}-{number}"
-        identity = self._identity.child(Kinds.ORDER, position, label=f"order#{number}")
+        identity = self._identity.marker(self._first_count, self.count + 1)
         return StepSlot(self._routine, identity)
